@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.18)
+project(sash LANGUAGES CXX)
+
+option(SASH_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "Sash needs GCC 12 or later, whose OpenMP runtime it shares with torch. "
+                      "Name one with CXX=g++-12.")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(OpenMP REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB paths CONFIGURE_DEPENDS csrc/paths/*.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/batch.cpp csrc/paths.cpp
+                    csrc/runtime.cpp ${paths})
+target_include_directories(_native PRIVATE csrc)
+target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+# Left to itself the compiler fuses a multiply and an add in one copy of a loop and not in
+# another, and results would then depend on how the work was cut.
+target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+if(SASH_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(_native PRIVATE ${sanitizers} -O1 -g1)
+  target_link_options(_native PRIVATE ${sanitizers})
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION sash/kernels/cpu)

@@ -1,0 +1,12 @@
+constexpr Index kLanes = 8;
+constexpr int kAccumulators = 12;  // of 16 registers
+using Vec [[gnu::vector_size(32)]] = float;
+using Bits [[gnu::vector_size(32)]] = std::uint32_t;
+using Shorts [[gnu::vector_size(16)]] = std::uint16_t;
+
+SASH_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+SASH_INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
+SASH_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+SASH_INLINE Bits extend(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
+SASH_INLINE Vec from_half(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
+SASH_INLINE Shorts to_half(Vec x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }

@@ -1,0 +1,38 @@
+// Four lanes: SSE2 or NEON, which every x86-64 or aarch64 processor has.
+
+constexpr Index kLanes = 4;
+using Vec [[gnu::vector_size(16)]] = float;
+using Bits [[gnu::vector_size(16)]] = std::uint32_t;
+using Shorts [[gnu::vector_size(8)]] = std::uint16_t;
+
+#ifdef __aarch64__
+constexpr int kAccumulators = 24;  // of 32 registers
+SASH_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+#else
+constexpr int kAccumulators = 8;  // of 16 registers
+SASH_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+#endif
+
+SASH_INLINE Vec splat(float x) { return Vec{x, x, x, x}; }
+// Gives b if either is NaN, on every path.
+SASH_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+SASH_INLINE Bits extend(Shorts x) { return __builtin_convertvector(x, Bits); }
+
+SASH_INLINE Vec from_half(Shorts half) {
+  const Bits bits = extend(half), magnitude = (bits & 0x7fff) << 13;
+  const Bits normal = magnitude + (112 << 23);
+  const Bits subnormal = Bits(Vec(normal + (1 << 23)) - 0x1p-14f);
+  const Bits finite = magnitude < (1 << 23) ? subnormal : normal;
+  return Vec((magnitude >= (31 << 23) ? magnitude | (255 << 23) : finite) | (bits >> 15 << 31));
+}
+
+SASH_INLINE Shorts to_half(Vec x) {
+  const Bits magnitude = Bits(x) & 0x7fffffff;
+  const Bits normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  // Adding a half leaves the last place worth 2^-24, which is a subnormal's.
+  const Bits subnormal = Bits(Vec(magnitude) + 0.5f) - (126 << 23);
+  Bits half = magnitude < (113 << 23) ? subnormal : normal;
+  half = magnitude >= (143 << 23) ? 0x7c00 : half;
+  half = magnitude > (255 << 23) ? 0x7e00 : half;
+  return __builtin_convertvector(half | (Bits(x) >> 31 << 15), Shorts);
+}

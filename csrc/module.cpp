@@ -1,0 +1,249 @@
+// The bindings: arrays in, records out, and a check of every shape that a kernel relies on.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "paths.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace sash {
+namespace {
+
+template <int kRank, class... Traits>
+using Array = nb::ndarray<nb::ndim<kRank>, nb::device::cpu, Traits...>;
+template <int kRank>
+using Floats = Array<kRank, float, nb::c_contig>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+DType dtype_of(const auto& array) {
+  using Code = nb::dlpack::dtype_code;
+  const auto code = static_cast<Code>(array.dtype().code);
+  const int bits = array.dtype().bits;
+  if (code == Code::Bfloat && bits == 16) return DType::kBFloat16;
+  require(code == Code::Float && (bits == 16 || bits == 32), "unsupported element type");
+  return bits == 16 ? DType::kFloat16 : DType::kFloat32;
+}
+
+Index size(const auto& array, int axis) { return static_cast<Index>(array.shape(axis)); }
+
+Rows rows_of(const Floats<2>& x, Index width) {
+  require(size(x, 0) > 0 && size(x, 1) == width, "the rows do not match the weights");
+  return {x.data(), size(x, 0), width};
+}
+
+Heads heads_of(const Array<3>& x, const Pages& pages, const Batch& batch, Index heads) {
+  require(dtype_of(x) == pages.dtype && size(x, 0) == batch.rows && size(x, 1) == heads &&
+              size(x, 2) == pages.head_size && (x.stride(2) == 1 || pages.head_size == 1),
+          "the heads do not match the batch and the pages");
+  return {x.data(), heads, x.stride(0), x.stride(1)};
+}
+
+void check_norm(const Norm& norm, Index width) {
+  require((norm.gain.empty() || std::ssize(norm.gain) == width) &&
+              (norm.bias.empty() || std::ssize(norm.bias) == width),
+          "a norm has the wrong width");
+}
+
+void check_matrix(const Matrix& matrix, DType dtype, Index outputs, Index inputs) {
+  require(matrix.dtype == dtype && matrix.outputs == outputs && matrix.inputs == inputs,
+          "a matrix has the wrong shape or type");
+}
+
+void check_queries(const Pages& pages, const Batch& batch, const Scoring& scoring, Index heads) {
+  require(heads > 0 && heads % pages.heads == 0, "the query heads do not form groups");
+  require(scoring.sinks.empty() || std::ssize(scoring.sinks) == heads, "one sink for each head");
+  require(batch.rows * heads <= UINT32_MAX, "too many queries for one call");
+  batch.check(pages, batch.back);
+}
+
+// A record with the array that it points into.
+struct OwnedPages : Pages {
+  Array<4> storage;
+};
+struct OwnedMatrix : Matrix {
+  Array<2, nb::c_contig> storage;
+};
+
+void bind_storage(nb::module_& m) {
+  m.attr("PANEL") = kPanel;
+  nb::class_<OwnedPages>(m, "Pages")
+      .def("__init__", [](OwnedPages* self, Array<4> storage, Index head_size) {
+        const DType dtype = dtype_of(storage);
+        const Index padded = padded_depth(head_size, dtype), slab = kPage * padded;
+        require(head_size > 0 && head_size <= kMaxHeadSize && size(storage, 1) > 0 &&
+                    size(storage, 2) == 2 && size(storage, 3) == slab && storage.stride(3) == 1 &&
+                    storage.stride(2) == slab &&
+                    (storage.stride(1) == 2 * slab || size(storage, 1) == 1),
+                "the storage is not laid out as pages");
+        new (self) OwnedPages{{storage.data(), dtype, size(storage, 0), storage.stride(0),
+                               size(storage, 1), head_size, padded},
+                              storage};
+      });
+  nb::class_<OwnedMatrix>(m, "Matrix")
+      .def("__init__",
+           [](OwnedMatrix* self, Array<2, nb::c_contig> storage, Index outputs, Index inputs,
+              std::vector<float> bias) {
+             const DType dtype = dtype_of(storage);
+             require(outputs > 0 && inputs > 0 && size(storage, 0) == round_up(outputs, kPanel) &&
+                         size(storage, 1) == padded_depth(inputs, dtype) &&
+                         (bias.empty() || std::ssize(bias) == outputs),
+                     "the storage does not match the matrix");
+             new (self) OwnedMatrix{
+                 {storage.data(), dtype, outputs, inputs, size(storage, 1), std::move(bias)},
+                 storage};
+           })
+      .def_ro("outputs", &OwnedMatrix::outputs)
+      .def_ro("inputs", &OwnedMatrix::inputs);
+  using SpanFields = std::tuple<Index, Index, Index, std::vector<Index>>;
+  nb::class_<Batch>(m, "Batch")
+      .def("__init__", [](Batch* self, std::vector<SpanFields> fields, Index back,
+                          const std::vector<double>& frequencies) {
+        std::vector<Span> spans;
+        for (auto& [position, count, first_page, table] : fields) {
+          spans.push_back({0, position, count, first_page, std::move(table)});
+        }
+        new (self) Batch(std::move(spans), back, frequencies);
+      });
+}
+
+void bind_weights(nb::module_& m) {
+  using Given = const OwnedMatrix*;
+  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, float, std::vector<float>>());
+  nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>());
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh);
+  nb::class_<KeyWeights>(m, "KeyWeights")
+      .def(nb::init<Norm, Given, Given, Norm>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
+  nb::class_<AttentionWeights>(m, "AttentionWeights")
+      .def(nb::init<Norm, Given, Norm, Scoring, Given, Norm>(), nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 6>());
+  nb::class_<FeedForwardWeights>(m, "FeedForwardWeights")
+      .def(nb::init<Norm, Given, Given, Activation, Given, Norm>(), "before"_a, "up"_a,
+           "gate"_a.none(), "activation"_a, "down"_a, "after"_a, nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 4>(), nb::keep_alive<1, 6>());
+  nb::class_<HeadWeights>(m, "HeadWeights")
+      .def(nb::init<Norm, Given, float>(), nb::keep_alive<1, 3>());
+}
+
+void write(const Path& path, int threads, const OwnedPages& pages, const Batch& batch,
+           const Array<3>& keys, const Array<3>& values) {
+  batch.check(pages, 0);
+  path.operations(pages.dtype)
+      .write(threads, pages, batch, heads_of(keys, pages, batch, pages.heads),
+             heads_of(values, pages, batch, pages.heads));
+}
+
+void attend(const Path& path, int threads, const OwnedPages& pages, const Batch& batch,
+            const Scoring& scoring, const Array<3>& queries, const Array<3>& out,
+            const std::optional<Floats<2>>& log_sum_exp) {
+  const Index heads = size(queries, 1);
+  check_queries(pages, batch, scoring, heads);
+  require(!log_sum_exp || rows_of(*log_sum_exp, heads).count == batch.rows, "one sum a query");
+  path.operations(pages.dtype)
+      .attend(threads, pages, batch, scoring, heads_of(queries, pages, batch, heads),
+              heads_of(out, pages, batch, heads), log_sum_exp ? log_sum_exp->data() : nullptr);
+}
+
+void pack(const Path& path, int threads, const OwnedMatrix& matrix, Index first,
+          const Array<2, nb::c_contig>& rows) {
+  require(dtype_of(rows) == matrix.dtype && size(rows, 1) == matrix.inputs && first >= 0 &&
+              first + size(rows, 0) <= matrix.outputs,
+          "the rows do not fit the matrix");
+  path.operations(matrix.dtype).pack(threads, matrix, first, rows.data(), size(rows, 0));
+}
+
+void embed(const Path& path, const OwnedMatrix& matrix, const std::vector<Index>& tokens,
+           const Floats<2>& out) {
+  require(size(out, 0) == std::ssize(tokens), "one row for each token");
+  for (const Index token : tokens) require(token >= 0 && token < matrix.outputs, "no such row");
+  path.operations(matrix.dtype).embed(matrix, tokens, rows_of(out, matrix.inputs));
+}
+
+void store_keys(const Path& path, const KeyWeights& weights, int threads, const Floats<2>& x,
+                const OwnedPages& pages, const Batch& batch) {
+  const Index width = size(x, 1);
+  require(size(x, 0) == batch.rows, "the rows do not match the batch");
+  check_norm(weights.before, width);
+  check_matrix(*weights.key, pages.dtype, pages.heads * pages.head_size, width);
+  check_matrix(*weights.value, pages.dtype, pages.heads * pages.head_size, width);
+  check_norm(weights.per_head, pages.head_size);
+  batch.check(pages, 0);
+  path.operations(pages.dtype).store_keys(threads, weights, rows_of(x, width), pages, batch);
+}
+
+void add_attention(const Path& path, const AttentionWeights& weights, int threads,
+                   const Floats<2>& x, const OwnedPages& pages, const Batch& batch) {
+  const Index width = size(x, 1), heads = weights.query->outputs / pages.head_size;
+  require(size(x, 0) == batch.rows, "the rows do not match the batch");
+  check_norm(weights.before, width);
+  check_matrix(*weights.query, pages.dtype, heads * pages.head_size, width);
+  check_norm(weights.per_head, pages.head_size);
+  check_matrix(*weights.output, pages.dtype, width, heads * pages.head_size);
+  check_norm(weights.after, width);
+  check_queries(pages, batch, weights.scoring, heads);
+  path.operations(pages.dtype).add_attention(threads, weights, rows_of(x, width), pages, batch);
+}
+
+void add_feed_forward(const Path& path, const FeedForwardWeights& weights, int threads,
+                      const Floats<2>& x) {
+  const Matrix& up = *weights.up;
+  check_norm(weights.before, up.inputs);
+  if (weights.gate) check_matrix(*weights.gate, up.dtype, up.outputs, up.inputs);
+  check_matrix(*weights.down, up.dtype, up.inputs, up.outputs);
+  check_norm(weights.after, up.inputs);
+  path.operations(up.dtype).add_feed_forward(threads, weights, rows_of(x, up.inputs));
+}
+
+void head(const Path& path, const HeadWeights& weights, int threads, const Floats<2>& x,
+          const Floats<2>& logits, const Floats<1>& log_sum_exp) {
+  const Matrix& matrix = *weights.output;
+  require(size(logits, 0) == size(x, 0) && size(log_sum_exp, 0) == size(x, 0), "one result a row");
+  check_norm(weights.before, matrix.inputs);
+  path.operations(matrix.dtype)
+      .head(threads, weights, rows_of(x, matrix.inputs), rows_of(logits, matrix.outputs),
+            log_sum_exp.data());
+}
+
+Index draw(const Path& path, const Floats<1>& logits, float temperature, Index top_k, double top_p,
+           double min_p, double uniform) {
+  require(size(logits, 0) > 0, "no logits to draw from");
+  return path.operations(DType::kFloat32)
+      .draw(logits.data(), size(logits, 0), {temperature, top_k, top_p, min_p}, uniform);
+}
+
+void bind_paths(nb::module_& m) {
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  nb::class_<Path>(m, "Path")
+      .def_ro("name", &Path::name)
+      .def("runs_here", [](const Path& path) { return path.runs_here(); })
+      .def("write", write, unlocked)
+      .def("attend", attend, "threads"_a, "pages"_a, "batch"_a, "scoring"_a, "queries"_a, "out"_a,
+           "log_sum_exp"_a.none(), unlocked)
+      .def("pack", pack, unlocked)
+      .def("embed", embed, unlocked)
+      .def("store_keys", store_keys, unlocked)
+      .def("add_attention", add_attention, unlocked)
+      .def("add_feed_forward", add_feed_forward, unlocked)
+      .def("head", head, unlocked)
+      .def("draw", draw, unlocked);
+  m.def("paths", paths, nb::rv_policy::copy);
+}
+
+}  // namespace
+}  // namespace sash
+
+NB_MODULE(_native, m) {
+  sash::bind_storage(m);
+  sash::bind_weights(m);
+  sash::bind_paths(m);
+}

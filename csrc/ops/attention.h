@@ -1,0 +1,258 @@
+// Banded attention over page tables.
+//
+// Keys form segments of 256 by absolute position. A query takes a fresh softmax over each segment
+// and folds them in ascending order. That order is all that shapes its bits, so prefill, decode and
+// a decode spread over threads agree exactly.
+//
+// The queries of one key head are numbered position by position, with the heads of its group
+// innermost, so a strip (the rows of one product) spans few positions and hugs the band.
+
+constexpr Index kSegment = 256;
+
+template <class T>
+class Attention {
+  using Operand = typename Multiplier<T>::Operand;
+  static constexpr Index kStrip = Multiplier<T>::kRows;
+  // With a segment's keys and values, this many queries and totals still fit a 1 MB L2 cache.
+  static constexpr Index kMaxBlock = 192;
+  static constexpr Index kKeyStep = std::max(kPanel, Multiplier<T>::kDepthStep);
+
+  // Queries [first, first + rows) of one key head, which take each segment in turn.
+  struct Block {
+    const Span* span;
+    Index head, first, rows;
+    Index first_segment, segments;
+    Index apart = -1;  // where its partial results start, if each segment is a task of its own
+  };
+  struct Task {
+    const Block* block;
+    Index first_segment, segments;
+  };
+  struct Totals {
+    Partial* partials;
+    float* values;
+  };
+  struct alignas(64) Workspace {
+    Operand queries[(kMaxBlock + kStrip) * (kMaxHeadSize + 32)];
+    float scores[kStrip * kSegment];
+    Operand weights[kStrip * kSegment];
+    float values[kStrip * kMaxHeadSize];
+    float total_values[kMaxBlock * kMaxHeadSize];
+    Partial totals[kMaxBlock];
+  };
+
+ public:
+  Attention(const Pages& pages, const Batch& batch, const Scoring& scoring, Index heads)
+      : pages_(pages),
+        batch_(batch),
+        sinks_(scoring.sinks),
+        softmax_(scoring),
+        group_(heads / pages.heads),
+        size_(pages.padded_size),
+        query_stride_(size_ + 32) {}
+
+  // query(row, head, Operand*) supplies a query; result(row, head, const float*, log_sum_exp)
+  // takes its output. Both are called from several threads, and `query` perhaps more than once.
+  template <class Query, class Result>
+  void run(int threads, const Query& query, const Result& result) const {
+    std::vector<Block> blocks = cut_blocks(threads);
+    const Index rows_apart = set_long_blocks_apart(blocks, threads);
+    std::vector<Task> tasks;
+    std::vector<const Block*> joins;
+    for (const Block& block : blocks) {
+      const Index step = block.apart < 0 ? block.segments : 1;
+      for (Index s = 0; s < block.segments; s += step) {
+        tasks.push_back({&block, block.first_segment + s, step});
+      }
+      if (block.apart >= 0) joins.push_back(&block);
+    }
+
+    const Scratch<Workspace> spaces(threads);
+    const Scratch<Partial> partials(rows_apart);
+    const Scratch<float> partial_values(rows_apart * size_);
+    const auto apart = [&](const Block& block, Index segment) {
+      const Index at = block.apart + (segment - block.first_segment) * block.rows;
+      return Totals{partials.at(at), partial_values.at(at * size_)};
+    };
+
+    // Backwards, because in a global layer the last blocks are the longest.
+    parallel_for(threads, std::ssize(tasks), [&](Index index, int worker) {
+      const Task& task = tasks[tasks.size() - 1 - index];
+      const Block& block = *task.block;
+      Workspace& space = *spaces.at(worker);
+      for (Index r = 0; r < block.rows; ++r) {
+        Operand* to = space.queries + r * query_stride_;
+        query(row_of(block, r), head_of(block, r), to);
+        std::fill(to + pages_.head_size, to + size_, Operand{});
+      }
+      if (block.apart < 0) {
+        attend(task, space, start(block, space));
+        finish(block, space, result);
+      } else {
+        const Totals totals = apart(block, task.first_segment);
+        std::fill_n(totals.partials, block.rows, Partial{});
+        attend(task, space, totals);
+      }
+    });
+
+    parallel_for(threads, std::ssize(joins), [&](Index index, int worker) {
+      const Block& block = *joins[index];
+      const Totals totals = start(block, *spaces.at(worker));
+      for (Index s = 0; s < block.segments; ++s) {
+        const Totals next = apart(block, block.first_segment + s);
+        for (Index r = 0; r < block.rows; ++r) {
+          if (next.partials[r].sum == 0) continue;
+          softmax_.fold(totals.partials[r], totals.values + r * size_, next.partials[r],
+                        next.values + r * size_, size_);
+        }
+      }
+      finish(block, *spaces.at(worker), result);
+    });
+  }
+
+ private:
+  // In 32 bits, where division is quick.
+  Index token_of(const Block& block, Index r) const {
+    return static_cast<std::uint32_t>(block.first + r) / static_cast<std::uint32_t>(group_);
+  }
+  Index position_of(const Block& b, Index r) const { return b.span->position + token_of(b, r); }
+  Index row_of(const Block& b, Index r) const { return b.span->first_row + token_of(b, r); }
+  Index head_of(const Block& b, Index r) const {
+    return (b.head - token_of(b, r)) * group_ + b.first + r;
+  }
+
+  std::vector<Block> cut_blocks(int threads) const {
+    const Index even_share = ceil_div(batch_.rows * group_ * pages_.heads, 4 * threads);
+    const Index size = std::min(kMaxBlock, round_up(std::max(even_share, group_), kStrip));
+    std::vector<Block> blocks;
+    for (const Span& span : batch_.spans) {
+      for (Index head = 0; head < pages_.heads; ++head) {
+        for (Index first = 0; first < span.count * group_; first += size) {
+          Block block{&span, head, first, std::min(size, span.count * group_ - first), 0, 0};
+          block.first_segment = batch_.first_visible(position_of(block, 0)) / kSegment;
+          block.segments = position_of(block, block.rows - 1) / kSegment + 1 - block.first_segment;
+          blocks.push_back(block);
+        }
+      }
+    }
+    return blocks;
+  }
+
+  // A block with a large share of the work, such as a long decode on one key head, would leave
+  // threads idle. Returns how many partial results these blocks need.
+  static Index set_long_blocks_apart(std::vector<Block>& blocks, int threads) {
+    Index work = 0, rows_apart = 0;
+    for (const Block& block : blocks) work += block.rows * block.segments;
+    for (Block& block : blocks) {
+      if (threads > 1 && block.segments > 1 && block.rows * block.segments * 2 * threads > work) {
+        block.apart = rows_apart;
+        rows_apart += block.rows * block.segments;
+      }
+    }
+    return rows_apart;
+  }
+
+  Totals start(const Block& block, Workspace& space) const {
+    std::fill_n(space.totals, block.rows, Partial{});
+    if (!sinks_.empty()) {
+      for (Index r = 0; r < block.rows; ++r) {
+        space.totals[r] = softmax_.sink(sinks_[head_of(block, r)]);
+      }
+      std::fill_n(space.total_values, block.rows * size_, 0.0f);
+    }
+    return {space.totals, space.total_values};
+  }
+
+  template <class Result>
+  void finish(const Block& block, Workspace& space, const Result& result) const {
+    for (Index r = 0; r < block.rows; ++r) {
+      float* values = space.total_values + r * size_;
+      const Vec inverse = splat(1 / space.totals[r].sum);
+      for (Index i = 0; i < size_; i += kLanes) store(values + i, load(values + i) * inverse);
+      result(row_of(block, r), head_of(block, r), values,
+             [&] { return softmax_.log_sum_exp(space.totals[r]); });
+    }
+  }
+
+  void attend(const Task& task, Workspace& space, Totals totals) const {
+    const Multiplier<T> multiply;
+    for (Index s = task.first_segment; s < task.first_segment + task.segments; ++s) {
+      for (Index r = 0; r < task.block->rows; r += kStrip) {
+        attend_strip(multiply, *task.block, r, s * kSegment, space,
+                     {totals.partials + r, totals.values + r * size_});
+      }
+    }
+  }
+
+  // Folds the segment that starts at position `base` into the strip that starts at `first_row`.
+  // Keys are counted from `base`.
+  void attend_strip(const Multiplier<T>& multiply, const Block& block, Index first_row, Index base,
+                    Workspace& space, Totals totals) const {
+    const Index rows = std::min(kStrip, block.rows - first_row);
+    Index begins[kStrip], ends[kStrip];
+    for (Index r = 0; r < rows; ++r) {
+      const Index position = position_of(block, first_row + r);
+      begins[r] = std::clamp<Index>(batch_.first_visible(position) - base, 0, kSegment);
+      ends[r] = std::clamp<Index>(position + 1 - base, 0, kSegment);
+    }
+    if (begins[0] >= ends[rows - 1]) return;
+    const Index begin = round_down(begins[0], kKeyStep), end = round_up(ends[rows - 1], kKeyStep);
+    const Index value_begin = round_down(begins[0], Multiplier<T>::kDepthStep);
+    const Index value_end = round_up(ends[rows - 1], Multiplier<T>::kDepthStep);
+
+    Run<T> value_runs[kSegment / kPage];
+    std::size_t runs = 0;
+    for (Index page_start = round_down(begin, kPage); page_start < end; page_start += kPage) {
+      const Index page = block.span->page_of(base + page_start);
+      const Index from = std::max(begin, page_start), to = std::min(end, page_start + kPage);
+      const Run<T> keys{pages_.keys<T>(page, block.head) + (from - page_start) * size_, size_, 256};
+      multiply({space.queries + first_row * query_stride_,
+                query_stride_,
+                rows,
+                {&keys, 1},
+                kPanel * size_,
+                (to - from) / kPanel,
+                space.scores + from,
+                kSegment});
+      const Index slot = std::max(value_begin, page_start) - page_start;
+      value_runs[runs++] = {pages_.values<T>(page, block.head) + slot * kPanel,
+                            std::min(value_end - page_start, kPage) - slot, 256};
+    }
+
+    // Two loops, so that one row's reduction overlaps the next row's work.
+    Partial partials[kStrip];
+    for (Index r = 0; r < rows; ++r) {
+      if (begins[r] >= ends[r]) continue;
+      partials[r].max = softmax_.prepare(space.scores + r * kSegment, begins[r], ends[r]);
+    }
+    for (Index r = 0; r < rows; ++r) {
+      Operand* weights = space.weights + r * kSegment;
+      for (Index i = begin; i < begins[r]; i += kLanes) store(weights + i, Vec{});
+      for (Index i = round_up(ends[r], kLanes); i < end; i += kLanes) store(weights + i, Vec{});
+      if (begins[r] >= ends[r]) continue;
+      partials[r].sum =
+          softmax_.weigh(space.scores + r * kSegment, begins[r], ends[r], partials[r].max, weights);
+    }
+
+    multiply({space.weights + value_begin,
+              kSegment,
+              rows,
+              {value_runs, runs},
+              kPanel * kPage,
+              size_ / kPanel,
+              space.values,
+              size_});
+    for (Index r = 0; r < rows; ++r) {
+      if (begins[r] >= ends[r]) continue;
+      softmax_.fold(totals.partials[r], totals.values + r * size_, partials[r],
+                    space.values + r * size_, size_);
+    }
+  }
+
+  const Pages& pages_;
+  const Batch& batch_;
+  const std::vector<float>& sinks_;
+  const Softmax softmax_;
+  const Index group_, size_;
+  const Index query_stride_;  // padded, or a strip's rows would share a few cache sets
+};

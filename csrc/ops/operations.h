@@ -1,0 +1,72 @@
+// Gathers the operations into a path. Included last, inside the path's namespace.
+
+// clang-format off
+#include "ops/pack.h"
+#include "ops/softmax.h"
+#include "ops/attention.h"
+#include "ops/project.h"
+#include "ops/layer.h"
+#include "ops/logits.h"
+// clang-format on
+
+template <class T>
+struct OperationsFor final : Operations {
+  void write(int threads, const Pages& pages, const Batch& batch, Heads keys,
+             Heads values) const override {
+    write_pages<T>(threads, pages, batch, [&](Index row, Index head, T* key, T* value) {
+      std::copy_n(keys.at<T>(row, head), pages.head_size, key);
+      std::copy_n(values.at<T>(row, head), pages.head_size, value);
+    });
+  }
+  void attend(int threads, const Pages& pages, const Batch& batch, const Scoring& scoring,
+              Heads queries, Heads out, float* log_sum_exp) const override {
+    Attention<T>(pages, batch, scoring, queries.heads)
+        .run(
+            threads,
+            [&](Index row, Index head, auto* query) {
+              convert(queries.at<T>(row, head), query, pages.head_size);
+            },
+            [&](Index row, Index head, const float* values, auto get_log_sum_exp) {
+              convert(values, out.at<T>(row, head), pages.head_size);
+              if (log_sum_exp) log_sum_exp[row * out.heads + head] = get_log_sum_exp();
+            });
+  }
+  void pack(int threads, const Matrix& matrix, Index first_output, const void* rows,
+            Index count) const override {
+    pack_rows(threads, matrix, first_output, static_cast<const T*>(rows), count);
+  }
+  void embed(const Matrix& matrix, const std::vector<Index>& tokens, Rows out) const override {
+    unpack_rows<T>(matrix, tokens, out);
+  }
+  void store_keys(int threads, const KeyWeights& weights, Rows x, const Pages& pages,
+                  const Batch& batch) const override {
+    run_keys<T>(threads, weights, x, pages, batch);
+  }
+  void add_attention(int threads, const AttentionWeights& weights, Rows x, const Pages& pages,
+                     const Batch& batch) const override {
+    run_attention<T>(threads, weights, x, pages, batch);
+  }
+  void add_feed_forward(int threads, const FeedForwardWeights& weights, Rows x) const override {
+    run_feed_forward<T>(threads, weights, x);
+  }
+  void head(int threads, const HeadWeights& weights, Rows x, Rows logits,
+            float* log_sum_exp) const override {
+    run_head<T>(threads, weights, x, logits, log_sum_exp);
+  }
+  Index draw(const float* logits, Index count, const Filters& filters,
+             double uniform) const override {
+    Lottery lottery(logits, count);
+    Index token = 0;
+    parallel_for(1, 1, [&](Index, int) { token = lottery.draw(filters, uniform); });
+    return token;
+  }
+};
+
+const Operations& operations(DType dtype) {
+  static constexpr OperationsFor<float> kFloat32;
+  static constexpr OperationsFor<BFloat16> kBFloat16;
+  static constexpr OperationsFor<Float16> kFloat16;
+  if (dtype == DType::kFloat32) return kFloat32;
+  if (dtype == DType::kBFloat16) return kBFloat16;
+  return kFloat16;
+}

@@ -1,0 +1,129 @@
+// Loads, stores and elementary functions on the instruction set's Vec. Every element goes through
+// the same vector instructions, the tail of a row too, so its bits never depend on where it is.
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+template <class T>
+SASH_INLINE Shorts narrow(Vec x) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return to_half(x);
+  } else {
+    const Bits bits = Bits(x), nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+    return __builtin_convertvector(x == x ? nearest_even : 0x7fc0, Shorts);
+  }
+}
+
+// Reads `count` elements as floats; the other lanes are zero.
+template <class T>
+SASH_INLINE Vec load(const T* from, Index count = kLanes) {
+  std::conditional_t<std::is_same_v<T, float>, Vec, Shorts> raw{};
+  std::memcpy(&raw, from, count * sizeof(T));
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return Vec(extend(raw) << 16);
+  } else if constexpr (std::is_same_v<T, Float16>) {
+    return from_half(raw);
+  } else {
+    return raw;
+  }
+}
+
+template <class T>
+SASH_INLINE void store(T* to, Vec x, Index count = kLanes) {
+  if constexpr (std::is_same_v<T, float>) {
+    std::memcpy(to, &x, count * sizeof(T));
+  } else {
+    const Shorts raw = narrow<T>(x);
+    std::memcpy(to, &raw, count * sizeof(T));
+  }
+}
+
+using WholeVector = std::integral_constant<Index, kLanes>;
+
+// Calls body(offset, count) over [0, size); the count is a constant except in the tail.
+template <class Body>
+SASH_INLINE void for_vectors(Index size, const Body& body) {
+  Index i = 0;
+  for (; i + kLanes <= size; i += kLanes) body(i, WholeVector{});
+  if (i < size) body(i, (size - i) % kLanes);
+}
+
+template <class From, class To>
+SASH_INLINE void convert(const From* from, To* to, Index size) {
+  for_vectors(size, [&](Index i, auto n) { store(to + i, load(from + i, n), n); });
+}
+
+SASH_INLINE Vec lane_numbers() {
+  static constexpr float kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kNumbers);
+}
+
+// Keeps the lanes below `count` and sets the others to `fill`.
+SASH_INLINE Vec first_lanes(Vec x, Index count, float fill) {
+  return lane_numbers() < static_cast<float>(count) ? x : splat(fill);
+}
+
+// Combines the lanes in a fixed tree.
+template <class Combine>
+SASH_INLINE float reduce(Vec x, const Combine& combine) {
+  const Bits lanes = __builtin_convertvector(lane_numbers(), Bits);
+#pragma GCC unroll 4
+  for (unsigned step = kLanes / 2; step > 0; step /= 2) {
+    x = combine(x, __builtin_shuffle(x, lanes ^ step));
+  }
+  return x[0];
+}
+
+SASH_INLINE float sum_lanes(Vec x) {
+  return reduce(x, [](Vec a, Vec b) { return a + b; });
+}
+SASH_INLINE float max_lanes(Vec x) {
+  return reduce(x, [](Vec a, Vec b) { return max(a, b); });
+}
+
+// 2^t as power * (1 + fraction * slope), with the fraction within a half of 0.
+struct Exp2Parts {
+  Vec power, fraction, slope;
+};
+
+// For t up to 127. Below -126.5, and so for a masked score, the power is exactly 0. The slopes are
+// minimax fits: to float32 rounding, or to 1e-4 for a result that is then rounded to bfloat16.
+template <class Result>
+SASH_INLINE Exp2Parts exp2_parts(Vec t) {
+  // Adding this rounds to an integer and leaves its biased exponent in the low bits.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  t = max(splat(-127), t);
+  const Vec rounded = t + kRounder, f = t - (rounded - kRounder);
+  Vec slope;
+  if constexpr (std::is_same_v<Result, BFloat16>) {
+    slope = fma(fma(splat(0.0550089309f), f, splat(0.242210969f)), f, splat(0.693282928f));
+  } else {
+    slope = fma(fma(splat(0.000154035127f), f, splat(0.00133907356f)), f, splat(0.00961823749f));
+    slope = fma(fma(slope, f, splat(0.0555035743f)), f, splat(0.240226498f));
+    slope = fma(slope, f, splat(0.693147188f));
+  }
+  return {Vec(Bits(rounded) << 23), f, slope};
+}
+
+template <class Result = float>
+SASH_INLINE Vec exp2(Vec t) {
+  const auto [power, fraction, slope] = exp2_parts<Result>(t);
+  return power * fma(fraction, slope, splat(1));
+}
+
+SASH_INLINE Vec at_most(Vec x, float limit) { return -max(splat(-limit), -x); }
+
+// Through e^2x - 1, formed without cancellation: a soft cap multiplies the error near 0 by the cap.
+SASH_INLINE Vec tanh(Vec x) {
+  const auto [power, fraction, slope] = exp2_parts<float>(at_most(x * (2 * kLog2E), 64));
+  const Vec less_one = fma(power, fraction * slope, power - 1);
+  return less_one / (less_one + 2);
+}
+
+SASH_INLINE Vec activate(Activation activation, Vec x) {
+  // Both are x * sigmoid(z); for GELU z is 2 sqrt(2 / pi) (x + 0.044715 x^3).
+  const Vec z = activation == Activation::kSilu
+                    ? x
+                    : x * fma(x * x, splat(1.5957691216f * 0.044715f), splat(1.5957691216f));
+  return x / (exp2(at_most(z * -kLog2E, 126)) + 1);
+}

@@ -1,0 +1,39 @@
+#include "paths.h"
+
+namespace sash {
+
+#define SASH_DECLARE_PATH(name)        \
+  namespace name {                     \
+  const Operations& operations(DType); \
+  }
+SASH_DECLARE_PATH(portable)
+SASH_DECLARE_PATH(avx2)
+SASH_DECLARE_PATH(avx512)
+SASH_DECLARE_PATH(avx512_bf16)
+
+namespace {
+
+#ifdef __x86_64__
+// These built-ins also ask whether the operating system saves the registers.
+bool has_avx2() { return __builtin_cpu_supports("x86-64-v3"); }
+bool has_avx512() { return __builtin_cpu_supports("x86-64-v4"); }
+bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+#endif
+
+bool always() { return true; }
+
+}  // namespace
+
+const std::vector<Path>& paths() {
+  static const std::vector<Path> all = {
+#ifdef __x86_64__
+      {"avx512_bf16", has_avx512_bf16, avx512_bf16::operations},
+      {"avx512", has_avx512, avx512::operations},
+      {"avx2", has_avx2, avx2::operations},
+#endif
+      {"portable", always, portable::operations},
+  };
+  return all;
+}
+
+}  // namespace sash

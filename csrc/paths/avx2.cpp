@@ -1,0 +1,14 @@
+#include "paths/prelude.h"
+
+#ifdef __x86_64__
+#pragma GCC target("avx2,fma,f16c,bmi2")
+
+namespace sash::avx2 {
+// clang-format off
+#include "isa/avx2.h"
+#include "ops/vector.h"
+#include "ops/multiply.h"
+#include "ops/operations.h"
+// clang-format on
+}  // namespace sash::avx2
+#endif

@@ -1,0 +1,25 @@
+// Everything that a path shares with the rest of the module. A path includes this before it turns
+// its instruction set on; with compiler flags instead, the linker could keep the AVX-512 copy of an
+// inline function such as std::min and run it on any processor.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numbers>
+#include <span>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#else
+#error "Sash builds for x86-64 and aarch64"
+#endif
+
+#include "paths.h"
+#include "runtime.h"
+
+#define SASH_INLINE [[gnu::always_inline]] inline

@@ -1,0 +1,159 @@
+// The plain records that the bindings hand to the kernels. None of them owns a tensor.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <vector>
+
+namespace sash {
+
+using Index = std::int64_t;
+
+enum class DType { kFloat32, kBFloat16, kFloat16 };
+enum class BFloat16 : std::uint16_t {};
+enum class Float16 : std::uint16_t {};
+
+constexpr Index ceil_div(Index n, Index step) { return (n + step - 1) / step; }
+constexpr Index round_up(Index n, Index step) { return ceil_div(n, step) * step; }
+constexpr Index round_down(Index n, Index step) { return n / step * step; }
+
+// The right-hand side of every product (weights, keys, values) is stored in panels of 16 columns,
+// as [depth / pair][16][pair]. One step of depth is then one AVX-512 register or one AMX tile row,
+// and the layout is the same on every path.
+constexpr Index kPanel = 16;
+template <class T>
+constexpr Index kPair = std::is_same_v<T, BFloat16> ? 2 : 1;
+
+template <class T>
+constexpr Index panel_offset(Index depth, Index column) {
+  return round_down(depth, kPair<T>) * kPanel + column * kPair<T> + depth % kPair<T>;
+}
+
+// Depths are padded with zeros to whole AMX tiles.
+constexpr Index padded_depth(Index depth, DType dtype) {
+  return round_up(depth, dtype == DType::kBFloat16 ? 32 : 16);
+}
+
+constexpr Index kPage = 64;  // positions
+constexpr Index kMaxHeadSize = 512;
+
+// [rows, width] floats.
+struct Rows {
+  float* data;
+  Index count, width;
+  float* operator[](Index row) const { return data + row * width; }
+};
+
+// [rows, heads, head size], with any strides but the last.
+struct Heads {
+  void* data;
+  Index heads, row_stride, head_stride;
+  template <class T>
+  T* at(Index row, Index head) const {
+    return static_cast<T*>(data) + row * row_stride + head * head_stride;
+  }
+};
+
+// One layer's keys and values. For each head a page holds its keys, as 4 panels of 16 positions
+// over the features, and then its values, as panels of 16 features over the 64 positions.
+struct Pages {
+  void* data;
+  DType dtype;
+  Index count, stride, heads, head_size, padded_size;
+  template <class T>
+  T* keys(Index page, Index head) const {
+    return static_cast<T*>(data) + page * stride + head * 2 * kPage * padded_size;
+  }
+  template <class T>
+  T* values(Index page, Index head) const {
+    return keys<T>(page, head) + kPage * padded_size;
+  }
+};
+
+// Consecutive positions of one sequence. table[i] holds positions from (first_page + i) * kPage.
+struct Span {
+  Index first_row, position, count, first_page;
+  std::vector<Index> table;
+  Index page_of(Index at) const { return table[at / kPage - first_page]; }
+  Index end() const { return position + count; }
+};
+
+struct Batch {
+  Batch(std::vector<Span> spans, Index back, const std::vector<double>& frequencies);
+  // Throws unless the tables name real pages for every row and the `reach` positions before it.
+  void check(const Pages& pages, Index reach) const;
+  Index first_visible(Index position) const { return position > back ? position - back : 0; }
+
+  std::vector<Span> spans;
+  Index rows = 0;
+  Index back;                   // how many keys a query sees before its own
+  Index rotary_pairs;           // 0 without rotary positions
+  std::vector<float> rotation;  // [rows][cos, sin][rotary_pairs]
+};
+
+struct Scoring {
+  float scale;
+  float softcap;             // 0 for none
+  std::vector<float> sinks;  // one logit a query head, or none
+};
+
+struct Norm {
+  std::vector<float> gain;  // empty for no norm
+  std::vector<float> bias;  // may be empty
+  float epsilon = 0;
+  bool centered = false;  // LayerNorm, not RMSNorm
+};
+
+// A weight matrix as panels of 16 outputs.
+struct Matrix {
+  void* data;
+  DType dtype;
+  Index outputs, inputs, depth;
+  std::vector<float> bias;  // may be empty
+  template <class T>
+  T* panel_of(Index output) const {
+    return static_cast<T*>(data) + round_down(output, kPanel) * depth;
+  }
+};
+
+enum class Activation { kSilu, kGeluTanh };
+
+struct KeyWeights {
+  Norm before;
+  const Matrix* key;
+  const Matrix* value;
+  Norm per_head;
+};
+
+struct AttentionWeights {
+  Norm before;
+  const Matrix* query;
+  Norm per_head;
+  Scoring scoring;
+  const Matrix* output;
+  Norm after;
+};
+
+struct FeedForwardWeights {
+  Norm before;
+  const Matrix* up;
+  const Matrix* gate;  // may be null
+  Activation activation;
+  const Matrix* down;
+  Norm after;
+};
+
+struct HeadWeights {
+  Norm before;
+  const Matrix* output;
+  float softcap;  // 0 for none
+};
+
+struct Filters {
+  float temperature;  // 0 takes the largest logit
+  Index top_k;        // 0 for none
+  double top_p, min_p;
+};
+
+}  // namespace sash

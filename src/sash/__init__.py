@@ -1,0 +1,28 @@
+"""Exact, fast inference for sliding-window and hybrid local/global language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from sash.errors import SashError
+from sash.window import Window
+
+if TYPE_CHECKING:
+    from sash.cache.rolling import RollingCache
+    from sash.engine.llm import LLM
+    from sash.kernels.attention import attention
+
+__all__ = ["LLM", "RollingCache", "SashError", "Window", "attention"]
+
+# These load torch, so they are imported on first use.
+_HOMES = {
+    "LLM": "sash.engine.llm",
+    "RollingCache": "sash.cache.rolling",
+    "attention": "sash.kernels.attention",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'sash' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return value

@@ -1,0 +1,1 @@
+"""Where keys and values live: the rolling buffer and the paged pool."""

@@ -1,0 +1,27 @@
+"""The `sash` command. Each command imports the engine only when it runs."""
+
+import sys
+
+import typer
+
+from sash.cli.chat import chat
+from sash.cli.generate import generate
+from sash.cli.terminal import print_error
+from sash.errors import SashError
+
+app = typer.Typer(
+    help="Run sliding-window and hybrid local/global language models, exactly and fast.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(generate)
+app.command()(chat)
+
+
+def main() -> None:
+    try:
+        app()
+    except SashError as error:
+        print_error(error)
+        sys.exit(1)

@@ -1,0 +1,52 @@
+"""The arguments that the commands share."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from sash.errors import SashError
+
+_SAMPLING = "Sampling (defaults come from the model)"
+_ENGINE = "Engine"
+
+Model = Annotated[str, Argument(help="A folder or a Hugging Face hub name.")]
+MaxTokens = Annotated[
+    int | None, Option(help="The most new tokens. By default 1024, or as many as fit.")
+]
+Temperature = Annotated[float | None, Option(help="0 is greedy.", rich_help_panel=_SAMPLING)]
+TopK = Annotated[int | None, Option(help="Keep the k likeliest tokens.", rich_help_panel=_SAMPLING)]
+TopP = Annotated[
+    float | None,
+    Option(help="Keep the likeliest tokens up to this mass.", rich_help_panel=_SAMPLING),
+]
+MinP = Annotated[
+    float | None,
+    Option(
+        help="Keep tokens at least this share as likely as the best.", rich_help_panel=_SAMPLING
+    ),
+]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)]
+DType = Annotated[str, Option(help="auto, float32, bfloat16 or float16.", rich_help_panel=_ENGINE)]
+ChunkSize = Annotated[
+    int | None, Option(help="Prompt tokens read at once.", rich_help_panel=_ENGINE)
+]
+KvBudget = Annotated[
+    int | None,
+    Option(
+        help="The most bytes of cache. By default half of free memory.", rich_help_panel=_ENGINE
+    ),
+]
+
+
+def read_text(path: str) -> str:
+    """UTF-8, without a byte-order mark and with plain line ends. `-` is standard input."""
+    source = sys.stdin.fileno() if path == "-" else Path(path)
+    try:
+        with open(source, encoding="utf-8-sig", closefd=path != "-") as file:
+            return file.read()
+    except OSError as error:
+        raise SashError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise SashError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error

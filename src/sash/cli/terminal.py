@@ -1,0 +1,86 @@
+"""Printing: the model's text goes to stdout, and all else to stderr."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+if TYPE_CHECKING:
+    from sash.engine.generation import Output, Stream
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def print_error(error: Exception) -> None:
+    console.print(f"error: {_harmless(' '.join(str(error).split()))}", style="red")
+
+
+def print_stream(stream: Stream) -> Output:
+    on_terminal = sys.stdout.isatty()
+    printed = False
+    try:
+        with stream:
+            for piece in stream:
+                printed = True
+                print(_harmless(piece) if on_terminal else piece, end="", flush=True)
+            return stream.finish()
+    finally:
+        if printed:
+            print(flush=True)
+
+
+def print_summary(output: Output) -> None:
+    stats, count = output.stats, len(output.tokens)
+    rate = stats.prompt_tokens / stats.prefill_seconds
+    read = f"{stats.prompt_tokens:,} prompt tokens at {rate:,.0f} tokens/s"
+    written = f"{count:,} new"
+    if count > 1:
+        written += f" at {(count - 1) / stats.decode_seconds:,.1f} tokens/s"
+    if output.finish_reason == "length":
+        written += " (reached the limit)"
+    cache = f"cache {decimal(stats.kv_bytes)} (full attention: {decimal(stats.full_kv_bytes)})"
+    console.print(f"{read} | {written} | {cache} | kernel {stats.kernel}", style="dim")
+
+
+@contextmanager
+def prefill_bar() -> Iterator[Callable[[int, int], None]]:
+    """A bar for prompts of more than one chunk, which is gone before the first token."""
+    bar = Progress(
+        "Reading the prompt",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        auto_refresh=False,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("", total=None)
+
+    def update(done: int, total: int) -> None:
+        if 0 < done < total:
+            bar.update(task, completed=done, total=total)
+            bar.start()
+            bar.refresh()
+        elif bar.live.is_started:
+            bar.stop()
+
+    try:
+        yield update
+    finally:
+        update(0, 0)
+
+
+def _harmless(text: str) -> str:
+    """Spells out control characters, with which a document could drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)

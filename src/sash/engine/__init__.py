@@ -1,0 +1,1 @@
+"""Requests: from a prompt to text, over the decoder and the paged cache."""

@@ -1,0 +1,147 @@
+"""`sash.LLM`: loads a model and checks each request before any work starts."""
+
+import os
+from array import array
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import psutil
+
+from sash.cache.paged import PagedCache
+from sash.engine.generation import Output, Stream, generate
+from sash.engine.options import Options, resolve
+from sash.engine.runner import Progress, Runner
+from sash.engine.text import Detokenizer
+from sash.engine.tokenizer import Message, Tokenizer, load_tokenizer
+from sash.errors import SashError, whole_number
+from sash.kernels.interface import DTYPES
+from sash.kernels.paths import choose_kernels
+from sash.model.checkpoint import Checkpoint
+from sash.model.config import read_spec
+from sash.model.load import load_decoder
+from sash.model.source import Source
+
+Prompt = str | Sequence[int]
+
+DEFAULT_CHUNK_SIZE = 512
+DEFAULT_MAX_TOKENS = 1024
+
+
+class LLM:
+    """A language model, from a folder or a hub name.
+
+    Args:
+        dtype: of the weights and the cache; "auto" is the checkpoint's own.
+        device: "auto" or "cpu".
+        chunk_size: how many prompt tokens go through the model at once. It never changes results.
+        kv_budget: the most bytes of cache; by default half the memory left free by the weights.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        dtype: str = "auto",
+        device: str = "auto",
+        chunk_size: int | None = None,
+        kv_budget: int | None = None,
+    ) -> None:
+        dtype = str(dtype).removeprefix("torch.")
+        if dtype != "auto" and dtype not in DTYPES:
+            raise SashError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
+        if str(device) not in ("auto", "cpu"):
+            raise SashError(f"Sash runs on the CPU, so device must be auto or cpu, not {device!r}")
+        chunk_size = whole_number(
+            "chunk_size", DEFAULT_CHUNK_SIZE if chunk_size is None else chunk_size, 1
+        )
+        if kv_budget is not None:
+            kv_budget = whole_number("kv_budget", kv_budget, 1)
+            if kv_budget > (total := psutil.virtual_memory().total):
+                raise SashError(f"kv_budget is {kv_budget:,} bytes, and the machine has {total:,}")
+        kernels = choose_kernels()
+
+        source = Source(model)
+        config = source.read_json("config.json") or {}
+        self.spec = read_spec(config)
+        self.tokenizer = load_tokenizer(source)
+        self._defaults = _generation_defaults(source, config, self.tokenizer)
+        checkpoint = Checkpoint(source, self.spec.names.ignored)
+        self.dtype = DTYPES.get(dtype, checkpoint.dtype)
+        decoder = load_decoder(self.spec, checkpoint, kernels, self.dtype)
+        budget = kv_budget or psutil.virtual_memory().available // 2
+        self.cache = PagedCache(kernels, self.spec.topology, self.dtype, budget)
+        self._runner = Runner(decoder, self.cache, chunk_size)
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Output:
+        """Continues a text or a list of token ids."""
+        tokens = self._tokens(prompt)
+        return self._start(tokens, options, context=tokens).finish()
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """As `generate`, but yields the text as it comes."""
+        self._need_tokenizer("streaming text")
+        tokens = self._tokens(prompt)
+        return self._start(tokens, options, context=tokens)
+
+    def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Output:
+        """Answers a conversation, through the model's chat template."""
+        return self.stream_chat(messages, **options).finish()
+
+    def stream_chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Stream:
+        """As `chat`, but yields the text as it comes."""
+        if not isinstance(messages, list | tuple) or not messages:
+            raise SashError("messages must be a list with at least one message")
+        tokens = self._tokens(self._need_tokenizer("chat").encode_chat(messages))
+        return self._start(tokens, options, context=())
+
+    def score(self, prompt: Prompt, *, progress: Progress | None = None) -> list[float]:
+        """The log-probability of each token after the first."""
+        return self._runner.score(self._tokens(prompt), progress)
+
+    def _start(self, tokens: Sequence[int], options: Options, context: Sequence[int]) -> Stream:
+        settings = resolve(options, self._defaults)
+        if settings.stop:
+            self._need_tokenizer("a stop string")
+        max_tokens = settings.max_tokens or self._runner.room_after(len(tokens), DEFAULT_MAX_TOKENS)
+        self._runner.check_room(len(tokens), max_tokens)
+        detokenizer = Detokenizer(self.tokenizer, context) if self.tokenizer else None
+        return Stream(generate(self._runner, tokens, max_tokens, settings, detokenizer))
+
+    def _tokens(self, prompt: Prompt) -> Sequence[int]:
+        if isinstance(prompt, str):
+            prompt = self._need_tokenizer("a text prompt").encode(prompt) if prompt else []
+        if isinstance(prompt, bytes | bytearray):
+            raise SashError("a prompt must be text or a list of token ids, not bytes")
+        try:
+            tokens = array("q", prompt)
+        except (TypeError, OverflowError) as error:
+            raise SashError(f"a prompt must be text or a list of token ids: {error}") from error
+        if not tokens:
+            raise SashError("the prompt is empty")
+        size = self.spec.vocabulary
+        if min(tokens) < 0 or max(tokens) >= size:
+            index = next(i for i, token in enumerate(tokens) if not 0 <= token < size)
+            raise SashError(
+                f"the token id {tokens[index]} at index {index} "
+                f"is outside the vocabulary of {size:,}"
+            )
+        return tokens
+
+    def _need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise SashError(f"{purpose} needs a tokenizer, and this model has none; use token ids")
+        return self.tokenizer
+
+
+def _generation_defaults(
+    source: Source, config: dict[str, Any], tokenizer: Tokenizer | None
+) -> dict[str, Any]:
+    # Checkpoints from before generation_config.json keep the same keys in their config.
+    defaults = source.read_json("generation_config.json") or dict(config)
+    ends = (
+        defaults.get("eos_token_id"),
+        config.get("eos_token_id"),
+        (config.get("text_config") or {}).get("eos_token_id"),
+        tokenizer and tokenizer.end_token,
+    )
+    return defaults | {"eos_token_id": next((end for end in ends if end is not None), None)}

@@ -1,0 +1,157 @@
+"""The C++ kernels behind the interface. Arrays cross as DLPack; the thread count is torch's."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+# Before the extension, so that it finds torch's OpenMP runtime loaded and shares its threads.
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from sash.kernels.cpu import _native
+from sash.kernels.cpu._native import Batch, Matrix, Pages
+from sash.kernels.interface import (
+    Activation,
+    AttentionWeights,
+    FeedForwardWeights,
+    Filters,
+    HeadWeights,
+    Kernels,
+    KeyWeights,
+    Norm,
+    Scoring,
+    Span,
+    padded_depth,
+)
+from sash.kernels.memory import Reservation
+from sash.window import Window
+
+NATIVE_PATHS = {path.name: path for path in _native.paths()}
+
+_ACTIVATIONS: dict[Activation, _native.Activation] = {
+    "silu": _native.Activation.silu,
+    "gelu_tanh": _native.Activation.gelu_tanh,
+}
+
+
+class NativeKernels(Kernels[Matrix, Pages, Batch]):
+    def __init__(self, path: _native.Path) -> None:
+        self.name = path.name
+        self._path = path
+
+    def pages(self, storage: Tensor, head_size: int) -> Pages:
+        return Pages(to_dlpack(storage), head_size)
+
+    def batch(
+        self, spans: Sequence[Span], window: Window, frequencies: Sequence[float] = ()
+    ) -> Batch:
+        return Batch(spans, window.back, frequencies)
+
+    def write(self, pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
+        self._path.write(torch.get_num_threads(), pages, batch, to_dlpack(keys), to_dlpack(values))
+
+    def attend(
+        self,
+        pages: Pages,
+        batch: Batch,
+        scoring: Scoring,
+        queries: Tensor,
+        log_sum_exp: Tensor | None = None,
+    ) -> Tensor:
+        out = queries.new_empty(queries.shape)
+        self._path.attend(
+            torch.get_num_threads(),
+            pages,
+            batch,
+            _scoring(scoring),
+            to_dlpack(queries),
+            to_dlpack(out),
+            None if log_sum_exp is None else to_dlpack(log_sum_exp),
+        )
+        return out
+
+    def matrix(
+        self,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        slabs: Iterable[Tensor],
+        bias: Tensor | None = None,
+    ) -> Matrix:
+        outputs, inputs = shape
+        padded = (outputs + -outputs % _native.PANEL, padded_depth(inputs, dtype))
+        storage = Reservation(padded, dtype).tensor
+        matrix = Matrix(to_dlpack(storage), outputs, inputs, _floats(bias))
+        first = 0
+        for slab in slabs:
+            rows = to_dlpack(slab.to(dtype).contiguous())
+            self._path.pack(torch.get_num_threads(), matrix, first, rows)
+            first += len(slab)
+        return matrix
+
+    def embed(self, matrix: Matrix, tokens: Sequence[int]) -> Tensor:
+        out = torch.empty(len(tokens), matrix.inputs, dtype=torch.float32)
+        self._path.embed(matrix, tokens, to_dlpack(out))
+        return out
+
+    def key_writer(self, weights: KeyWeights[Matrix]) -> Callable[[Tensor, Pages, Batch], None]:
+        bound = _native.KeyWeights(
+            _norm(weights.before), weights.key, weights.value, _norm(weights.per_head)
+        )
+        run, threads = self._path.store_keys, torch.get_num_threads
+        return lambda x, pages, batch: run(bound, threads(), to_dlpack(x), pages, batch)
+
+    def attention(
+        self, weights: AttentionWeights[Matrix]
+    ) -> Callable[[Tensor, Pages, Batch], None]:
+        bound = _native.AttentionWeights(
+            _norm(weights.before),
+            weights.query,
+            _norm(weights.per_head),
+            _scoring(weights.scoring),
+            weights.output,
+            _norm(weights.after),
+        )
+        run, threads = self._path.add_attention, torch.get_num_threads
+        return lambda x, pages, batch: run(bound, threads(), to_dlpack(x), pages, batch)
+
+    def feed_forward(self, weights: FeedForwardWeights[Matrix]) -> Callable[[Tensor], None]:
+        bound = _native.FeedForwardWeights(
+            _norm(weights.before),
+            weights.up,
+            weights.gate,
+            _ACTIVATIONS[weights.activation],
+            weights.down,
+            _norm(weights.after),
+        )
+        run, threads = self._path.add_feed_forward, torch.get_num_threads
+        return lambda x: run(bound, threads(), to_dlpack(x))
+
+    def head(self, weights: HeadWeights[Matrix]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        bound = _native.HeadWeights(_norm(weights.before), weights.output, weights.softcap or 0)
+        vocabulary = weights.output.outputs
+
+        def run(x: Tensor) -> tuple[Tensor, Tensor]:
+            rows = x.shape[0]
+            logits, sums = x.new_empty((rows, vocabulary)), x.new_empty(rows)
+            self._path.head(
+                bound, torch.get_num_threads(), to_dlpack(x), to_dlpack(logits), to_dlpack(sums)
+            )
+            return logits, sums
+
+        return run
+
+    def draw(self, logits: Tensor, filters: Filters, uniform: float) -> int:
+        return self._path.draw(to_dlpack(logits), *filters, uniform)
+
+
+def _floats(vector: Tensor | None) -> list[float]:
+    return [] if vector is None else vector.tolist()
+
+
+def _norm(norm: Norm | None) -> _native.Norm:
+    if norm is None:
+        return _native.Norm([], [], 0, False)
+    return _native.Norm(_floats(norm.gain), _floats(norm.bias), norm.epsilon, norm.centered)
+
+
+def _scoring(scoring: Scoring) -> _native.Scoring:
+    return _native.Scoring(scoring.scale, scoring.softcap or 0, _floats(scoring.sinks))

@@ -1,0 +1,110 @@
+from collections.abc import Sequence
+from enum import Enum
+from typing import TypeAlias
+
+_Array: TypeAlias = object  # a DLPack capsule
+
+PANEL: int
+
+class Pages:
+    def __init__(self, storage: _Array, head_size: int, /) -> None: ...
+
+class Matrix:
+    outputs: int
+    inputs: int
+    def __init__(
+        self, storage: _Array, outputs: int, inputs: int, bias: list[float], /
+    ) -> None: ...
+
+class Batch:
+    def __init__(
+        self,
+        spans: Sequence[tuple[int, int, int, Sequence[int]]],
+        back: int,
+        frequencies: Sequence[float],
+        /,
+    ) -> None: ...
+
+class Scoring:
+    def __init__(self, scale: float, softcap: float, sinks: list[float], /) -> None: ...
+
+class Norm:
+    def __init__(
+        self, gain: list[float], bias: list[float], epsilon: float, centered: bool, /
+    ) -> None: ...
+
+class Activation(Enum):
+    silu = 0
+    gelu_tanh = 1
+
+class KeyWeights:
+    def __init__(self, before: Norm, key: Matrix, value: Matrix, per_head: Norm, /) -> None: ...
+
+class AttentionWeights:
+    def __init__(
+        self,
+        before: Norm,
+        query: Matrix,
+        per_head: Norm,
+        scoring: Scoring,
+        output: Matrix,
+        after: Norm,
+        /,
+    ) -> None: ...
+
+class FeedForwardWeights:
+    def __init__(
+        self,
+        before: Norm,
+        up: Matrix,
+        gate: Matrix | None,
+        activation: Activation,
+        down: Matrix,
+        after: Norm,
+        /,
+    ) -> None: ...
+
+class HeadWeights:
+    def __init__(self, before: Norm, output: Matrix, softcap: float, /) -> None: ...
+
+class Path:
+    name: str
+    def runs_here(self) -> bool: ...
+    def write(
+        self, threads: int, pages: Pages, batch: Batch, keys: _Array, values: _Array, /
+    ) -> None: ...
+    def attend(
+        self,
+        threads: int,
+        pages: Pages,
+        batch: Batch,
+        scoring: Scoring,
+        queries: _Array,
+        out: _Array,
+        log_sum_exp: _Array | None,
+        /,
+    ) -> None: ...
+    def pack(self, threads: int, matrix: Matrix, first: int, rows: _Array, /) -> None: ...
+    def embed(self, matrix: Matrix, tokens: Sequence[int], out: _Array, /) -> None: ...
+    def store_keys(
+        self, weights: KeyWeights, threads: int, x: _Array, pages: Pages, batch: Batch, /
+    ) -> None: ...
+    def add_attention(
+        self, weights: AttentionWeights, threads: int, x: _Array, pages: Pages, batch: Batch, /
+    ) -> None: ...
+    def add_feed_forward(self, weights: FeedForwardWeights, threads: int, x: _Array, /) -> None: ...
+    def head(
+        self, weights: HeadWeights, threads: int, x: _Array, logits: _Array, log_sum_exp: _Array, /
+    ) -> None: ...
+    def draw(
+        self,
+        logits: _Array,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        min_p: float,
+        uniform: float,
+        /,
+    ) -> int: ...
+
+def paths() -> list[Path]: ...

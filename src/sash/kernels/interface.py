@@ -1,0 +1,185 @@
+"""What every kernel path provides. `reference/` is the plain statement of each operation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from sash.window import Window
+
+PAGE_SIZE = 64
+MAX_HEAD_SIZE = 512
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+Activation = Literal["silu", "gelu_tanh"]
+
+# Each path has its own forms of these three, which callers only pass back to it.
+MatrixT = TypeVar("MatrixT")
+PagesT = TypeVar("PagesT")
+BatchT = TypeVar("BatchT")
+
+
+def padded_depth(depth: int, dtype: torch.dtype) -> int:
+    """The summed side of a product is stored in whole matrix tiles."""
+    return depth + -depth % (32 if dtype == torch.bfloat16 else 16)
+
+
+def page_shape(key_heads: int, head_size: int, dtype: torch.dtype) -> tuple[int, int, int]:
+    """One layer's page: heads, keys then values, and elements in an order of the path's choice."""
+    return key_heads, 2, PAGE_SIZE * padded_depth(head_size, dtype)
+
+
+def pages_of(start: int, stop: int) -> range:
+    """The numbers of the pages that hold positions `start` to `stop`."""
+    return range(start // PAGE_SIZE, -(-stop // PAGE_SIZE))
+
+
+class Span(NamedTuple):
+    """`length` consecutive rows of one sequence, the first at `position`.
+
+    `table[i]` is where the sequence's page number `first_page + i` lies in the storage.
+    """
+
+    position: int
+    length: int
+    first_page: int
+    table: Sequence[int]
+
+
+class Scoring(NamedTuple):
+    """A score is `softcap * tanh(scale * q.k / softcap)`. A sink joins only the denominator."""
+
+    scale: float
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+
+class Filters(NamedTuple):
+    """Applied in this order. A token that ties with the last one kept is kept too."""
+
+    temperature: float  # 0 takes the largest logit
+    top_k: int  # 0 for none
+    top_p: float
+    min_p: float
+
+
+@dataclass(frozen=True)
+class Norm:
+    gain: Tensor
+    bias: Tensor | None
+    epsilon: float
+    centered: bool  # LayerNorm, not RMSNorm
+
+
+@dataclass(frozen=True)
+class KeyWeights(Generic[MatrixT]):
+    before: Norm | None
+    key: MatrixT
+    value: MatrixT
+    per_head: Norm | None
+
+
+@dataclass(frozen=True)
+class AttentionWeights(Generic[MatrixT]):
+    before: Norm | None
+    query: MatrixT
+    per_head: Norm | None
+    scoring: Scoring
+    output: MatrixT
+    after: Norm | None
+
+
+@dataclass(frozen=True)
+class FeedForwardWeights(Generic[MatrixT]):
+    before: Norm | None
+    up: MatrixT
+    gate: MatrixT | None
+    activation: Activation
+    down: MatrixT
+    after: Norm | None
+
+
+@dataclass(frozen=True)
+class HeadWeights(Generic[MatrixT]):
+    before: Norm | None
+    output: MatrixT
+    softcap: float | None
+
+
+class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
+    """One kernel path. Rows are a flat batch: the rows of the first span, then of the second.
+
+    The residual stream `x` is contiguous float32, `[rows, hidden]`, whatever the weights' type.
+    """
+
+    name: str
+
+    @abstractmethod
+    def pages(self, storage: Tensor, head_size: int) -> PagesT:
+        """Views `[pages, *page_shape]` as one layer's cache. Slots never written must be zero."""
+
+    @abstractmethod
+    def batch(
+        self, spans: Sequence[Span], window: Window, frequencies: Sequence[float] = ()
+    ) -> BatchT:
+        """Prepares rows for any number of layers. `frequencies` are rotary, in radians."""
+
+    @abstractmethod
+    def write(self, pages: PagesT, batch: BatchT, keys: Tensor, values: Tensor) -> None:
+        """Stores `[rows, key heads, head size]` at the rows' positions."""
+
+    @abstractmethod
+    def attend(
+        self,
+        pages: PagesT,
+        batch: BatchT,
+        scoring: Scoring,
+        queries: Tensor,
+        log_sum_exp: Tensor | None = None,
+    ) -> Tensor:
+        """Attends from `[rows, heads, head size]` to keys already written, the rows' own too.
+
+        Fills `log_sum_exp`, float32 `[rows, heads]`, if it is given.
+        """
+
+    @abstractmethod
+    def matrix(
+        self,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        slabs: Iterable[Tensor],
+        bias: Tensor | None = None,
+    ) -> MatrixT:
+        """Takes an `[outputs, inputs]` weight a few rows at a time, so no whole copy is needed."""
+
+    @abstractmethod
+    def embed(self, matrix: MatrixT, tokens: Sequence[int]) -> Tensor:
+        """The matrix's rows, as float32."""
+
+    @abstractmethod
+    def key_writer(self, weights: KeyWeights[MatrixT]) -> Callable[[Tensor, PagesT, BatchT], None]:
+        """An operation that projects `x` to keys and values, rotates the keys and writes both."""
+
+    @abstractmethod
+    def attention(
+        self, weights: AttentionWeights[MatrixT]
+    ) -> Callable[[Tensor, PagesT, BatchT], None]:
+        """An operation that projects `x` to queries, attends and adds the projection to `x`."""
+
+    @abstractmethod
+    def feed_forward(self, weights: FeedForwardWeights[MatrixT]) -> Callable[[Tensor], None]:
+        """An operation that adds the MLP's output to `x`."""
+
+    @abstractmethod
+    def head(self, weights: HeadWeights[MatrixT]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        """An operation that gives the logits of `x` and each row's log-sum-exp."""
+
+    @abstractmethod
+    def draw(self, logits: Tensor, filters: Filters, uniform: float) -> int:
+        """The token at quantile `uniform` of the filtered distribution, in order of token id."""
+
+
+AnyKernels = Kernels[Any, Any, Any]

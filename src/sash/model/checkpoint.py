@@ -1,0 +1,110 @@
+"""Reads tensors from safetensors files, sharded or not, and notices those never asked for."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from sash.errors import SashError
+from sash.model.source import Source
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_SLAB_ELEMENTS = 4 << 20
+
+
+class Checkpoint:
+    def __init__(self, source: Source, ignored: str) -> None:
+        self._paths: dict[str, Path] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        matrix_dtypes = set()
+        for path in _weight_files(source):
+            with _open(path) as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    if re.search(ignored, name):
+                        continue
+                    view = file.get_slice(name)
+                    if view.get_dtype() not in _DTYPES:
+                        raise SashError(
+                            f"{name} is stored as {view.get_dtype()}; "
+                            f"Sash reads {', '.join(_DTYPES)}"
+                        )
+                    self._paths[name], self._shapes[name] = path, tuple(view.get_shape())
+                    if len(self._shapes[name]) > 1:
+                        matrix_dtypes.add(_DTYPES[view.get_dtype()])
+        self._unread = set(self._paths)
+        # The narrowest type that holds every matrix exactly.
+        self.dtype = matrix_dtypes.pop() if len(matrix_dtypes) == 1 else torch.float32
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._paths
+
+    def vector(self, name: str, size: int) -> Tensor:
+        with _open(self._claim(name, (size,))) as file:
+            vector: Tensor = file.get_tensor(name)
+            return vector.to(torch.float32, copy=True)
+
+    def slabs(self, name: str, shape: tuple[int, int]) -> Iterator[Tensor]:
+        """A matrix, a few rows at a time. Each slab is a mapping of its own, so that the file's
+        pages leave this process's memory as soon as it is dropped."""
+        path = self._claim(name, shape)
+        step = max(1, _SLAB_ELEMENTS // shape[1])
+
+        def slab(start: int) -> Tensor:
+            with _open(path) as file:
+                rows: Tensor = file.get_slice(name)[start : min(start + step, shape[0])]
+                return rows
+
+        return map(slab, range(0, shape[0], step))
+
+    def check_all_read(self) -> None:
+        if self._unread:
+            raise SashError(
+                f"the checkpoint has {len(self._unread)} tensors that its config does not account "
+                f"for, such as {min(self._unread)}"
+            )
+
+    def _claim(self, name: str, shape: tuple[int, ...]) -> Path:
+        if name not in self._paths:
+            raise SashError(f"the checkpoint lacks the tensor {name}")
+        if self._shapes[name] != shape:
+            raise SashError(
+                f"{name} has the shape {list(self._shapes[name])}, "
+                f"but the config implies {list(shape)}"
+            )
+        self._unread.discard(name)
+        return self._paths[name]
+
+
+def _weight_files(source: Source) -> list[Path]:
+    if single := source.find(_SINGLE):
+        return [single]
+    if (index := source.read_json(_INDEX)) is None:
+        if any(source.has(name) for name in _PICKLES):
+            raise SashError(
+                f"{source.name} has only pickled weights (pytorch_model.bin), which can run code "
+                "when loaded; convert them to safetensors"
+            )
+        raise SashError(f"no weights were found for {source.name}: neither {_SINGLE} nor {_INDEX}")
+    if not isinstance(weight_map := index.get("weight_map"), dict):
+        raise SashError(f"{_INDEX} of {source.name} has no weight_map")
+    paths = []
+    for name in sorted(set(map(str, weight_map.values()))):
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise SashError(f"{_INDEX} names a file outside the model: {name}")
+        if (path := source.find(name)) is None:
+            raise SashError(f"the weight file {name} of {source.name} is missing")
+        paths.append(path)
+    return paths
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise SashError(f"{path} is truncated or is not a safetensors file: {error}") from error

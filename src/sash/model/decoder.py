@@ -1,0 +1,52 @@
+"""The one decoder. The spec says what it computes, and a step says for which rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from sash.kernels.interface import AnyKernels
+from sash.model.spec import ModelSpec
+from sash.model.step import Step
+
+
+class Layer(NamedTuple):
+    store_keys: Callable[[Tensor, Any, Any], None] | None  # None if it reads another layer's
+    add_attention: Callable[[Tensor, Any, Any], None]
+    add_feed_forward: Callable[[Tensor], None]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    spec: ModelSpec
+    kernels: AnyKernels
+    embedding: object
+    position_embedding: object | None
+    layers: Sequence[Layer]
+    head: Callable[[Tensor], tuple[Tensor, Tensor]]
+
+    def forward(self, step: Step, layer_pages: Sequence[object]) -> Tensor | None:
+        """Writes the step's keys, and returns the top layer's rows if any are wanted.
+
+        The cone narrows on the way up: a layer keeps only the rows that it attends from.
+        """
+        x = self.kernels.embed(self.embedding, step.tokens)
+        if self.spec.embedding_scale != 1:
+            x *= self.spec.embedding_scale
+        if self.position_embedding is not None:
+            x += self.kernels.embed(self.position_embedding, step.positions)
+        for layer, pages, (writes, queries) in zip(
+            self.layers, layer_pages, step.layers, strict=True
+        ):
+            if layer.store_keys and writes:
+                layer.store_keys(
+                    x if writes.index is None else x[writes.index], pages, writes.batch
+                )
+            if queries is None:
+                return None
+            if queries.index is not None:
+                x = x[queries.index]
+            layer.add_attention(x, pages, queries.batch)
+            layer.add_feed_forward(x)
+        return x

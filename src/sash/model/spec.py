@@ -1,0 +1,90 @@
+"""What a family says about a model. The decoder reads only this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from sash.kernels.interface import Activation
+from sash.topology import KeyShape, Topology
+from sash.window import Window
+
+Role = Literal[
+    "before_attention",
+    "query",
+    "key",
+    "value",
+    "query_norm",
+    "key_norm",
+    "output",
+    "after_attention",
+    "before_mlp",
+    "gate",
+    "up",
+    "down",
+    "after_mlp",
+]
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    window: Window
+    heads: int
+    key_heads: int
+    head_size: int
+    frequencies: tuple[float, ...]  # rotary, in radians a position; empty for none
+    scale: float
+    softcap: float | None
+    mlp_size: int
+    keys_from: int  # the layer whose keys this one reads: usually itself
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    epsilon: float
+    centered: bool = False  # LayerNorm, with a bias; otherwise RMSNorm
+    gain_offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class WeightNames:
+    """Where the checkpoint keeps each part. A layer has the parts that `roles` names."""
+
+    bodies: tuple[str, ...]  # the prefixes under which checkpoints keep the decoder
+    embedding: str
+    final_norm: str
+    layer: str  # with {} for its index
+    roles: Mapping[Role, str]
+    biased: frozenset[Role] = frozenset()
+    positions: str | None = None  # learned, in place of rotary
+    heads: tuple[str, ...] = ("lm_head",)
+    ignored: str = r"\.rotary_emb\.inv_freq$"  # matches tensors that do not affect text
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    vocabulary: int
+    hidden_size: int
+    positions: int
+    layers: tuple[LayerSpec, ...]
+    norm: NormSpec
+    activation: Activation
+    tied: bool
+    names: WeightNames
+    embedding_scale: float = 1.0
+    logit_softcap: float | None = None
+
+    @cached_property
+    def topology(self) -> Topology:
+        return Topology(
+            tuple(
+                KeyShape(layer.window, layer.key_heads, layer.head_size) for layer in self.layers
+            ),
+            tuple(layer.keys_from for layer in self.layers),
+        )
+
+    @cached_property
+    def max_length(self) -> int | None:
+        """None if every layer is local and rotary: no query then meets an untrained distance."""
+        endless = self.names.positions is None and self.topology.receptive_field is not None
+        return None if endless else self.positions

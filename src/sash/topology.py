@@ -1,0 +1,78 @@
+"""What a stack of windows implies: how far it reaches, what it caches and which rows it needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sash.window import Window
+
+
+@dataclass(frozen=True)
+class KeyShape:
+    """What a layer caches. Layers of one shape share a page table."""
+
+    window: Window
+    key_heads: int
+    head_size: int
+
+
+class LayerRows(NamedTuple):
+    """The first row that a layer attends from, and the first whose keys it writes."""
+
+    queries: int
+    writes: int
+
+
+@dataclass(frozen=True)
+class Topology:
+    """`keys_from[i]` is the layer whose keys layer `i` reads: itself, or a lower one like it."""
+
+    shapes: tuple[KeyShape, ...]
+    keys_from: tuple[int, ...]
+
+    @property
+    def writers(self) -> list[int]:
+        """The layers that have a cache of their own."""
+        return [layer for layer, source in enumerate(self.keys_from) if source == layer]
+
+    @property
+    def receptive_field(self) -> int | None:
+        """How many positions can affect one output, its own among them. None if all can."""
+        if any(shape.window.is_global for shape in self.shapes):
+            return None
+        # The top layer's keys may come from far below, so ask the cone rather than add windows.
+        length = 1 + sum(shape.window.back for shape in self.shapes)
+        return length - min(self.cone(length, length - 1)[0])
+
+    def pairs(self, length: int) -> int:
+        """The visible (query, key) pairs among `length` tokens, summed over the layers."""
+        return sum(shape.window.pairs(length) for shape in self.shapes)
+
+    def cache_bytes(self, length: int, element_bytes: int) -> int:
+        """The keys and values that the last of `length` tokens reads, without page rounding."""
+        return (
+            sum(
+                len(shape.window.visible(length - 1)) * 2 * shape.key_heads * shape.head_size
+                for shape in (self.shapes[layer] for layer in self.writers)
+            )
+            * element_bytes
+        )
+
+    def cone(self, length: int, wanted: int, held: Sequence[range] = ()) -> list[LayerRows]:
+        """The least work, bottom layer first, that gives the outputs of rows `wanted` to `length`.
+
+        `held` has, for each layer, the positions whose keys are cached already. They are of use
+        only if they reach back to the oldest key needed, and are never written again.
+        """
+        oldest_needed = [length] * len(self.shapes)
+        rows = []
+        for layer in reversed(range(len(self.shapes))):
+            source = self.keys_from[layer]
+            oldest = self.shapes[layer].window.visible(wanted).start
+            oldest_needed[source] = min(oldest_needed[source], oldest)
+            writes = oldest_needed[layer]
+            if held and writes in held[layer]:
+                writes = min(held[layer].stop, length)
+            rows.append(LayerRows(wanted, writes))
+            wanted = min(wanted, writes)
+        return rows[::-1]

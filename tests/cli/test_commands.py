@@ -1,0 +1,143 @@
+import codecs
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sash
+import support
+from sash.cli import main
+from sash.kernels.paths import choose_kernels
+from support import with_tokenizer
+
+SASH = str(Path(sys.executable).with_name("sash"))
+TEXT = "a café\nin two lines\n"
+
+
+@pytest.fixture(scope="module")
+def model(tiny, tmp_path_factory):
+    return str(
+        with_tokenizer(
+            tiny("gemma2", max_position_embeddings=10**6), tmp_path_factory.mktemp("cli")
+        )
+    )
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    def call(*arguments, stdin=b""):
+        (tmp_path / "stdin").write_bytes(stdin)
+        monkeypatch.setattr(sys, "argv", ["sash", *map(str, arguments)])
+        with (tmp_path / "stdin").open() as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            with pytest.raises(SystemExit) as end:
+                main()
+        return end.value.code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.mark.parametrize("arguments", [[], ["generate"], ["chat"]], ids=str)
+def test_help_does_not_import_torch(arguments):
+    command = [sys.executable, "-X", "importtime", SASH, *arguments, "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Usage" in done.stdout
+    assert "sash.cli" in done.stderr
+    assert "torch" not in done.stderr
+
+
+def test_text_goes_to_stdout_and_the_summary_to_stderr(run, model):
+    code, out, err = run("generate", model, TEXT, "--max-tokens", 20, "--top-k", 9, "--seed", 4)
+    expected = sash.LLM(model).generate(TEXT, max_tokens=20, top_k=9, seed=4)
+    assert (code, out) == (0, expected.text + "\n")
+    (line,) = err.splitlines()
+    for part in ("tokens/s", "cache ", "full attention", f"kernel {choose_kernels().name}"):
+        assert part in line
+
+
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_file_comes_first_however_it_was_saved(run, model, tmp_path, mark, line_end):
+    saved = mark + TEXT.replace("\n", line_end).encode()
+    (tmp_path / "text").write_bytes(saved)
+    expected = sash.LLM(model).generate(TEXT + "so", max_tokens=3)
+    for file in (tmp_path / "text", "-"):
+        _, out, _ = run(
+            "generate", model, "so", "--file", file, "--max-tokens=3", "--json", stdin=saved
+        )
+        assert json.loads(out)["logprobs"] == expected.logprobs
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        ([], b"", "the prompt is empty"),
+        (["--file", "-"], codecs.BOM_UTF8, "the prompt is empty"),
+        (["--file", "[red]nothing"], b"", "cannot read [red]nothing: No such file"),
+        (["--file", "-"], "hello".encode("utf-16"), "is not UTF-8 text"),
+        (["hi", "--max-tokens", 0], b"", "max_tokens must be"),
+        (["hi", "--kv-budget", 10], b"", "kv_budget is 10"),
+    ],
+)
+def test_an_error_is_one_line(run, model, arguments, stdin, message):
+    code, out, err = run("generate", model, *arguments, stdin=stdin)
+    (line,) = err.splitlines()
+    assert (code, out) == (1, "")
+    assert line.startswith("error: ")
+    assert message in line
+
+
+def test_chat_remembers_the_conversation(run, model, tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    options = ["--system", "be brief", "--file", tmp_path / "text", "--max-tokens", 9]
+    code, out, err = run("chat", model, *options, stdin=b"one\r\n\ntwo\n")
+    llm, messages, replies = sash.LLM(model), [{"role": "system", "content": "be brief"}], ""
+    for content in (TEXT + "\none", "two"):
+        messages.append({"role": "user", "content": content})
+        reply = llm.chat(messages, max_tokens=9)
+        messages.append({"role": "assistant", "content": reply.text})
+        replies += reply.text + "\n"
+    assert (code, out) == (0, replies)
+    assert err.splitlines()[1].startswith(f"{reply.stats.prompt_tokens} prompt tokens")
+
+
+def test_chat_needs_a_template(run, tiny, tmp_path):
+    code, _, err = run("chat", with_tokenizer(tiny("mistral"), tmp_path, template=None))
+    assert code == 1
+    assert "has no chat template" in err
+
+
+def test_a_long_prefill_shows_a_bar_and_stops_on_ctrl_c(model, tmp_path):
+    (tmp_path / "text").write_text("a b c d " * 200_000)
+    ours, theirs = pty.openpty()
+    command = [SASH, "generate", model, "--file", tmp_path / "text"]
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm"},
+        # A test run in the background inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        while b"Reading the prompt" not in shown:
+            shown += os.read(ours, 4096)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate() == (b"", None)
+    assert process.returncode == 130
+    assert b"Traceback" not in shown + os.read(ours, 65536)
+    os.close(ours)
+
+
+@pytest.mark.hub
+def test_the_demo(run):
+    code, out, err = run("generate", support.GPT_NEO, "--file", support.DOCUMENT, "--max-tokens=12")
+    assert code == 0
+    assert len(out.split()) > 5
+    assert "12 new" in err

@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+import sash
+import support
+from support import edited, load_transformers, token_ids
+
+PROMPT = token_ids(12)
+
+
+def configured(tiny, folder, **defaults):
+    return sash.LLM(edited(tiny("mistral"), folder, file="generation_config.json", **defaults))
+
+
+def tokens(llm, **options):
+    return llm.generate(PROMPT, max_tokens=30, ignore_eos=True, **options).tokens
+
+
+def test_a_seed_repeats_and_logprobs_ignore_the_filters(path, tiny):
+    llm = sash.LLM(tiny("mistral"))
+    options = {"temperature": 0.7, "top_k": 3, "ignore_eos": True, "max_tokens": 40}
+    out = llm.generate(PROMPT, seed=1, **options)
+    assert out.tokens == llm.generate(PROMPT, seed=1, **options).tokens
+    assert out.tokens != llm.generate(PROMPT, seed=2, **options).tokens
+    expected = support.log_probs(load_transformers(tiny("mistral")), PROMPT + out.tokens)[11:-1]
+    chosen = expected.gather(1, torch.tensor(out.tokens)[:, None])
+    torch.testing.assert_close(torch.tensor(out.logprobs), chosen[:, 0], atol=2e-5, rtol=0)
+    assert set((expected > chosen).sum(1).tolist()) == {0, 1, 2}
+
+
+def test_defaults_come_from_the_generation_config(tiny, tmp_path):
+    plain = sash.LLM(tiny("mistral"))
+    greedy, sampled = tokens(plain), tokens(plain, temperature=0.6, top_p=0.8, seed=3)
+    assert greedy == tokens(plain, temperature=0) != sampled
+    llm = configured(tiny, tmp_path / "a", do_sample=True, temperature=0.6, top_p=0.8)
+    assert tokens(llm, seed=3) == sampled
+    assert tokens(llm, temperature=0) == greedy
+    assert tokens(configured(tiny, tmp_path / "b", do_sample=False, temperature=0.6)) == greedy
+
+
+def test_a_filter_alone_turns_sampling_on(tiny):
+    llm = sash.LLM(tiny("mistral"))
+    assert tokens(llm, top_p=0.9, seed=0) == tokens(llm, top_p=0.9, temperature=1, seed=0)
+
+
+def test_the_repetition_penalty_is_that_of_transformers(tiny, tmp_path):
+    llm = configured(tiny, tmp_path, repetition_penalty=1.5, eos_token_id=None)
+    expected = load_transformers(tmp_path).generate(torch.tensor([PROMPT]), max_new_tokens=30)
+    assert tokens(llm) == expected[0, 12:].tolist() != tokens(llm, repetition_penalty=1)
+
+
+def test_an_end_token_stops_unless_ignored(tiny, tmp_path):
+    greedy = tokens(sash.LLM(tiny("mistral")))
+    llm = configured(tiny, tmp_path, eos_token_id=[300, greedy[4]])
+    out = llm.generate(PROMPT, max_tokens=30)
+    assert (out.tokens, out.finish_reason) == (greedy[: greedy.index(greedy[4]) + 1], "stop")
+    assert tokens(llm) == greedy
+
+
+def test_a_default_that_would_change_the_output_is_refused(tiny, tmp_path):
+    with pytest.raises(sash.SashError, match="no_repeat_ngram_size=3 is not supported"):
+        tokens(configured(tiny, tmp_path, no_repeat_ngram_size=3))

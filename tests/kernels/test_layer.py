@@ -1,0 +1,136 @@
+"""Each native operation of a layer against its reference, at sizes that fit no tile."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sash import Window
+from sash.kernels.interface import (
+    AttentionWeights,
+    FeedForwardWeights,
+    HeadWeights,
+    KeyWeights,
+    Norm,
+    Scoring,
+    Span,
+    page_shape,
+    pages_of,
+)
+from sash.kernels.paths import choose_kernels
+from sash.kernels.reference import ReferenceKernels
+from support import DTYPES
+
+
+class Parts:
+    """The same seeded weights for whichever path asks."""
+
+    def __init__(self, kernels, dtype, extras):
+        self.kernels, self.dtype, self.extras = kernels, dtype, extras
+        self.generator = torch.Generator().manual_seed(0)
+
+    def random(self, *shape):
+        return torch.randn(shape, generator=self.generator)
+
+    def matrix(self, outputs, inputs):
+        slabs = (self.random(outputs, inputs) / inputs**0.5).split(7)
+        bias = self.random(outputs) if self.extras else None
+        return self.kernels.matrix((outputs, inputs), self.dtype, slabs, bias)
+
+    def norm(self, size):
+        bias = self.random(size) if self.extras else None
+        return Norm(1 + self.random(size) / 4, bias, 1e-2, centered=self.extras)
+
+
+def assert_agrees(run, dtype, extras):
+    expected = run(Parts(ReferenceKernels(), dtype, extras))
+    actual = run(Parts(choose_kernels(), dtype, extras))
+    # In 16 bits a path may round what goes into each product; in float32 only sums reorder.
+    unit = 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
+    assert (actual - expected).abs().max() <= unit * expected.abs().max()
+    torch.set_num_threads(7)
+    assert torch.equal(run(Parts(choose_kernels(), dtype, extras)), actual)
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@settings(max_examples=15)
+@given(
+    rows=st.integers(1, 40) | st.just(601),
+    hidden=st.integers(8, 70),
+    inner=st.integers(8, 150) | st.just(2100),
+    activation=st.sampled_from(["silu", "gelu_tanh"]),
+    extras=st.booleans(),
+)
+def test_feed_forward(native_path, dtype, rows, hidden, inner, activation, extras):
+    def run(parts):
+        gate = None if extras else parts.matrix(inner, hidden)
+        up, down = parts.matrix(inner, hidden), parts.matrix(hidden, inner)
+        after = None if extras else parts.norm(hidden)
+        weights = FeedForwardWeights(parts.norm(hidden), up, gate, activation, down, after)
+        x = parts.random(rows, hidden)
+        parts.kernels.feed_forward(weights)(x)
+        return x
+
+    assert_agrees(run, dtype, extras)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@settings(max_examples=15)
+@given(
+    rows=st.integers(1, 150),
+    size=st.sampled_from([16, 22, 48]),
+    start=st.sampled_from([0, 61, 10**7]),
+    extras=st.booleans(),
+)
+def test_keys_and_attention(native_path, dtype, rows, size, start, extras):
+    def run(parts):
+        kernels, numbers = parts.kernels, pages_of(max(0, start - 8), start + rows)
+        pages = kernels.pages(
+            torch.zeros(len(numbers), *page_shape(2, size, dtype), dtype=dtype), size
+        )
+        frequencies = [] if extras else [0.7**i for i in range(size // 2)]
+        span = Span(start, rows, numbers.start, range(len(numbers)))
+        batch = kernels.batch([span], Window(9), frequencies)
+        before, x = parts.norm(37), parts.random(rows, 37)
+        keys = KeyWeights(
+            before, parts.matrix(2 * size, 37), parts.matrix(2 * size, 37), parts.norm(size)
+        )
+        attention = AttentionWeights(
+            before,
+            parts.matrix(6 * size, 37),
+            parts.norm(size),
+            Scoring(size**-0.5, 5.0, parts.random(6)),
+            parts.matrix(37, 6 * size),
+            parts.norm(37),
+        )
+        kernels.key_writer(keys)(x, pages, batch)
+        kernels.attention(attention)(x, pages, batch)
+        return x
+
+    assert_agrees(run, dtype, extras)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("vocabulary", "softcap"), [(3, None), (9001, 2.0)])
+def test_head_and_embedding(native_path, dtype, vocabulary, softcap):
+    def run(parts):
+        matrix = parts.matrix(vocabulary, 33)
+        x = parts.kernels.embed(matrix, [vocabulary - 1, 0, 1])
+        logits, sums = parts.kernels.head(HeadWeights(parts.norm(33), matrix, softcap))(x)
+        return torch.cat([x, logits, sums[:, None]], dim=1)
+
+    assert_agrees(run, dtype, extras=False)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_activations_are_right_across_their_range(native_path, activation):
+    values = torch.cat([torch.linspace(-12, 12, 250), torch.tensor([-1e30, -200, 0, 200, 1e30])])
+
+    def run(kernels):
+        one = kernels.matrix((1, 1), torch.float32, [torch.ones(1, 1)])
+        x = values[:, None].clone()
+        kernels.feed_forward(FeedForwardWeights(None, one, None, activation, one, None))(x)
+        return x
+
+    torch.testing.assert_close(run(choose_kernels()), run(ReferenceKernels()), atol=1e-6, rtol=1e-6)

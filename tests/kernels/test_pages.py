@@ -1,0 +1,86 @@
+"""The kernel as the caches use it: page tables, explicit positions and stale memory."""
+
+import pytest
+import torch
+
+from sash import Window
+from sash.kernels.attention import from_rows, to_rows
+from sash.kernels.interface import PAGE_SIZE, Scoring, Span, page_shape
+from sash.kernels.memory import Reservation
+from sash.kernels.paths import choose_kernels
+from support import DTYPES, assert_exact, heads
+
+SCORING = Scoring(0.25)
+
+
+def written(storage, table, k, v, first_page=0):
+    kernels = choose_kernels()
+    storage[table] = 0
+    pages = kernels.pages(storage, k.shape[-1])
+    span = Span(first_page * PAGE_SIZE, k.shape[2], first_page, table)
+    kernels.write(pages, kernels.batch([span], Window(1)), to_rows(k), to_rows(v))
+    return kernels, pages
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("position", [100, 107, 128, 135])
+def test_stale_memory_does_not_reach_the_output(path, dtype, position):
+    q, k, v = heads(3 * PAGE_SIZE, dtype=dtype)
+    q, clean_k, clean_v = (
+        q[:, :, position : position + 3],
+        k[:, :, : position + 3],
+        v[:, :, : position + 3],
+    )
+    dead = torch.ones(3 * PAGE_SIZE, 1, dtype=torch.bool)
+    dead[position - 7 : position + 3] = False
+    k, v = (x.masked_fill(dead, torch.finfo(dtype).max) for x in (k, v))
+    storage = torch.full((7, *page_shape(2, 16, dtype)), torch.nan, dtype=dtype)
+    kernels, pages = written(storage, [5, 1, 3], k, v)
+    batch = kernels.batch([Span(position, 3, 0, [5, 1, 3])], Window(8))
+    out = from_rows(kernels.attend(pages, batch, SCORING, to_rows(q)), 1)
+    assert_exact(out, q, clean_k, clean_v, 8)
+
+
+def test_queries_may_be_anywhere_and_give_their_log_sum_exp(path):
+    q, k, v = heads(320, 2, 2)
+    table = [4, 2, 0, 1, 3]
+    kernels, pages = written(torch.empty(5, *page_shape(2, 16, torch.float32)), table, k, v)
+    rows = [*range(270, 275), 0, *range(60, 70)]
+    spans = [Span(270, 5, 2, table[2:]), Span(0, 1, 0, table), Span(60, 10, 0, table)]
+    sums = torch.empty(len(rows), 2)
+    out = kernels.attend(pages, kernels.batch(spans, Window(99)), SCORING, to_rows(q)[rows], sums)
+    scores = (q @ k.mT / 4).masked_fill(~Window(99).mask(320), -torch.inf)
+    torch.testing.assert_close(out, to_rows(scores.softmax(-1) @ v)[rows])
+    torch.testing.assert_close(sums, scores.logsumexp(-1)[0].T[rows])
+
+
+def test_offsets_and_positions_past_32_bits(path):
+    shape = page_shape(2, 16, torch.bfloat16)
+    far = 2**31 // torch.Size(shape).numel() + 1
+    storage = Reservation((far + 1, *shape), torch.bfloat16).tensor
+    q, k, v = heads(100, dtype=torch.bfloat16)
+    first_page = 2**33 // PAGE_SIZE
+    kernels, pages = written(storage, [0, far], k, v, first_page)
+    batch = kernels.batch([Span(2**33 + 98, 2, first_page, [0, far])], Window(50))
+    spread = Reservation((2**31 + 64,), torch.bfloat16).tensor.as_strided(
+        (2, 4, 16), (2**31, 16, 1)
+    )
+    spread.copy_(to_rows(q)[98:])
+    assert_exact(
+        from_rows(kernels.attend(pages, batch, SCORING, spread), 1), q[:, :, 98:], k, v, 50
+    )
+
+
+@pytest.mark.parametrize(
+    ("span", "message"),
+    [
+        (Span(64, 1, 1, [0]), "does not cover"),
+        (Span(64, 1, 0, [0]), "does not cover"),
+        (Span(64, 1, 0, [0, 2]), "outside the storage"),
+    ],
+)
+def test_a_wrong_table_is_an_error_and_not_a_wild_read(native_path, span, message):
+    kernels = choose_kernels()
+    pages = kernels.pages(torch.zeros(2, *page_shape(1, 16, torch.float32)), 16)
+    with pytest.raises(ValueError, match=message):
+        kernels.attend(pages, kernels.batch([span], Window(2)), SCORING, torch.zeros(1, 1, 16))

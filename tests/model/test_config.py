@@ -1,0 +1,88 @@
+import pytest
+
+from sash import SashError
+from sash.model.config import read_spec
+from support import LAYER_TYPES
+
+L, G = 4096, None
+
+
+def windows(**config):
+    layers = read_spec({"num_hidden_layers": 6} | config).layers
+    return [None if layer.window.is_global else layer.window.size for layer in layers]
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"model_type": "mistral"}, [L] * 6),
+        ({"model_type": "mistral", "sliding_window": None}, [G] * 6),
+        ({"model_type": "mistral", "sliding_window": 7}, [7] * 6),
+        ({"model_type": "llama"}, [G] * 6),
+        ({"model_type": "gemma2"}, [L, G] * 3),
+        ({"model_type": "gemma2", "sliding_window": None}, [G] * 6),
+        ({"model_type": "gemma3_text"}, [L] * 5 + [G]),
+        ({"model_type": "gemma3_text", "sliding_window_pattern": 3}, [L, L, G] * 2),
+        *(
+            (
+                {"model_type": family, "layer_types": [LAYER_TYPES[c] for c in "GLLLGL"]},
+                [G, L, L, L, G, L],
+            )
+            for family in ("gemma2", "gemma3_text", "mistral")
+        ),
+        (
+            {"model_type": "gemma3", "text_config": {"num_hidden_layers": 7, "sliding_window": 9}},
+            [9] * 5 + [G, 9],
+        ),
+        ({"model_type": "gpt_neo", "attention_types": [[["global", "local"], 3]]}, [G, 256] * 3),
+    ],
+)
+def test_each_family_has_its_own_layout(config, expected):
+    assert windows(**config) == expected
+
+
+@pytest.mark.parametrize("spelling", ["rope_type", "type"])
+def test_gemma3_scales_only_its_global_layers(spelling):
+    config = {
+        "model_type": "gemma3_text",
+        "head_dim": 4,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+        "rope_scaling": {spelling: "linear", "factor": 8.0},
+    }
+    for stored in (config, {"model_type": "gemma3", "text_config": config}):
+        layers = read_spec(stored).layers
+        assert layers[0].frequencies == pytest.approx((1, 1e-2))
+        assert layers[5].frequencies == pytest.approx((1 / 8, 1e-3 / 8))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "bert"}, "model_type 'bert' is not supported; Sash runs gemma2"),
+        ({"model_type": None}, "model_type None"),
+        ({"sliding_window": 0}, "sliding_window must be a whole number of at least 1"),
+        ({"sliding_window": "wide"}, "sliding_window"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"num_key_value_heads": 5}, "32 heads cannot be grouped over 5"),
+        ({"head_dim": 1024}, "head size is 1024"),
+        ({"hidden_act": "relu"}, "hidden_act='relu'"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
+        ({"rope_scaling": {"factor": 2.0}}, "config key factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"is_causal": False}, "is_causal"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"auto_map": {"AutoModelForCausalLM": "x.Y"}}, "auto_map"),
+        ({"num_hidden_layers": 1, "layer_types": ["chunked_attention"]}, "layer_types"),
+        ({"model_type": "llama", "sliding_window": 8}, "sliding_window is not supported for llama"),
+        (
+            {"model_type": "gemma3", "text_config": {"use_bidirectional_attention": True}},
+            "use_bidirectional_attention",
+        ),
+        ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5.0}}, "rope_theta"),
+    ],
+)
+def test_what_would_change_the_maths_is_refused_by_name(config, message):
+    with pytest.raises(SashError, match=message):
+        read_spec({"model_type": "mistral"} | config)

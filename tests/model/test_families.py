@@ -1,0 +1,101 @@
+"""Every family against transformers' eager float32, far past its window."""
+
+import json
+
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
+
+import sash
+import support
+from support import assert_matches, edited, load_transformers, token_ids
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        *((family, {}) for family in support.TINY),
+        ("llama", {"rope_scaling": LLAMA3, "attention_bias": True, "mlp_bias": True}),
+        ("mistral", {"sliding_window": None, "tie_word_embeddings": True, "shard": "40KB"}),
+        ("gemma2", {"attention_bias": True, "tie_word_embeddings": False}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else ",".join(value),
+)
+def test_tiny_checkpoint(path, tiny, family, overrides):
+    folder = tiny(family, **overrides)
+    assert_matches(sash.LLM(folder, chunk_size=50), load_transformers(folder), token_ids(400), 70)
+
+
+@pytest.mark.parametrize("length", [400, 3000])
+def test_mistral_with_layer_types_against_float64_angles(path, tiny, length):
+    folder = tiny("mistral", layout="LGL")
+    model = support.with_float64_angles(load_transformers(folder))
+    assert_matches(sash.LLM(folder), model, token_ids(length), 70)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("family", ["mistral", "gemma3_text", "gpt_neo"])
+def test_16_bits_are_no_further_from_float32_than_transformers_is(path, tiny, family, dtype):
+    folder, tokens = tiny(family, dtype=dtype), token_ids(400)
+    llm = sash.LLM(folder)
+    assert llm.dtype == dtype
+    truth = support.scores(load_transformers(folder), tokens)
+    theirs = support.scores(load_transformers(folder, dtype), tokens)
+    assert (torch.tensor(llm.score(tokens)) - truth).abs().mean() <= (theirs - truth).abs().mean()
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_both_prefixes_of_the_multimodal_wrapper(tiny, tmp_path, prefix):
+    folder = edited(tiny("gemma3"), tmp_path)
+    weights = load_file(tiny("gemma3") / "model.safetensors")
+    renamed = {
+        name.replace("language_model.model.", "*")
+        .replace("model.language_model.", "*")
+        .replace("*", prefix): weight
+        for name, weight in weights.items()
+    }
+    assert any(name.startswith(prefix) for name in renamed)
+    save_file(renamed, folder / "model.safetensors")
+    assert sash.LLM(folder).score(token_ids(30)) == sash.LLM(tiny("gemma3")).score(token_ids(30))
+
+
+def test_a_stored_head_that_differs_from_a_tied_embedding_is_used(tiny, tmp_path):
+    folder = edited(tiny("mistral"), tmp_path, tie_word_embeddings=True)
+    assert_matches(sash.LLM(folder), load_transformers(folder), token_ids(20), 2)
+
+
+def test_positions_far_past_the_trained_length_do_not_drift(path, tiny):
+    """With only local rotary layers, the output depends on the last tokens and not on where."""
+    folder, tail = tiny("mistral"), token_ids(22)
+    out = sash.LLM(folder).generate([0] * 1_000_000 + tail, max_tokens=5, ignore_eos=True)
+    expected = support.scores(load_transformers(folder), tail + out.tokens)[-5:]
+    torch.testing.assert_close(torch.tensor(out.logprobs), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.hub
+def test_gpt_neo_125m():
+    llm = sash.LLM(support.GPT_NEO)
+    prompt = llm.tokenizer.encode(support.DOCUMENT.read_text())
+    assert len(prompt) > 1000
+    assert_matches(llm, load_transformers(support.GPT_NEO), prompt, 50, tolerance=2e-4)
+
+
+@pytest.mark.hub
+def test_smollm2_under_a_mistral_config(tmp_path):
+    with open(hf_hub_download(support.SMOL, "config.json")) as file:  # noqa: PTH123
+        config = json.load(file) | {"model_type": "mistral", "sliding_window": 100}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for name in ("model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).symlink_to(hf_hub_download(support.SMOL, name))
+    llm = sash.LLM(tmp_path, dtype="float32")
+    prompt = llm.tokenizer.encode(support.DOCUMENT.read_text())
+    assert_matches(llm, load_transformers(tmp_path), prompt, 30, tolerance=2e-4)

@@ -1,0 +1,214 @@
+"""Oracles and tiny checkpoints. Nothing here uses Sash's own rule or kernels."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+GPT_NEO = "EleutherAI/gpt-neo-125m"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOCUMENT = Path(__file__).parent.parent / "examples" / "sash-windows.txt"
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+VOCABULARY = 301
+LAYER_TYPES = {"L": "sliding_attention", "G": "full_attention"}
+
+transformers.logging.disable_progress_bar()
+
+
+def dense_attention(
+    q, k, v, window=None, scale=None, softcap=None, sinks=None, dtype=torch.float64
+):
+    """Attention under a dense mask, with every step in `dtype`."""
+    q, k, v = (x.to(dtype) for x in (q, k, v))
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    length = k.shape[2]
+    mask = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
+    scores = scores.masked_fill(~mask[length - q.shape[2] :], -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(dtype)[:, None, None].expand_as(scores[..., :1])], -1)
+    return scores.softmax(-1)[..., :length] @ v
+
+
+def assert_exact(out, q, k, v, window=None, **options):
+    """The promise: at most twice plain PyTorch's error (thrice with a cap), plus one rounding."""
+    truth = dense_attention(q, k, v, window, **options)
+    plain = dense_attention(q, k, v, window, **options, dtype=q.dtype)
+    allowed = (3 if options.get("softcap") else 2) * (plain - truth).abs().max()
+    allowed += torch.finfo(q.dtype).eps * truth.abs().max()
+    if q.dtype == torch.float32:
+        allowed = 1e-5  # both are at rounding level, where their ratio is chance
+    assert out.shape == q.shape
+    assert out.dtype == q.dtype
+    assert (out - truth).abs().max() <= allowed
+
+
+def heads(tokens, query_heads=4, key_heads=2, size=16, batch=1, dtype=torch.float32):
+    return tuple(
+        torch.randn(batch, count, tokens, size).to(dtype)
+        for count in (query_heads, key_heads, key_heads)
+    )
+
+
+def token_ids(count, seed=0):
+    rng = random.Random(seed)
+    return [rng.randrange(VOCABULARY) for _ in range(count)]
+
+
+_ROTARY = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 40,
+    "intermediate_size": 72,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 4096,
+}
+_GEMMA = _ROTARY | {"sliding_window": 8, "query_pre_attn_scalar": 24}
+TINY = {
+    "llama": _ROTARY,
+    "mistral": _ROTARY | {"sliding_window": 8},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA
+    | {
+        "num_hidden_layers": 5,
+        "sliding_window_pattern": 3,
+        "attn_logit_softcapping": 1.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gpt_neo": {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 48,
+        "num_layers": 4,
+        "num_heads": 3,
+        "attention_types": [[["global", "local"], 2]],
+        "window_size": 8,
+        "max_position_embeddings": 512,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    },
+}
+TINY["gemma3"] = {
+    "text_config": TINY["gemma3_text"],
+    "vision_config": {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 16,
+        "patch_size": 8,
+    },
+    "mm_tokens_per_image": 4,
+}
+
+
+def save_tiny(folder, family, layout=None, dtype=torch.float32, shard="1GB", **overrides):
+    """Weights large enough that the window, the caps and every gain and bias show in the output."""
+    if layout:
+        overrides |= {
+            "layer_types": [LAYER_TYPES[c] for c in layout],
+            "num_hidden_layers": len(layout),
+        }
+    config = transformers.AutoConfig.for_model(
+        family, **json.loads(json.dumps(TINY[family] | overrides))
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for weight in model.parameters():
+            noise = torch.randn(weight.shape, generator=generator)
+            if weight.ndim == 1:
+                weight += 0.3 * noise
+            else:
+                weight.copy_(noise * weight.shape[-1] ** -0.5)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    return folder
+
+
+def load_transformers(model, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, attn_implementation="eager"
+    )
+
+
+def with_float64_angles(model):
+    """Takes out the drift of transformers' float32 angles, which grows with the position."""
+
+    def exact(module, arguments, keywords, _):
+        positions = keywords["position_ids"] if "position_ids" in keywords else arguments[1]
+        angles = (positions[..., None] * module.inv_freq.double()).repeat(1, 1, 2)
+        return angles.cos().float(), angles.sin().float()
+
+    model.model.rotary_emb.register_forward_hook(exact, with_kwargs=True)
+    return model
+
+
+@torch.no_grad()
+def log_probs(model, tokens):
+    """`[tokens, vocabulary]`, from one pass with no cache."""
+    return model(torch.tensor([tokens]), use_cache=False).logits[0].float().log_softmax(-1)
+
+
+def scores(model, tokens):
+    return log_probs(model, tokens)[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+
+
+def assert_matches(llm, model, prompt, new_tokens, tolerance=2e-5):
+    """Scores, greedy tokens and their log-probabilities are those of one dense pass."""
+    out = llm.generate(prompt, max_tokens=new_tokens, temperature=0, ignore_eos=True)
+    tokens = [*prompt, *out.tokens]
+    expected = log_probs(model, tokens)[:-1]
+    assert out.tokens == expected[len(prompt) - 1 :].argmax(-1).tolist()
+    chosen = expected.gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+    close = {"atol": tolerance, "rtol": 0}
+    torch.testing.assert_close(torch.tensor(out.logprobs), chosen[len(prompt) - 1 :], **close)
+    torch.testing.assert_close(torch.tensor(llm.score(tokens)), chosen, **close)
+
+
+def edited(folder, target, drop=(), file="config.json", **changes):
+    """A copy of the checkpoint with keys of one JSON file changed."""
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    content = json.loads((target / file).read_text()) | changes
+    (target / file).write_text(json.dumps({k: v for k, v in content.items() if k not in drop}))
+    return target
+
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}"
+    "<turn>{{ m.role }} {{ m.content }}</s>{% endfor %}<turn>assistant"
+)
+
+
+def with_tokenizer(folder, target, template=TEMPLATE):
+    """A copy with a tokenizer like Mistral's: a start token, word marks and byte fallback."""
+    shutil.copytree(folder, target, dirs_exist_ok=True)
+    special = ["<unk>", "<s>", "</s>", "<turn>"]
+    words = ["▁", *"abcdefghijklmnopqrstuvwxyz", *(f"▁{c}" for c in "abcdefghijklmn")]
+    pieces = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    merges = [("▁", c) for c in "abcdefghijklmn"]
+    backend = Tokenizer(
+        models.BPE({p: i for i, p in enumerate(pieces)}, merges, byte_fallback=True)
+    )
+    backend.add_special_tokens(special)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    ).save_pretrained(target)
+    return target
