@@ -1,0 +1,127 @@
+"""Published shapes with seeded random weights; speed does not depend on their values."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks.worker import HOME, PEER_PYTHON
+
+_GEMMA3 = {
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "dtype": "bfloat16",
+    "vocab_size": 262_144,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 512,
+    "max_position_embeddings": 32_768,
+    "rms_norm_eps": 1e-6,
+}
+SHAPES: dict[str, dict[str, Any]] = {
+    "gemma-3-270m": _GEMMA3
+    | {"num_hidden_layers": 18, "hidden_size": 640, "intermediate_size": 2048},
+    "gemma-3-1b": _GEMMA3
+    | {"num_hidden_layers": 26, "hidden_size": 1152, "intermediate_size": 6912},
+}
+
+
+def checkpoint(name: str) -> Path:
+    folder, config = HOME / "models" / name, SHAPES[name]
+    if not (folder / "config.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        generator = torch.Generator().manual_seed(0)
+        weights = {
+            key: (0.02 * torch.randn(shape, generator=generator)).bfloat16()
+            for key, shape in _tensor_shapes(config).items()
+        }
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def with_layout(name: str, pattern: str) -> Path:
+    """The same weights, with the layers local (L) and global (G) in a repeating pattern."""
+    source, folder = checkpoint(name), HOME / "models" / f"{name}-{pattern}"
+    if not folder.exists():
+        folder.mkdir()
+        (folder / "model.safetensors").symlink_to(source / "model.safetensors")
+        kinds = {"L": "sliding_attention", "G": "full_attention"}
+        layers = range(SHAPES[name]["num_hidden_layers"])
+        layer_types = [kinds[pattern[layer % len(pattern)]] for layer in layers]
+        (folder / "config.json").write_text(json.dumps(SHAPES[name] | {"layer_types": layer_types}))
+    return folder
+
+
+def ensure_gguf(name: str) -> None:
+    if not Path(f"{checkpoint(name)}.gguf").exists():
+        subprocess.run([PEER_PYTHON, "-m", __name__, name], check=True)
+
+
+def _tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    norms = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+    layer: dict[str, tuple[int, ...]] = {
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "self_attn.q_norm": (head,),
+        "self_attn.k_norm": (head,),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+        **{f"{norm}_layernorm": (hidden,) for norm in norms},
+    }
+    shapes = {"embed_tokens": (config["vocab_size"], hidden), "norm": (hidden,)}
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"layers.{index}.{key}": shape for key, shape in layer.items()}
+    return {f"model.{key}.weight": shape for key, shape in shapes.items()}
+
+
+def _write_gguf(name: str) -> None:
+    """The same bfloat16 weights for llama.cpp. Runs in the peers' environment."""
+    import gguf
+
+    config, folder = SHAPES[name], checkpoint(name)
+    partial = Path(f"{folder}.partial")
+    writer = gguf.GGUFWriter(partial, "gemma3")
+    for add, key in (
+        (writer.add_vocab_size, "vocab_size"),
+        (writer.add_context_length, "max_position_embeddings"),
+        (writer.add_embedding_length, "hidden_size"),
+        (writer.add_block_count, "num_hidden_layers"),
+        (writer.add_feed_forward_length, "intermediate_size"),
+        (writer.add_head_count, "num_attention_heads"),
+        (writer.add_head_count_kv, "num_key_value_heads"),
+        (writer.add_key_length, "head_dim"),
+        (writer.add_value_length, "head_dim"),
+        (writer.add_sliding_window, "sliding_window"),
+        (writer.add_layer_norm_rms_eps, "rms_norm_eps"),
+    ):
+        add(config[key])
+    writer.add_rope_freq_base(1e6)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA3, config["num_hidden_layers"])
+    for key, weight in load_file(folder / "model.safetensors").items():
+        target = names.get_name(key, try_suffixes=(".weight",))
+        if weight.ndim == 1:
+            writer.add_tensor(target, (weight.float() + 1).numpy())
+        else:
+            bits = weight.view(torch.int16).numpy()
+            writer.add_tensor(target, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    partial.rename(f"{folder}.gguf")
+
+
+if __name__ == "__main__":
+    _write_gguf(sys.argv[1])

@@ -1,0 +1,1 @@
+"""What runs inside a worker. Each function sets up one contender and returns its measure."""

@@ -1,0 +1,128 @@
+"""Attention alone, in bfloat16. Each contender's last row is checked against float32."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from time import perf_counter
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from benchmarks.worker import Figures
+
+Call = Callable[[], Tensor]
+Prepare = Callable[[Tensor, Tensor, Tensor, int | None], Call]
+
+
+def prefill(kind: str) -> Callable[..., Figures]:
+    prepare: Prepare = {"sash": _sash, "flex": _flex, "sdpa": _sdpa, "vllm": _vllm}[kind]
+
+    @lru_cache(maxsize=1)
+    def ready(tokens: int, heads: int, key_heads: int, size: int, window: int | None) -> Call:
+        torch.manual_seed(0)
+        q, k, v = (
+            torch.randn(1, count, tokens, size, dtype=torch.bfloat16)
+            for count in (heads, key_heads, key_heads)
+        )
+        call = prepare(q, k, v, window)
+        recent = slice(-(window or tokens), None)
+        expected = scaled_dot_product_attention(
+            q[:, :, -1:].float(), k[:, :, recent].float(), v[:, :, recent].float(), enable_gqa=True
+        )
+        torch.testing.assert_close(call()[:, :, -1:].float(), expected, atol=0.02, rtol=0)
+        return call
+
+    def measure(**case: int | None) -> Figures:
+        call = ready(**case)
+        started = perf_counter()
+        call()
+        return {"seconds": perf_counter() - started}
+
+    return measure
+
+
+def _sash(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
+    import sash
+
+    return lambda: sash.attention(q, k, v, window)
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    torch.compiler.reset()
+    tokens = q.shape[2]
+    width = window or tokens
+    mask = create_block_mask(
+        lambda _b, _h, i, j: (j <= i) & (i - j < width), None, None, tokens, tokens, "cpu"
+    )
+    compiled = torch.compile(flex_attention, dynamic=False)
+    return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=True)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
+    mask = None
+    if window:
+        mask = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool).tril().triu(1 - window)
+    return lambda: scaled_dot_product_attention(
+        q, k, v, mask, is_causal=not window, enable_gqa=True
+    )
+
+
+def _vllm(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
+    """The cache write and the kernel, on buffers and a schedule that are made beforehand."""
+    from vllm import _custom_ops as ops
+    from vllm.v1.attention.backends.cpu_attn import _get_attn_isa
+
+    q, k, v = (x[0].transpose(0, 1).contiguous() for x in (q, k, v))
+    (tokens, heads, size), key_heads, block = q.shape, k.shape[1], 128
+    blocks = -(-tokens // block)
+    keys, values = q.new_zeros(blocks, key_heads, 2 * block, size).chunk(2, dim=2)
+    isa, width = _get_attn_isa(q.dtype, block, size), window or -1
+    starts = torch.tensor([0, tokens], dtype=torch.int32)
+    lengths, table = starts[1:], torch.arange(blocks, dtype=torch.int32)[None]
+    slots, out = torch.arange(tokens), torch.empty_like(q)
+    schedule = ops.cpu_attn_get_scheduler_metadata(
+        1, heads, key_heads, size, lengths, q.dtype, starts, True, width, isa, True
+    )
+
+    def call() -> Tensor:
+        ops.cpu_attn_reshape_and_cache(k, v, keys, values, slots, isa)
+        ops.cpu_attention_with_kv_cache(
+            q, keys, values, out, starts, lengths, size**-0.5, True, None, width, table, 0.0,
+            schedule, None,
+        )  # fmt: skip
+        return out.transpose(0, 1)[None]
+
+    return call
+
+
+def decode() -> Callable[..., Figures]:
+    """One query a layer, over so many layers that every key comes from memory."""
+    from sash import Window
+    from sash.kernels.interface import Scoring, Span, page_shape, pages_of
+    from sash.kernels.memory import Reservation
+    from sash.kernels.paths import choose_kernels
+
+    kernels = choose_kernels()
+    memory = Reservation((1 << 29,), torch.bfloat16).tensor
+    memory.view(512, -1)[:] = torch.randn(1 << 20)
+
+    def measure(tokens: int, heads: int, key_heads: int, size: int, window: int | None) -> Figures:
+        rule = Window.of(window)
+        visible = rule.visible(tokens - 1)
+        numbers = pages_of(visible.start, tokens)
+        shape = torch.Size(page_shape(key_heads, size, memory.dtype))
+        layers = len(memory) // (len(numbers) * shape.numel())
+        # As in the engine, a page has all the layers, so one layer's pages lie far apart.
+        storage = memory[: layers * len(numbers) * shape.numel()].view(-1, layers, *shape)
+        pages = [kernels.pages(storage[:, layer], size) for layer in range(layers)]
+        batch = kernels.batch([Span(tokens - 1, 1, numbers.start, range(len(numbers)))], rule)
+        query, scoring = torch.randn(1, heads, size, dtype=memory.dtype), Scoring(size**-0.5)
+        started = perf_counter()
+        for layer in pages:
+            kernels.attend(layer, batch, scoring, query)
+        read = layers * len(visible) * key_heads * size * 2 * memory.itemsize
+        return {"bytes_per_second": read / (perf_counter() - started)}
+
+    return measure

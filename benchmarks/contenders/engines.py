@@ -1,0 +1,143 @@
+"""Whole engines: a prompt of random token ids, then greedy tokens, timed from outside."""
+
+import importlib
+import os
+import random
+import re
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import psutil
+
+from benchmarks.worker import HOME, Figures
+
+# Takes the prompt and the count of new tokens; gives seconds to the first, and for the others.
+Generate = Callable[[list[int], int], tuple[float, float]]
+
+_IMPORTS = {
+    "sash": ["sash.engine.llm"],
+    "transformers": ["transformers.models.auto.modeling_auto", "transformers.modeling_utils"],
+    "vllm": ["vllm.entrypoints.llm"],
+    "llama": [],
+}
+
+
+def engine(kind: str, **options: Any) -> Callable[..., Figures]:
+    for module in _IMPORTS[kind]:
+        importlib.import_module(module)
+    imported = _peak_bytes()
+    started = perf_counter()
+    loaders: dict[str, Callable[..., Generate]] = {
+        "sash": _sash,
+        "transformers": _transformers,
+        "vllm": _vllm,
+        "llama": _llama,
+    }
+    generate = loaders[kind](**options)
+    rng = random.Random(0)
+
+    def run(length: int, new_tokens: int) -> tuple[float, float]:
+        return generate([rng.randrange(10, 30_000) for _ in range(length)], new_tokens)
+
+    run(16, 1)
+    start_seconds = perf_counter() - started
+    run(600, 8)
+
+    def measure(prompt_tokens: int, new_tokens: int) -> Figures:
+        prefill, decode = run(prompt_tokens, new_tokens)
+        return {
+            "prefill": prompt_tokens / prefill,
+            "decode": (new_tokens - 1) / decode,
+            "start_seconds": start_seconds,
+            "peak_bytes": _peak_bytes() - imported,
+        }
+
+    return measure
+
+
+def _peak_bytes() -> int:
+    """The resident high-water marks of this process and its children."""
+    own = psutil.Process()
+    statuses = (Path(f"/proc/{p.pid}/status").read_text() for p in (own, *own.children(True)))
+    return 1024 * sum(int(kb) for text in statuses for kb in re.findall(r"VmHWM:\s*(\d+)", text))
+
+
+def _sash(model: str, positions: int) -> Generate:
+    import sash
+
+    llm = sash.LLM(model)
+
+    def generate(prompt: list[int], count: int) -> tuple[float, float]:
+        started = perf_counter()
+        stats = llm.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True).stats
+        return perf_counter() - started - stats.decode_seconds, stats.decode_seconds
+
+    return generate
+
+
+def _transformers(model: str, positions: int) -> Generate:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype="auto")
+
+    def generate(prompt: list[int], count: int) -> tuple[float, float]:
+        times = [perf_counter()]
+
+        def clock(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            times.append(perf_counter())
+            return scores
+
+        loaded.generate(
+            torch.tensor([prompt]),
+            max_new_tokens=count,
+            min_new_tokens=count,
+            do_sample=False,
+            prefill_chunk_size=512,
+            logits_processor=[clock],
+        )
+        return times[1] - times[0], times[-1] - times[1]
+
+    return generate
+
+
+def _vllm(model: str, positions: int) -> Generate:
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(
+        model,
+        skip_tokenizer_init=True,
+        enable_prefix_caching=False,
+        max_model_len=positions,
+        max_num_seqs=1,
+    ).llm_engine
+
+    def generate(prompt: list[int], count: int) -> tuple[float, float]:
+        times = [perf_counter()]
+        options = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
+        llm.add_request(str(times[0]), {"prompt_token_ids": prompt}, options)
+        while llm.has_unfinished_requests():
+            if llm.step():
+                times.append(perf_counter())
+        return times[1] - times[0], times[-1] - times[1]
+
+    return generate
+
+
+def _llama(model: str, positions: int, build: str, batch: int = 512, flash: int = 1) -> Generate:
+    threads = len(os.sched_getaffinity(0))
+    command = [HOME / "llama" / build / "driver", f"{model}.gguf", positions, threads, batch, flash]
+    driver = subprocess.Popen(
+        list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
+
+    def generate(prompt: list[int], count: int) -> tuple[float, float]:
+        assert driver.stdout
+        print(len(prompt), count, file=driver.stdin, flush=True)
+        prefill, decode = map(float, driver.stdout.readline().split())
+        return prefill, decode
+
+    return generate

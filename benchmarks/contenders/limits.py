@@ -1,0 +1,49 @@
+"""What the machine allows. Each figure is the best of several ways to reach it."""
+
+import ctypes
+import subprocess
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+import torch
+
+from benchmarks.worker import HOME, Figures
+from sash.kernels.interface import FeedForwardWeights
+from sash.kernels.memory import Reservation
+from sash.kernels.paths import choose_kernels
+
+
+def machine() -> Callable[..., Figures]:
+    library = HOME / "read_memory.so"
+    source = Path(__file__).with_name("read_memory.cpp")
+    flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+    subprocess.run(["g++", *flags, source, "-o", library], check=True)
+    read_memory = ctypes.CDLL(str(library)).read_memory
+    memory = Reservation((1 << 30,), torch.uint8).tensor.fill_(1)
+    address, size = ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory))
+    reads = [partial(read_memory, address, size, n, ahead) for n in (1, 4, 8) for ahead in (0, 16)]
+
+    # Two products on packed bfloat16 weights: oneDNN's, and Sash's own.
+    rows, width = 1152, 2048
+    x, weight = torch.randn(rows, width), torch.randn(width, width).bfloat16() / width
+    kernels = choose_kernels()
+    matrix = kernels.matrix((width, width), weight.dtype, [weight])
+    own = kernels.feed_forward(FeedForwardWeights(None, matrix, None, "silu", matrix, None))
+    products: list[Callable[[], object]] = [partial(own, x)]
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+        linear, doubled = torch.ops.mkldnn._linear_pointwise, x.bfloat16().repeat(2, 1)
+        products.append(partial(linear, doubled, packed, None, "none", [], ""))
+
+    return lambda **_: {
+        "bytes_per_second": len(memory) / min(map(_seconds, reads)),
+        "flops_per_second": 4 * rows * width**2 / min(map(_seconds, products * 3)),
+    }
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    started = perf_counter()
+    call()
+    return perf_counter() - started

@@ -1,0 +1,24 @@
+"""Sash alone, as its own statistics see a request."""
+
+import random
+import resource
+from collections.abc import Callable
+
+import sash
+from benchmarks.worker import Figures
+
+
+def request(model: str) -> Callable[..., Figures]:
+    llm = sash.LLM(model)
+
+    def measure(prompt_tokens: int, new_tokens: int) -> Figures:
+        prompt = random.Random(0).choices(range(30_000), k=prompt_tokens)
+        stats = llm.generate(prompt, max_tokens=new_tokens, temperature=0, ignore_eos=True).stats
+        return {
+            "prefill_seconds": stats.prefill_seconds,
+            "decode_seconds": stats.decode_seconds,
+            "kv_bytes": stats.kv_bytes,
+            "peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+        }
+
+    return measure

@@ -1,0 +1,65 @@
+"""Runs contenders in turn, saves each result as it comes, and gives medians."""
+
+import json
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from benchmarks.worker import Contender, Figures, Worker
+
+Medians = dict[str, Figures]  # by contender
+
+
+class Race:
+    def __init__(self, results: Path, rounds: int, alone: bool) -> None:
+        self._results = results
+        self._rounds = rounds
+        self.alone = alone  # without the peers
+        self._workers: dict[str, Worker] = {}
+
+    @contextmanager
+    def heat(self) -> Iterator[None]:
+        """Contenders stay loaded until the heat ends."""
+        try:
+            yield
+        finally:
+            while self._workers:
+                self._workers.popitem()[1].close()
+
+    def run(self, contenders: Sequence[Contender], case: Figures, repeats: int = 1) -> Medians:
+        """`repeats` multiplies the rounds, for cases that are quick."""
+        answers: dict[str, list[Figures]] = defaultdict(list)
+        for _ in range(self._rounds * repeats):
+            for contender in contenders:
+                if contender.name not in self._workers:
+                    self._workers[contender.name] = Worker(contender)
+                answer = self._workers[contender.name].ask(case)
+                answers[contender.name].append(answer)
+                line = {"contender": contender.name, **contender.arguments, **case, **answer}
+                with self._results.open("a") as file:
+                    print(json.dumps(line), file=file)
+                print(".", end="", file=sys.stderr, flush=True)
+        print(file=sys.stderr)
+        return {
+            name: {key: statistics.median(answer[key] for answer in own) for key in own[0]}
+            for name, own in answers.items()
+        }
+
+    def table(self, title: str, rows: Sequence[dict[str, object]]) -> None:
+        """Prints Markdown, and saves it beside the results."""
+        columns = list(dict.fromkeys(key for row in rows for key in row))
+        lines: list[Iterable[str]] = [columns, ["---"] * len(columns)]
+        lines += ([_cell(row.get(column, "")) for column in columns] for row in rows)
+        text = f"\n{title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        print(text, flush=True)
+        with self._results.with_suffix(".md").open("a") as file:
+            file.write(text)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)

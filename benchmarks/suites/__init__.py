@@ -1,0 +1,1 @@
+"""The cases, who runs them, and the tables that come out."""

@@ -1,0 +1,124 @@
+"""Whole models, beside the peers and beside what the machine allows."""
+
+import json
+from pathlib import Path
+
+from benchmarks.checkpoints import SHAPES, checkpoint, ensure_gguf
+from benchmarks.race import Medians, Race
+from benchmarks.suites.field import LIMITS, VLLM_ENVIRONMENT, sash_engine
+from benchmarks.worker import PEER_PYTHON, Contender
+from sash.kernels.paths import available_paths
+from sash.model.config import read_spec
+from sash.model.source import Source
+from sash.model.spec import ModelSpec
+
+GPT_NEO = "EleutherAI/gpt-neo-125m"
+SHORT, MEDIUM, LONG = 32, 2048, 16_384
+NEW_TOKENS = 48
+
+
+def run(race: Race) -> None:
+    for name in SHAPES:
+        folder = checkpoint(name)
+        field = [sash_engine(folder)]
+        if not race.alone:
+            ensure_gguf(name)
+            field += [
+                _peer("vLLM", "vllm", folder),
+                _peer("llama.cpp", "llama", folder, build="native"),
+                _peer("transformers", "transformers", folder),
+            ]
+        _heat(race, name, folder, field, [SHORT, MEDIUM, LONG], element_bytes=2)
+        if "avx2" in available_paths():
+            field = [sash_engine(folder, SASH_KERNEL="avx2")]
+            if not race.alone:
+                field.append(_peer("llama.cpp", "llama", folder, build="avx2"))
+            _heat(race, f"{name} on AVX2", folder, field, [SHORT, MEDIUM], element_bytes=None)
+    field = [sash_engine(GPT_NEO)]
+    if not race.alone:  # neither vLLM nor llama.cpp has this family
+        field.append(_peer("transformers", "transformers", GPT_NEO))
+    _heat(race, "gpt-neo-125m in float32", GPT_NEO, field, [SHORT, 2000], element_bytes=None)
+
+
+def start(race: Race) -> None:
+    """Each start is a new process; the weights are in the system's file cache."""
+    rows: list[dict[str, object]] = []
+    for name in SHAPES:
+        starts = [sash_engine(checkpoint(name), f"start {index}") for index in range(5)]
+        with race.heat():
+            medians = race.run(starts, {"prompt_tokens": SHORT, "new_tokens": 2})
+        seconds = sorted(figures["start_seconds"] for figures in medians.values())
+        rows.append({"Model": name, "Median": seconds[2], "Slowest": seconds[-1]})
+    race.table("Seconds from the end of the imports to the first token", rows)
+
+
+def _peer(name: str, kind: str, model: Path | str, **options: object) -> Contender:
+    arguments = {"kind": kind, "model": str(model), "positions": LONG + 256, **options}
+    if kind == "vllm":
+        return Contender(name, "engines:engine", arguments, PEER_PYTHON, VLLM_ENVIRONMENT)
+    return Contender(name, "engines:engine", arguments)
+
+
+def _heat(
+    race: Race,
+    title: str,
+    model: Path | str,
+    field: list[Contender],
+    lengths: list[int],
+    element_bytes: int | None,
+) -> None:
+    """The machine's limits are for bfloat16 on its best path; without `element_bytes`, skip them."""
+    spec = read_spec(json.loads((Source(model).folder / "config.json").read_text()))
+    rows: list[dict[str, object]] = []
+    with race.heat():
+        for length in lengths:
+            case = {"prompt_tokens": length, "new_tokens": NEW_TOKENS}
+            contenders = [LIMITS, *field] if element_bytes else field
+            medians = race.run(contenders, case, repeats=2 if length == SHORT else 1)
+            limits = {}
+            if element_bytes:
+                machine = medians.pop("machine")
+                limits["prefill"] = length * machine["flops_per_second"] / _cone_flops(spec, length)
+                limits["decode"] = machine["bytes_per_second"] / (
+                    element_bytes * _weights(spec)
+                    + spec.topology.cache_bytes(length, element_bytes)
+                )
+            for phase in ("decode",) if length == SHORT else ("prefill", "decode"):
+                rows.append(_row(f"{phase.title()}, {length:,}", phase, medians, limits.get(phase)))
+    rows.append({"Case": "Start, s"} | {n: f["start_seconds"] for n, f in medians.items()})
+    rows.append(
+        {"Case": "Peak memory, MB"} | {n: f["peak_bytes"] / 1e6 for n, f in medians.items()}
+    )
+    race.table(f"{title}, tokens a second", rows)
+
+
+def _row(case: str, phase: str, medians: Medians, limit: float | None) -> dict[str, object]:
+    rates = {name: figures[phase] for name, figures in medians.items()}
+    row: dict[str, object] = {"Case": case, **rates}
+    if peers := [rate for name, rate in rates.items() if name != "Sash"]:
+        row["Lead"] = rates["Sash"] / max(peers)
+    if limit:
+        row |= {"Machine's limit": limit, "Share": f"{rates['Sash'] / limit:.0%}"}
+    return row
+
+
+def _layer_weights(spec: ModelSpec, index: int) -> tuple[int, int]:
+    """The elements that a row of queries is multiplied by, and those for a row of keys."""
+    layer, matrices = spec.layers[index], 3 if "gate" in spec.names.roles else 2
+    queries = 2 * layer.heads * layer.head_size + matrices * layer.mlp_size
+    return queries * spec.hidden_size, 2 * layer.key_heads * layer.head_size * spec.hidden_size
+
+
+def _weights(spec: ModelSpec) -> int:
+    layers = sum(sum(_layer_weights(spec, index)) for index in range(len(spec.layers)))
+    return layers + spec.vocabulary * spec.hidden_size
+
+
+def _cone_flops(spec: ModelSpec, length: int) -> int:
+    total = spec.vocabulary * spec.hidden_size
+    for index, rows in enumerate(spec.topology.cone(length, length - 1)):
+        layer, (for_queries, for_keys) = spec.layers[index], _layer_weights(spec, index)
+        pairs = layer.window.pairs(length) - layer.window.pairs(rows.queries)
+        total += for_queries * (length - rows.queries) + for_keys * (length - rows.writes)
+        total += 2 * pairs * layer.heads * layer.head_size
+    return 2 * total
