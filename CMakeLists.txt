@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(sash LANGUAGES CXX)
 
-option(SASH_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(SASH_SANITIZE "A build for tests: AddressSanitizer, UBSan and the model of AMX" OFF)
 
 if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
   message(FATAL_ERROR "Sash needs GCC 12 or later, whose OpenMP runtime it shares with torch. "
@@ -30,6 +30,10 @@ if(SASH_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_compile_options(_native PRIVATE ${sanitizers} -O1 -g1)
   target_link_options(_native PRIVATE ${sanitizers})
+  if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+    target_sources(_native PRIVATE tests/kernels/native/amx_model.cpp)
+    target_compile_options(_native PRIVATE -DSASH_AMX_MODEL -Wno-psabi)
+  endif()
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION sash/kernels/cpu)

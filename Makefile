@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-NATIVE := $(shell find csrc -type f)
+NATIVE := $(shell find csrc tests/kernels/native -type f)
 
-.PHONY: setup demo test lint format sanitize
+.PHONY: setup demo test lint format sanitize bench bench-quick
 
 setup: .venv/built
 
@@ -22,6 +22,25 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+# Python runs with -S, or the editable install would come before the instrumented one.
+# libstdc++ is preloaded so that the sanitizer can follow C++ exceptions.
+sanitize: setup
+	$(PIP) --no-build-isolation --no-deps --upgrade --target build/sanitize/site \
+	  --config-settings=build-dir=build/sanitize/cmake \
+	  --config-settings=cmake.define.SASH_SANITIZE=ON .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 \
+	  PYTHONPATH=build/sanitize/site:$(wildcard .venv/lib/python3*/site-packages) \
+	  $(BIN)/python -S -m pytest --capture=sys -m 'not hub' tests/kernels tests/cache tests/model \
+	  tests/engine
+
+bench: setup
+	benchmarks/setup_peers.sh
+	$(BIN)/python -m benchmarks $(SUITES)
+
+bench-quick: setup
+	$(BIN)/python -m benchmarks --quick $(SUITES)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,5 +1,8 @@
 #include "paths.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 namespace sash {
 
 #define SASH_DECLARE_PATH(name)        \
@@ -10,6 +13,8 @@ SASH_DECLARE_PATH(portable)
 SASH_DECLARE_PATH(avx2)
 SASH_DECLARE_PATH(avx512)
 SASH_DECLARE_PATH(avx512_bf16)
+SASH_DECLARE_PATH(amx)
+SASH_DECLARE_PATH(amx_model)
 
 namespace {
 
@@ -18,6 +23,13 @@ namespace {
 bool has_avx2() { return __builtin_cpu_supports("x86-64-v3"); }
 bool has_avx512() { return __builtin_cpu_supports("x86-64-v4"); }
 bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+
+// Linux lets a process use the tiles only once it has asked, and may refuse.
+bool has_amx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return has_avx512_bf16() && __builtin_cpu_supports("amx-bf16") &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
 #endif
 
 bool always() { return true; }
@@ -28,10 +40,15 @@ const std::vector<Path>& paths() {
   static const std::vector<Path> all = {
 #ifdef __x86_64__
       {"avx512_bf16", has_avx512_bf16, avx512_bf16::operations},
+      // Behind a path that every AMX processor has, until it has been checked on one.
+      {"amx", has_amx, amx::operations},
       {"avx512", has_avx512, avx512::operations},
       {"avx2", has_avx2, avx2::operations},
 #endif
       {"portable", always, portable::operations},
+#ifdef SASH_AMX_MODEL
+      {"amx_model", always, amx_model::operations},
+#endif
   };
   return all;
 }

@@ -35,7 +35,7 @@ struct Path {
   const Operations& (*operations)(DType);
 };
 
-// Every path of this build, fastest first.
+// Every path of this build, in order of preference.
 const std::vector<Path>& paths();
 
 }  // namespace sash

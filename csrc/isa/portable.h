@@ -1,9 +1,8 @@
-// Four lanes: SSE2 or NEON, which every x86-64 or aarch64 processor has.
+// The compiler's generic vectors, of as many lanes as the path says.
 
-constexpr Index kLanes = 4;
-using Vec [[gnu::vector_size(16)]] = float;
-using Bits [[gnu::vector_size(16)]] = std::uint32_t;
-using Shorts [[gnu::vector_size(8)]] = std::uint16_t;
+using Vec [[gnu::vector_size(4 * kLanes)]] = float;
+using Bits [[gnu::vector_size(4 * kLanes)]] = std::uint32_t;
+using Shorts [[gnu::vector_size(2 * kLanes)]] = std::uint16_t;
 
 #ifdef __aarch64__
 constexpr int kAccumulators = 24;  // of 32 registers
@@ -13,7 +12,7 @@ constexpr int kAccumulators = 8;  // of 16 registers
 SASH_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 #endif
 
-SASH_INLINE Vec splat(float x) { return Vec{x, x, x, x}; }
+SASH_INLINE Vec splat(float x) { return x - Vec{}; }
 // Gives b if either is NaN, on every path.
 SASH_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 SASH_INLINE Bits extend(Shorts x) { return __builtin_convertvector(x, Bits); }

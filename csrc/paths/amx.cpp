@@ -1,0 +1,17 @@
+#include "paths/prelude.h"
+
+#ifdef __x86_64__
+#pragma GCC target("avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512bw,avx512dq,avx512bf16")
+
+namespace sash::amx {
+// clang-format off
+#include "isa/avx512.h"
+#include "ops/vector.h"
+#include "ops/multiply.h"
+#include "isa/avx512_bf16.h"
+#include "isa/amx_tiles.h"
+#include "isa/amx.h"
+#include "ops/operations.h"
+// clang-format on
+}  // namespace sash::amx
+#endif
