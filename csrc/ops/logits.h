@@ -60,7 +60,7 @@ class Lottery {
 
     const float largest = logits_[best];
     const float to_exponent = std::min(kLog2E / filters.temperature, 1e30f);
-    const auto one = [](Vec) { return splat(1); };
+    const auto one = [&](Vec) { return splat(1); };
     const auto weight = [=](Vec logit) { return exp2((logit - largest) * to_exponent); };
     float floor = std::numeric_limits<float>::lowest();
     if (filters.top_k > 0) floor = raise(floor, largest, static_cast<double>(filters.top_k), one);

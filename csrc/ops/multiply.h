@@ -34,8 +34,7 @@ struct Dot {
     if constexpr (kParts == 1) {
       return load(b);
     } else {
-      Bits pairs;
-      std::memcpy(&pairs, b, sizeof pairs);
+      const Bits pairs = read_lanes<Bits>(b);
       return Vec(part == 0 ? pairs << 16 : pairs & 0xffff0000);
     }
   }

@@ -14,27 +14,48 @@ SASH_INLINE Shorts narrow(Vec x) {
   }
 }
 
+// A whole vector moves as its own type. Through memcpy, GCC keeps an integer copy of each of a
+// product's sums beside it, and runs out of registers.
+template <class V>
+struct [[gnu::packed, gnu::may_alias]] Unaligned {
+  V value;
+};
+
+template <class V>
+SASH_INLINE V read_lanes(const void* from, Index count = kLanes) {
+  if (count == kLanes) return static_cast<const Unaligned<V>*>(from)->value;
+  V lanes{};
+  std::memcpy(&lanes, from, count * sizeof lanes[0]);
+  return lanes;
+}
+
+template <class V>
+SASH_INLINE void write_lanes(void* to, V lanes, Index count) {
+  if (count == kLanes) {
+    static_cast<Unaligned<V>*>(to)->value = lanes;
+  } else {
+    std::memcpy(to, &lanes, count * sizeof lanes[0]);
+  }
+}
+
 // Reads `count` elements as floats; the other lanes are zero.
 template <class T>
 SASH_INLINE Vec load(const T* from, Index count = kLanes) {
-  std::conditional_t<std::is_same_v<T, float>, Vec, Shorts> raw{};
-  std::memcpy(&raw, from, count * sizeof(T));
   if constexpr (std::is_same_v<T, BFloat16>) {
-    return Vec(extend(raw) << 16);
+    return Vec(extend(read_lanes<Shorts>(from, count)) << 16);
   } else if constexpr (std::is_same_v<T, Float16>) {
-    return from_half(raw);
+    return from_half(read_lanes<Shorts>(from, count));
   } else {
-    return raw;
+    return read_lanes<Vec>(from, count);
   }
 }
 
 template <class T>
 SASH_INLINE void store(T* to, Vec x, Index count = kLanes) {
   if constexpr (std::is_same_v<T, float>) {
-    std::memcpy(to, &x, count * sizeof(T));
+    write_lanes(to, x, count);
   } else {
-    const Shorts raw = narrow<T>(x);
-    std::memcpy(to, &raw, count * sizeof(T));
+    write_lanes(to, narrow<T>(x), count);
   }
 }
 
@@ -75,10 +96,10 @@ SASH_INLINE float reduce(Vec x, const Combine& combine) {
 }
 
 SASH_INLINE float sum_lanes(Vec x) {
-  return reduce(x, [](Vec a, Vec b) { return a + b; });
+  return reduce(x, [&](Vec a, Vec b) { return a + b; });
 }
 SASH_INLINE float max_lanes(Vec x) {
-  return reduce(x, [](Vec a, Vec b) { return max(a, b); });
+  return reduce(x, [&](Vec a, Vec b) { return max(a, b); });
 }
 
 // 2^t as power * (1 + fraction * slope), with the fraction within a half of 0.
