@@ -20,6 +20,7 @@ SUITES = {
     "length": length.run,
     "model": model.run,
     "start": model.start,
+    "overhead": model.overhead,
     "window": window.run,
 }
 

@@ -32,7 +32,17 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def checkpoint(name: str) -> Path:
-    folder, config = HOME / "models" / name, SHAPES[name]
+    return _saved(name, SHAPES[name])
+
+
+def hollow(name: str) -> Path:
+    """As many layers and calls, with next to no weights."""
+    sizes = {"hidden_size": 4, "intermediate_size": 16, "head_dim": 16, "vocab_size": 256}
+    return _saved(f"{name}-hollow", SHAPES[name] | sizes)
+
+
+def _saved(name: str, config: dict[str, Any]) -> Path:
+    folder = HOME / "models" / name
     if not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
         generator = torch.Generator().manual_seed(0)

@@ -3,6 +3,7 @@
 import json
 import statistics
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,9 @@ from pathlib import Path
 from benchmarks.worker import Contender, Figures, Worker
 
 Medians = dict[str, Figures]  # by contender
+
+# A contender that has spent this many seconds on a case takes no more turns at it.
+_ENOUGH = 60
 
 
 class Race:
@@ -32,11 +36,16 @@ class Race:
     def run(self, contenders: Sequence[Contender], case: Figures, repeats: int = 1) -> Medians:
         """`repeats` multiplies the rounds, for cases that are quick."""
         answers: dict[str, list[Figures]] = defaultdict(list)
+        spent: dict[str, float] = defaultdict(float)
         for _ in range(self._rounds * repeats):
             for contender in contenders:
+                if spent[contender.name] > _ENOUGH:
+                    continue
                 if contender.name not in self._workers:
                     self._workers[contender.name] = Worker(contender)
+                started = time.perf_counter()
                 answer = self._workers[contender.name].ask(case)
+                spent[contender.name] += time.perf_counter() - started
                 answers[contender.name].append(answer)
                 line = {"contender": contender.name, **contender.arguments, **case, **answer}
                 with self._results.open("a") as file:

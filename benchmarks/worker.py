@@ -50,14 +50,17 @@ class Worker:
                 text=True,
                 start_new_session=True,
             )
+        self._answer("to start")
 
     def ask(self, request: Figures) -> Figures:
-        assert self._process.stdin
-        assert self._process.stdout
         os.killpg(self._process.pid, signal.SIGCONT)
         print(json.dumps(request), file=self._process.stdin, flush=True)
+        return self._answer(f"on {request}")
+
+    def _answer(self, occasion: str) -> Figures:
+        assert self._process.stdout
         if not (answer := self._process.stdout.readline()):
-            raise RuntimeError(f"{self._name} failed on {request}; see {HOME / 'workers.log'}")
+            raise RuntimeError(f"{self._name} failed {occasion}; see {HOME / 'workers.log'}")
         os.killpg(self._process.pid, signal.SIGSTOP)
         figures: Figures = json.loads(answer)
         return figures
@@ -72,6 +75,7 @@ def serve(setup: str, arguments: str) -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the contender prints goes to the log
     measure = resolve_name(f"benchmarks.contenders.{setup}")(**json.loads(arguments))
+    print("{}", file=answers, flush=True)
     for request in sys.stdin:
         print(json.dumps(measure(**json.loads(request))), file=answers, flush=True)
 

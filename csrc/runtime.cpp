@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <new>
@@ -54,14 +55,25 @@ thread_local std::size_t blocks_in_use = 0;
 
 void run_tasks(int threads, Index tasks, void (*run)(const void*, Index, int),
                const void* closure) {
-  std::atomic<Index> next{0};
+  struct alignas(64) Share {
+    Index next, end;
+  };
+  const int count = static_cast<int>(std::min<Index>(threads, tasks));
+  const Scratch<Share> shares(count);
+  for (int s = 0; s < count; ++s) *shares.at(s) = {tasks * s / count, tasks * (s + 1) / count};
   const auto work = [&](int worker) {
     const FloatMode mode;
-    for (Index index; (index = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
-      run(closure, index, worker);
+    for (int s = 0; s < count; ++s) {
+      Share& share = *shares.at((worker + s) % count);
+      const std::atomic_ref next(share.next);
+      // Looking first saves taking a finished share's cache line from every other thread.
+      while (next.load(std::memory_order_relaxed) < share.end) {
+        const Index index = next.fetch_add(1, std::memory_order_relaxed);
+        if (index < share.end) run(closure, index, worker);
+      }
     }
   };
-  if (threads == 1 || tasks <= 1) return work(0);
+  if (count <= 1) return work(0);
   // Always the whole team: libgomp ends the threads that a smaller one leaves out.
 #pragma omp parallel num_threads(threads)
   work(omp_get_thread_num());

@@ -7,7 +7,8 @@ namespace sash {
 
 void run_tasks(int threads, Index tasks, void (*run)(const void*, Index, int), const void* closure);
 
-// Calls task(index, worker) for each index, handing them out in order to whichever worker is free.
+// Calls task(index, worker) for each index. A worker goes through a share of consecutive indices,
+// so that it reads memory in order, and then helps with the others' shares.
 // All arithmetic runs under this call, even a single task, because it also fixes the floating-point
 // mode. Tasks must not throw.
 template <class Task>

@@ -97,8 +97,8 @@ def _vllm(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
     return call
 
 
-def decode() -> Callable[..., Figures]:
-    """One query a layer, over so many layers that every key comes from memory."""
+def decode(sequences: int) -> Callable[..., Figures]:
+    """One query a sequence and layer, over so many layers that every key comes from memory."""
     from sash import Window
     from sash.kernels.interface import Scoring, Span, page_shape, pages_of
     from sash.kernels.memory import Reservation
@@ -113,16 +113,21 @@ def decode() -> Callable[..., Figures]:
         visible = rule.visible(tokens - 1)
         numbers = pages_of(visible.start, tokens)
         shape = torch.Size(page_shape(key_heads, size, memory.dtype))
-        layers = len(memory) // (len(numbers) * shape.numel())
+        count = sequences * len(numbers)
+        layers = len(memory) // (count * shape.numel())
         # As in the engine, a page has all the layers, so one layer's pages lie far apart.
-        storage = memory[: layers * len(numbers) * shape.numel()].view(-1, layers, *shape)
+        storage = memory[: layers * count * shape.numel()].view(-1, layers, *shape)
         pages = [kernels.pages(storage[:, layer], size) for layer in range(layers)]
-        batch = kernels.batch([Span(tokens - 1, 1, numbers.start, range(len(numbers)))], rule)
-        query, scoring = torch.randn(1, heads, size, dtype=memory.dtype), Scoring(size**-0.5)
+        tables = torch.arange(count).view(sequences, -1).tolist()
+        batch = kernels.batch([Span(tokens - 1, 1, numbers.start, t) for t in tables], rule)
+        query, scoring = (
+            torch.randn(sequences, heads, size, dtype=memory.dtype),
+            Scoring(size**-0.5),
+        )
         started = perf_counter()
         for layer in pages:
             kernels.attend(layer, batch, scoring, query)
-        read = layers * len(visible) * key_heads * size * 2 * memory.itemsize
+        read = sequences * layers * len(visible) * key_heads * size * 2 * memory.itemsize
         return {"bytes_per_second": read / (perf_counter() - started)}
 
     return measure

@@ -40,7 +40,7 @@ def engine(kind: str, **options: Any) -> Callable[..., Figures]:
     rng = random.Random(0)
 
     def run(length: int, new_tokens: int) -> tuple[float, float]:
-        return generate([rng.randrange(10, 30_000) for _ in range(length)], new_tokens)
+        return generate([rng.randrange(10, 256) for _ in range(length)], new_tokens)
 
     run(16, 1)
     start_seconds = perf_counter() - started
@@ -78,11 +78,11 @@ def _sash(model: str, positions: int) -> Generate:
     return generate
 
 
-def _transformers(model: str, positions: int) -> Generate:
+def _transformers(model: str, positions: int, dtype: str = "auto") -> Generate:
     import torch
     from transformers import AutoModelForCausalLM
 
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype="auto")
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
     def generate(prompt: list[int], count: int) -> tuple[float, float]:
         times = [perf_counter()]
@@ -127,9 +127,9 @@ def _vllm(model: str, positions: int) -> Generate:
     return generate
 
 
-def _llama(model: str, positions: int, build: str, batch: int = 512, flash: int = 1) -> Generate:
+def _llama(model: str, positions: int, build: str) -> Generate:
     threads = len(os.sched_getaffinity(0))
-    command = [HOME / "llama" / build / "driver", f"{model}.gguf", positions, threads, batch, flash]
+    command = [HOME / "llama" / build / "driver", f"{model}.gguf", positions, threads]
     driver = subprocess.Popen(
         list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )

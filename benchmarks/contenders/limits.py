@@ -25,13 +25,16 @@ def machine() -> Callable[..., Figures]:
     address, size = ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory))
     reads = [partial(read_memory, address, size, n, ahead) for n in (1, 4, 8) for ahead in (0, 16)]
 
-    # Two products on packed bfloat16 weights: oneDNN's, and Sash's own.
+    # Sash's and oneDNN's products on packed bfloat16 weights, and torch's on float32.
     rows, width = 1152, 2048
     x, weight = torch.randn(rows, width), torch.randn(width, width).bfloat16() / width
     kernels = choose_kernels()
     matrix = kernels.matrix((width, width), weight.dtype, [weight])
     own = kernels.feed_forward(FeedForwardWeights(None, matrix, None, "silu", matrix, None))
-    products: list[Callable[[], object]] = [partial(own, x)]
+    products: list[Callable[[], object]] = [
+        partial(own, x),
+        partial(torch.mm, x.repeat(2, 1), weight.float()),
+    ]
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
         linear, doubled = torch.ops.mkldnn._linear_pointwise, x.bfloat16().repeat(2, 1)

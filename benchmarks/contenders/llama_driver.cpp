@@ -14,8 +14,7 @@ int main(int, char** arguments) {
   llama_context_params options = llama_context_default_params();
   options.n_ctx = options.n_batch = std::atoi(arguments[2]);
   options.n_threads = options.n_threads_batch = std::atoi(arguments[3]);
-  options.n_ubatch = std::atoi(arguments[4]);
-  options.flash_attn_type = static_cast<llama_flash_attn_type>(std::atoi(arguments[5]));
+  options.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
   options.swa_full = false;
   llama_context* context = llama_init_from_model(model, options);
   if (!context) return 1;

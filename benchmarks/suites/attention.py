@@ -102,10 +102,20 @@ def growth(race: Race) -> None:
 
 
 def decode(race: Race) -> None:
+    field = [
+        Contender("One sequence", "attention:decode", {"sequences": 1}),
+        Contender("Eight", "attention:decode", {"sequences": 8}),
+    ]
     rows: list[dict[str, object]] = []
     for name, shape in SHAPES.items():
-        case = shape._replace(tokens=16_400)._asdict()
-        medians = race.run([Contender("Sash", "attention:decode"), LIMITS], case, repeats=3)
-        own, limit = (medians[who]["bytes_per_second"] / 1e9 for who in ("Sash", "machine"))
-        rows.append({"Shape": name, "Sash": own, "Memory": limit, "Share": f"{own / limit:.0%}"})
+        medians = race.run([*field, LIMITS], shape._replace(tokens=16_400)._asdict(), repeats=2)
+        machine = medians.pop("machine")
+        memory = machine["bytes_per_second"] / 1e9
+        row: dict[str, object] = {"Shape": name}
+        for who, figures in medians.items():
+            rate = figures["bytes_per_second"] / 1e9
+            row[who] = f"{rate:.1f} ({rate / memory:.0%})"
+        # Each query head of a group spends two operations on every two bytes.
+        arithmetic = machine["flops_per_second"] / 1e9 * shape.key_heads / shape.heads
+        rows.append(row | {"Memory allows": memory, "Arithmetic allows": arithmetic})
     race.table("Decode attention at 16,400 tokens, GB/s of visible keys and values", rows)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from benchmarks.checkpoints import SHAPES, checkpoint, ensure_gguf
+from benchmarks.checkpoints import SHAPES, checkpoint, ensure_gguf, hollow
 from benchmarks.race import Medians, Race
 from benchmarks.suites.field import LIMITS, VLLM_ENVIRONMENT, sash_engine
 from benchmarks.worker import PEER_PYTHON, Contender
@@ -28,8 +28,12 @@ def run(race: Race) -> None:
                 _peer("llama.cpp", "llama", folder, build="native"),
                 _peer("transformers", "transformers", folder),
             ]
+            if "avx512_bf16" not in available_paths():  # then torch is far faster in float32
+                field.append(
+                    _peer("transformers, float32", "transformers", folder, dtype="float32")
+                )
         _heat(race, name, folder, field, [SHORT, MEDIUM, LONG], element_bytes=2)
-        if "avx2" in available_paths():
+        if "avx2" in available_paths()[1:]:
             field = [sash_engine(folder, SASH_KERNEL="avx2")]
             if not race.alone:
                 field.append(_peer("llama.cpp", "llama", folder, build="avx2"))
@@ -52,6 +56,18 @@ def start(race: Race) -> None:
     race.table("Seconds from the end of the imports to the first token", rows)
 
 
+def overhead(race: Race) -> None:
+    """A model with next to no weights spends its decode step on Python and the calls alone."""
+    rows: list[dict[str, object]] = []
+    for name in SHAPES:
+        field = [sash_engine(checkpoint(name)), sash_engine(hollow(name), "Hollow")]
+        with race.heat():
+            medians = race.run(field, {"prompt_tokens": SHORT, "new_tokens": NEW_TOKENS}, repeats=2)
+        step, bare = (1e3 / medians[who]["decode"] for who in ("Sash", "Hollow"))
+        rows.append({"Model": name, "Step": step, "Hollow": bare, "Share": f"{bare / step:.1%}"})
+    race.table("A decode step, and the same layers with next to no weights, ms", rows)
+
+
 def _peer(name: str, kind: str, model: Path | str, **options: object) -> Contender:
     arguments = {"kind": kind, "model": str(model), "positions": LONG + 256, **options}
     if kind == "vllm":
@@ -67,9 +83,10 @@ def _heat(
     lengths: list[int],
     element_bytes: int | None,
 ) -> None:
-    """The machine's limits are for bfloat16 on its best path; without `element_bytes`, skip them."""
+    """The machine's limits are for bfloat16 on its best path; None leaves them out."""
     spec = read_spec(json.loads((Source(model).folder / "config.json").read_text()))
     rows: list[dict[str, object]] = []
+    latest: Medians = {}
     with race.heat():
         for length in lengths:
             case = {"prompt_tokens": length, "new_tokens": NEW_TOKENS}
@@ -85,11 +102,25 @@ def _heat(
                 )
             for phase in ("decode",) if length == SHORT else ("prefill", "decode"):
                 rows.append(_row(f"{phase.title()}, {length:,}", phase, medians, limits.get(phase)))
-    rows.append({"Case": "Start, s"} | {n: f["start_seconds"] for n, f in medians.items()})
-    rows.append(
-        {"Case": "Peak memory, MB"} | {n: f["peak_bytes"] / 1e6 for n, f in medians.items()}
-    )
+            latest |= medians
+            if length == MEDIUM:
+                field = [contender for contender in field if _in_reach(contender.name, medians)]
+    rows.append({"Case": "Start, s"} | {n: f["start_seconds"] for n, f in latest.items()})
+    peaks = {name: figures["peak_bytes"] / 1e6 for name, figures in latest.items()}
+    if element_bytes:
+        held = element_bytes * _weights(spec) + spec.topology.cache_bytes(length, element_bytes)
+        peaks["Machine's limit"] = held / 1e6
+    rows.append({"Case": "Peak memory, MB"} | peaks)
     race.table(f"{title}, tokens a second", rows)
+
+
+def _in_reach(name: str, medians: Medians) -> bool:
+    """A peer that is far behind another would spend up to an hour on the long prompt."""
+    peers = [figures for other, figures in medians.items() if other != "Sash"]
+    return name == "Sash" or any(
+        medians[name][phase] >= share * max(peer[phase] for peer in peers)
+        for phase, share in (("prefill", 1 / 3), ("decode", 3 / 4))
+    )
 
 
 def _row(case: str, phase: str, medians: Medians, limit: float | None) -> dict[str, object]:

@@ -16,6 +16,8 @@ class Attention {
   // With a segment's keys and values, this many queries and totals still fit a 1 MB L2 cache.
   static constexpr Index kMaxBlock = 192;
   static constexpr Index kKeyStep = std::max(kPanel, Multiplier<T>::kDepthStep);
+  // The processor's own prefetcher loses track at every page, so this covers memory's latency.
+  static constexpr Index kAhead = 2048 / sizeof(T);
 
   // Queries [first, first + rows) of one key head, which take each segment in turn.
   struct Block {
@@ -75,9 +77,8 @@ class Attention {
       return Totals{partials.at(at), partial_values.at(at * size_)};
     };
 
-    // Backwards, because in a global layer the last blocks are the longest.
     parallel_for(threads, std::ssize(tasks), [&](Index index, int worker) {
-      const Task& task = tasks[tasks.size() - 1 - index];
+      const Task& task = tasks[index];
       const Block& block = *task.block;
       Workspace& space = *spaces.at(worker);
       for (Index r = 0; r < block.rows; ++r) {
@@ -205,7 +206,8 @@ class Attention {
     for (Index page_start = round_down(begin, kPage); page_start < end; page_start += kPage) {
       const Index page = block.span->page_of(base + page_start);
       const Index from = std::max(begin, page_start), to = std::min(end, page_start + kPage);
-      const Run<T> keys{pages_.keys<T>(page, block.head) + (from - page_start) * size_, size_, 256};
+      const Run<T> keys{pages_.keys<T>(page, block.head) + (from - page_start) * size_, size_,
+                        kAhead};
       multiply({space.queries + first_row * query_stride_,
                 query_stride_,
                 rows,
@@ -216,7 +218,7 @@ class Attention {
                 kSegment});
       const Index slot = std::max(value_begin, page_start) - page_start;
       value_runs[runs++] = {pages_.values<T>(page, block.head) + slot * kPanel,
-                            std::min(value_end - page_start, kPage) - slot, 256};
+                            std::min(value_end - page_start, kPage) - slot, kAhead};
     }
 
     // Two loops, so that one row's reduction overlaps the next row's work.

@@ -65,6 +65,8 @@ void project(int threads, const Inputs<T>& inputs, const Matrix& first, const Ma
   constexpr Index kStrip = Multiplier<T>::kRows, kMaxRows = 576, kMaxWidth = 4 * kPanel;
   // A task's weights are read once for each strip; 256 KB of them stay in the L2 cache.
   constexpr Index kMaxDepth = 256 * 1024 / kMaxWidth / sizeof(T);
+  // The processor's own prefetcher follows these long streams; reaching further only slows it.
+  constexpr Index kAhead = 256 / sizeof(T);
   struct alignas(64) Sums {
     float of[2][kMaxRows][kMaxWidth];
   };
@@ -88,7 +90,7 @@ void project(int threads, const Inputs<T>& inputs, const Matrix& first, const Ma
       const Matrix& matrix = *matrices[m];
       for (Index d = 0; d < matrix.depth; d += run_depth) {
         const Run<T> run{matrix.panel_of<T>(output) + d * kPanel,
-                         std::min(run_depth, matrix.depth - d), 512};
+                         std::min(run_depth, matrix.depth - d), kAhead};
         for (Index r = 0; r < rows; r += kStrip) {
           multiply({inputs[first_row + r] + d,
                     inputs.stride,

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sash
+from sash.kernels.cpu import NATIVE_PATHS
 from support import DTYPES, assert_exact, dense_attention, heads
 
 
@@ -129,6 +130,13 @@ def test_any_strides_give_the_same_result(path):
     assert_exact(sash.attention(q, shared, shared, 9), q, shared, shared, 9)
 
 
+def test_a_very_large_output_is_right(native_path):
+    q, k, v = heads(4100, 32, 1, 64)
+    out = sash.attention(q, k, v, 3)
+    assert out.nbytes > 32 << 20
+    assert_exact(out[:, :, -9:], q[:, :, -9:], k, v, 3)
+
+
 def test_no_queries_give_no_rows(path):
     q, k, v = heads(5)
     assert sash.attention(q[:, :, :0], k, v, 2).shape == (1, 4, 0, 16)
@@ -175,4 +183,13 @@ def test_bad_input_names_its_cause(change, message):
 def test_an_unknown_path_is_an_error(monkeypatch):
     monkeypatch.setenv("SASH_KERNEL", "sse9")
     with pytest.raises(sash.SashError, match=r"SASH_KERNEL=sse9 is not in this build.*portable"):
+        sash.attention(*heads(5))
+
+
+def test_a_path_that_the_processor_lacks_is_an_error(monkeypatch):
+    lacking = [name for name, path in NATIVE_PATHS.items() if not path.runs_here()]
+    if not lacking:
+        pytest.skip("this processor runs every path")
+    monkeypatch.setenv("SASH_KERNEL", lacking[0])
+    with pytest.raises(sash.SashError, match=f"{lacking[0]} cannot run on this machine"):
         sash.attention(*heads(5))

@@ -99,3 +99,15 @@ def test_smollm2_under_a_mistral_config(tmp_path):
     llm = sash.LLM(tmp_path, dtype="float32")
     prompt = llm.tokenizer.encode(support.DOCUMENT.read_text())
     assert_matches(llm, load_transformers(tmp_path), prompt, 30, tolerance=2e-4)
+
+
+@pytest.mark.hub
+def test_smollm2_in_bfloat16_is_no_further_from_float32_than_transformers_is():
+    llm = sash.LLM(support.SMOL)
+    assert llm.dtype == torch.bfloat16
+    tokens = llm.tokenizer.encode(support.DOCUMENT.read_text())[:400]
+    truth = support.scores(load_transformers(support.SMOL), tokens)
+    theirs = (support.scores(load_transformers(support.SMOL, llm.dtype), tokens) - truth).abs()
+    ours = (torch.tensor(llm.score(tokens)) - truth).abs()
+    assert ours.mean() <= theirs.mean()
+    assert ours.max() <= theirs.max()

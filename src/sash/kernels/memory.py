@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+# From this size on, malloc never reuses memory: it maps small pages anew for each allocation.
+_NEVER_REUSED = 32 << 20
 
 
 class Reservation:
@@ -28,3 +30,10 @@ class Reservation:
     def release(self) -> None:
         """Gives the memory back to the system. The tensor stays valid and reads as zeros."""
         self._map.madvise(mmap.MADV_DONTNEED)
+
+
+def empty_like(x: Tensor) -> Tensor:
+    """A contiguous tensor that costs few page faults to fill."""
+    if x.nbytes < _NEVER_REUSED:
+        return x.new_empty(x.shape)
+    return Reservation(x.shape, x.dtype).tensor

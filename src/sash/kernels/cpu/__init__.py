@@ -22,7 +22,7 @@ from sash.kernels.interface import (
     Span,
     padded_depth,
 )
-from sash.kernels.memory import Reservation
+from sash.kernels.memory import Reservation, empty_like
 from sash.window import Window
 
 NATIVE_PATHS = {path.name: path for path in _native.paths()}
@@ -57,7 +57,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         queries: Tensor,
         log_sum_exp: Tensor | None = None,
     ) -> Tensor:
-        out = queries.new_empty(queries.shape)
+        out = empty_like(queries)
         self._path.attend(
             torch.get_num_threads(),
             pages,
