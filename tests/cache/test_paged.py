@@ -52,6 +52,16 @@ def test_pages_are_conserved_and_only_live_ones_are_held(sizes, moves):
     assert cache.pool.used_bytes == 0
 
 
+@pytest.mark.parametrize("window", [1, 4, 64, 65, 66])
+def test_a_page_goes_back_at_the_very_token_that_kills_its_last_key(window):
+    topology, cache = make([window])
+    with cache.lease(topology.cone(1, 0), 0) as lease:
+        for length in range(1, 400):
+            lease.grow(length)
+            lease.shrink(length)
+            assert lease.tables[0].first == max(0, length - window + 1) // PAGE_SIZE
+
+
 def test_a_page_given_back_is_used_again_and_comes_zeroed():
     topology, cache = make([4])
     with cache.lease(topology.cone(1, 0), 0) as lease:

@@ -51,6 +51,16 @@ def test_help_does_not_import_torch(arguments):
     assert "torch" not in done.stderr
 
 
+def test_text_is_written_as_utf_8_in_any_locale(model):
+    command = [SASH, "generate", model, "a", "--max-tokens", "60", "--top-k", "99", "--seed", "4"]
+    done = subprocess.run(
+        command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "ascii"}, check=True
+    )
+    expected = sash.LLM(model).generate("a", max_tokens=60, top_k=99, seed=4).text
+    assert not expected.isascii()
+    assert done.stdout.decode() == expected + "\n"
+
+
 def test_text_goes_to_stdout_and_the_summary_to_stderr(run, model):
     code, out, err = run("generate", model, TEXT, "--max-tokens", 20, "--top-k", 9, "--seed", 4)
     expected = sash.LLM(model).generate(TEXT, max_tokens=20, top_k=9, seed=4)

@@ -1,5 +1,6 @@
 """The `sash` command. Each command imports the engine only when it runs."""
 
+import io
 import sys
 
 import typer
@@ -20,6 +21,8 @@ app.command()(chat)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a model may write what the locale cannot
     try:
         app()
     except SashError as error:
