@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find csrc tests/kernels/native -type f)
 
-.PHONY: setup demo test lint format sanitize bench bench-quick
+.PHONY: setup demo test lint format sanitize bench bench-quick gpu-check
 
 setup: .venv/built
 
@@ -32,8 +32,8 @@ sanitize: setup
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 \
 	  PYTHONPATH=build/sanitize/site:$(wildcard .venv/lib/python3*/site-packages) \
-	  $(BIN)/python -S -m pytest --capture=sys -m 'not hub' tests/kernels tests/cache tests/model \
-	  tests/engine
+	  $(BIN)/python -S -m pytest --capture=sys -m 'not hub' -k 'not triton and not compile' \
+	  tests/kernels tests/cache tests/model tests/engine
 
 bench: setup
 	benchmarks/setup_peers.sh
@@ -41,6 +41,24 @@ bench: setup
 
 bench-quick: setup
 	$(BIN)/python -m benchmarks --quick $(SUITES)
+
+# Runs from the source with the Python at hand, and installs nothing. Each stage has a time limit,
+# and runs even if the one before failed. Tests go eight at a time, since they mostly compile.
+RESULTS ?= build/gpu-check
+gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export PYTHONUNBUFFERED := 1
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check: export SASH_BENCH_RESULTS := $(RESULTS)
+gpu-check: SHELL := bash
+gpu-check: .SHELLFLAGS := -o pipefail -c
+gpu-check:
+	@$(PYTHON) -c 'import sash.kernels.paths as p; p.choose_device("cuda")' 2>&1 | tail -n 1
+	mkdir -p $(RESULTS)
+	OMP_NUM_THREADS=1 timeout -s INT 220 $(PYTHON) -m pytest -q -n 8 -k triton --tb=short \
+	  | tee $(RESULTS)/tests.txt; failed=$$?; \
+	timeout -s INT 170 $(PYTHON) -m benchmarks gpu-attention gpu-decode || failed=1; \
+	timeout -s INT 170 $(PYTHON) -m benchmarks --rounds 2 gpu-model || failed=1; \
+	exit $$failed
 
 lint: setup
 	$(BIN)/ruff check .

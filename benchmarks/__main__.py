@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.race import Race
-from benchmarks.suites import attention, length, model, window
-from benchmarks.worker import HOME
-from sash.kernels.paths import choose_kernels
+from benchmarks.suites import attention, gpu, length, model, window
+from benchmarks.worker import RESULTS
+from sash.kernels.paths import choose_device, choose_kernels
 
 SUITES = {
     "attention": attention.against_torch,
@@ -23,18 +23,20 @@ SUITES = {
     "overhead": model.overhead,
     "window": window.run,
 }
+GPU_SUITES = {"gpu-attention": gpu.attention, "gpu-decode": gpu.decode, "gpu-model": gpu.model}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Race Sash against its peers.")
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    suites = SUITES | GPU_SUITES
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(suites)}; by default the CPU's")
     parser.add_argument("--quick", action="store_true", help="Sash alone, for tuning")
     parser.add_argument("--rounds", type=int, help="turns for each contender (3; quick: 1)")
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
+    if unknown := set(options.suites) - set(suites):
         parser.error(f"there is no suite {min(unknown)}")
 
-    results = HOME / "results" / f"{datetime.now():%Y-%m-%d-%H%M%S}.jsonl"
+    results = RESULTS / f"{datetime.now():%Y-%m-%d-%H%M%S}.jsonl"
     results.parent.mkdir(parents=True, exist_ok=True)
     race = Race(results, options.rounds or (1 if options.quick else 3), options.quick)
     cpu = dict(
@@ -45,11 +47,17 @@ def main() -> None:
     machine: dict[str, object] = {
         key: cpu.get(key) for key in ("model name", "cpu family", "model")
     }
-    machine |= {"threads": torch.get_num_threads(), "kernel": choose_kernels().name}
+    on_gpu = not GPU_SUITES.keys().isdisjoint(options.suites)
+    machine |= {
+        "threads": torch.get_num_threads(),
+        "kernel": choose_kernels(choose_device("cuda" if on_gpu else "cpu")).name,
+    }
+    if on_gpu:
+        machine |= {"GPU": torch.cuda.get_device_name(), "triton": version("triton")}
     race.table("Machine", [machine | {name: version(name) for name in ("torch", "transformers")}])
     for name in options.suites or SUITES:
         with race.heat():
-            SUITES[name](race)
+            suites[name](race)
     print(f"Saved in {results} and {results.with_suffix('.md')}")
 
 

@@ -1,6 +1,7 @@
 """Published shapes with seeded random weights; speed does not depend on their values."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +29,20 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"num_hidden_layers": 18, "hidden_size": 640, "intermediate_size": 2048},
     "gemma-3-1b": _GEMMA3
     | {"num_hidden_layers": 26, "hidden_size": 1152, "intermediate_size": 6912},
+    "mistral-7b": {
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "mistral",
+        "dtype": "bfloat16",
+        "vocab_size": 32_000,
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "sliding_window": 4096,
+        "max_position_embeddings": 32_768,
+    },
 }
 
 
@@ -45,10 +60,13 @@ def _saved(name: str, config: dict[str, Any]) -> Path:
     folder = HOME / "models" / name
     if not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        generator = torch.Generator().manual_seed(0)
+        # Every tensor is cut from one stretch of noise, since billions of draws take minutes.
+        shapes, generator = _tensor_shapes(config), torch.Generator().manual_seed(0)
+        longest = max(map(math.prod, shapes.values()))
+        noise = (0.02 * torch.randn(longest + len(shapes), generator=generator)).bfloat16()
         weights = {
-            key: (0.02 * torch.randn(shape, generator=generator)).bfloat16()
-            for key, shape in _tensor_shapes(config).items()
+            key: noise[start : start + math.prod(shape)].view(shape).clone()
+            for start, (key, shape) in enumerate(shapes.items())
         }
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
         (folder / "config.json").write_text(json.dumps(config))
@@ -76,23 +94,26 @@ def ensure_gguf(name: str) -> None:
 def _tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    norms = ("input", "post_attention", "pre_feedforward", "post_feedforward")
     layer: dict[str, tuple[int, ...]] = {
         "self_attn.q_proj": (queries, hidden),
         "self_attn.k_proj": (keys, hidden),
         "self_attn.v_proj": (keys, hidden),
         "self_attn.o_proj": (hidden, queries),
-        "self_attn.q_norm": (head,),
-        "self_attn.k_norm": (head,),
         "mlp.gate_proj": (inner, hidden),
         "mlp.up_proj": (inner, hidden),
         "mlp.down_proj": (hidden, inner),
-        **{f"{norm}_layernorm": (hidden,) for norm in norms},
+        "input_layernorm": (hidden,),
+        "post_attention_layernorm": (hidden,),
     }
+    gemma = config["model_type"] == "gemma3_text"
+    if gemma:
+        layer |= {f"self_attn.{part}_norm": (head,) for part in "qk"}
+        layer |= {f"{side}_feedforward_layernorm": (hidden,) for side in ("pre", "post")}
     shapes = {"embed_tokens": (config["vocab_size"], hidden), "norm": (hidden,)}
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"layers.{index}.{key}": shape for key, shape in layer.items()}
-    return {f"model.{key}.weight": shape for key, shape in shapes.items()}
+    untied = {} if gemma else {"lm_head.weight": shapes["embed_tokens"]}
+    return {f"model.{key}.weight": shape for key, shape in shapes.items()} | untied
 
 
 def _write_gguf(name: str) -> None:

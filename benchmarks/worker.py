@@ -16,6 +16,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 HOME = Path(os.environ.get("SASH_BENCH_HOME", "~/.cache/sash-bench")).expanduser()
+RESULTS = Path(os.environ.get("SASH_BENCH_RESULTS", HOME / "results"))
 PEER_PYTHON = str(HOME / "vllm/bin/python")
 
 Figures = dict[str, Any]
@@ -33,7 +34,7 @@ class Contender:
 class Worker:
     def __init__(self, contender: Contender) -> None:
         self._name = contender.name
-        with (HOME / "workers.log").open("a") as log:
+        with (RESULTS / "workers.log").open("a") as log:
             self._process = subprocess.Popen(
                 [
                     contender.python,
@@ -60,7 +61,7 @@ class Worker:
     def _answer(self, occasion: str) -> Figures:
         assert self._process.stdout
         if not (answer := self._process.stdout.readline()):
-            raise RuntimeError(f"{self._name} failed {occasion}; see {HOME / 'workers.log'}")
+            raise RuntimeError(f"{self._name} failed {occasion}; see {RESULTS / 'workers.log'}")
         os.killpg(self._process.pid, signal.SIGSTOP)
         figures: Figures = json.loads(answer)
         return figures

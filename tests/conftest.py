@@ -1,9 +1,19 @@
+import importlib
+import os
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import support
 from sash.kernels.paths import available_paths
+
+HAS_GPU = torch.cuda.is_available()
+NATIVE_PATHS = available_paths()[:-1]
+
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
 
 settings.register_profile(
     "seeded",
@@ -17,24 +27,35 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _same_start():
+def _same_start(monkeypatch):
+    monkeypatch.setenv("SASH_KERNEL", available_paths()[0])  # on the CPU, unless a test asks
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(params=available_paths())
-def path(request, monkeypatch):
-    """Runs the test on every kernel path that this machine has."""
-    monkeypatch.setenv("SASH_KERNEL", request.param)
-    return request.param
+def _on_paths(*names):
+    def use(request, monkeypatch, _same_start):
+        monkeypatch.setenv("SASH_KERNEL", request.param)
+        on_gpu = request.param == "triton" and HAS_GPU
+        if on_gpu:  # many engines may be alive at once, and each reserves its cache
+            monkeypatch.setattr("sash.engine.llm.free_bytes", lambda _: 1 << 28)
+        elif request.param == "triton":
+            if request.node.get_closest_marker("long"):
+                pytest.skip("too long for the interpreter")
+            importlib.import_module("interpreter").mend()
+        # The test's own tensors, and its oracles, go where the path runs.
+        with torch.device("cuda") if on_gpu else nullcontext():
+            yield request.param
+
+    return pytest.fixture(use, params=names)
 
 
-@pytest.fixture(params=[name for name in available_paths() if name != "reference"])
-def native_path(request, monkeypatch):
-    monkeypatch.setenv("SASH_KERNEL", request.param)
-    return request.param
+path = _on_paths(*NATIVE_PATHS, "reference", "triton")
+fast_path = _on_paths(*NATIVE_PATHS, "triton")
+native_path = _on_paths(*NATIVE_PATHS)
+triton_path = _on_paths("triton")
 
 
 @pytest.fixture(scope="session")
@@ -45,7 +66,8 @@ def tiny(tmp_path_factory):
     def make(family, **overrides):
         key = repr((family, sorted(overrides.items())))
         if key not in made:
-            made[key] = support.save_tiny(tmp_path_factory.mktemp(family), family, **overrides)
+            with torch.device("cpu"):
+                made[key] = support.save_tiny(tmp_path_factory.mktemp(family), family, **overrides)
         return made[key]
 
     return make

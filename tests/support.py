@@ -1,4 +1,4 @@
-"""Oracles and tiny checkpoints. Nothing here uses Sash's own rule or kernels."""
+"""Oracles and tiny checkpoints. No oracle uses Sash's own rule or kernels."""
 
 import json
 import random
@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from sash.kernels.paths import choose_kernels
 
 GPT_NEO = "EleutherAI/gpt-neo-125m"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -135,7 +137,12 @@ def save_tiny(folder, family, layout=None, dtype=torch.float32, shard="1GB", **o
 def load_transformers(model, dtype=torch.float32):
     return transformers.AutoModelForCausalLM.from_pretrained(
         model, dtype=dtype, attn_implementation="eager"
-    )
+    ).to(torch.get_default_device())
+
+
+def current_kernels():
+    """Those of the path that the test runs on."""
+    return choose_kernels(torch.get_default_device())
 
 
 def with_float64_angles(model):

@@ -1,42 +1,52 @@
 """Attention alone, in bfloat16. Each contender's last row is checked against float32."""
 
+import traceback
 from collections.abc import Callable
 from functools import lru_cache
-from time import perf_counter
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from benchmarks.contenders.clock import seconds
 from benchmarks.worker import Figures
 
 Call = Callable[[], Tensor]
 Prepare = Callable[[Tensor, Tensor, Tensor, int | None], Call]
 
 
-def prefill(kind: str) -> Callable[..., Figures]:
-    prepare: Prepare = {"sash": _sash, "flex": _flex, "sdpa": _sdpa, "vllm": _vllm}[kind]
+def prefill(kind: str, device: str = "cpu") -> Callable[..., Figures]:
+    kinds: dict[str, Prepare] = {"sash": _sash, "flex": _flex, "sdpa": _sdpa, "vllm": _vllm}
+    prepare = (kinds | {"flash": _flash, "cudnn": _cudnn})[kind]
 
     @lru_cache(maxsize=1)
-    def ready(tokens: int, heads: int, key_heads: int, size: int, window: int | None) -> Call:
+    def ready(
+        tokens: int, heads: int, key_heads: int, size: int, window: int | None
+    ) -> Call | None:
         torch.manual_seed(0)
         q, k, v = (
-            torch.randn(1, count, tokens, size, dtype=torch.bfloat16)
+            torch.randn(1, count, tokens, size, dtype=torch.bfloat16, device=device)
             for count in (heads, key_heads, key_heads)
         )
-        call = prepare(q, k, v, window)
+        try:
+            call = prepare(q, k, v, window)
+            last_row = call()[:, :, -1:].float()
+        except Exception:
+            if kind == "sash":
+                raise
+            traceback.print_exc()  # a peer may refuse a case, which leaves its cell empty
+            return None
         recent = slice(-(window or tokens), None)
         expected = scaled_dot_product_attention(
             q[:, :, -1:].float(), k[:, :, recent].float(), v[:, :, recent].float(), enable_gqa=True
         )
-        torch.testing.assert_close(call()[:, :, -1:].float(), expected, atol=0.02, rtol=0)
+        torch.testing.assert_close(last_row, expected, atol=0.02, rtol=0)
         return call
 
     def measure(**case: int | None) -> Figures:
         call = ready(**case)
-        started = perf_counter()
-        call()
-        return {"seconds": perf_counter() - started}
+        return {"seconds": seconds(call, device)} if call else {}
 
     return measure
 
@@ -54,7 +64,7 @@ def _flex(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
     tokens = q.shape[2]
     width = window or tokens
     mask = create_block_mask(
-        lambda _b, _h, i, j: (j <= i) & (i - j < width), None, None, tokens, tokens, "cpu"
+        lambda _b, _h, i, j: (j <= i) & (i - j < width), None, None, tokens, tokens, q.device
     )
     compiled = torch.compile(flex_attention, dynamic=False)
     return lambda: compiled(q, k, v, block_mask=mask, enable_gqa=True)
@@ -67,6 +77,20 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
     return lambda: scaled_dot_product_attention(
         q, k, v, mask, is_causal=not window, enable_gqa=True
     )
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
+    """The FlashAttention inside torch, to which `scaled_dot_product_attention` passes no window."""
+    q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
+    band = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    arguments = (q, k, v, None, None, q.shape[1], q.shape[1], 0.0, True, False)
+    return lambda: torch.ops.aten._flash_attention_forward(*arguments, **band)[0].transpose(1, 2)
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
+    if window:
+        raise NotImplementedError("torch passes no window to cuDNN")
+    return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(_sdpa(q, k, v, None))
 
 
 def _vllm(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
@@ -97,16 +121,16 @@ def _vllm(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
     return call
 
 
-def decode(sequences: int) -> Callable[..., Figures]:
+def decode(sequences: int, device: str = "cpu") -> Callable[..., Figures]:
     """One query a sequence and layer, over so many layers that every key comes from memory."""
     from sash import Window
     from sash.kernels.interface import Scoring, Span, page_shape, pages_of
     from sash.kernels.memory import Reservation
     from sash.kernels.paths import choose_kernels
 
-    kernels = choose_kernels()
-    memory = Reservation((1 << 29,), torch.bfloat16).tensor
-    memory.view(512, -1)[:] = torch.randn(1 << 20)
+    kernels, elements = choose_kernels(torch.device(device)), 1 << (29 if device == "cpu" else 31)
+    memory = Reservation((elements,), torch.bfloat16, kernels.device).tensor
+    memory.view(-1, 1 << 20)[:] = torch.randn(1 << 20, device=device)
 
     def measure(tokens: int, heads: int, key_heads: int, size: int, window: int | None) -> Figures:
         rule = Window.of(window)
@@ -120,14 +144,15 @@ def decode(sequences: int) -> Callable[..., Figures]:
         pages = [kernels.pages(storage[:, layer], size) for layer in range(layers)]
         tables = torch.arange(count).view(sequences, -1).tolist()
         batch = kernels.batch([Span(tokens - 1, 1, numbers.start, t) for t in tables], rule)
-        query, scoring = (
-            torch.randn(sequences, heads, size, dtype=memory.dtype),
-            Scoring(size**-0.5),
-        )
-        started = perf_counter()
-        for layer in pages:
-            kernels.attend(layer, batch, scoring, query)
+        query, scoring = memory.new_empty(sequences, heads, size).normal_(), Scoring(size**-0.5)
+
+        def step() -> Tensor:
+            for layer in pages:
+                out = kernels.attend(layer, batch, scoring, query)
+            return out
+
+        record = kernels.recorder()  # as in the engine, a GPU replays its decode steps
         read = sequences * layers * len(visible) * key_heads * size * 2 * memory.itemsize
-        return {"bytes_per_second": read / (perf_counter() - started)}
+        return {"bytes_per_second": read / seconds(record(step) if record else step, device)}
 
     return measure

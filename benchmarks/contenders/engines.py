@@ -8,14 +8,21 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from benchmarks.worker import HOME, Figures
 
-# Takes the prompt and the count of new tokens; gives seconds to the first, and for the others.
-Generate = Callable[[list[int], int], tuple[float, float]]
+
+class Timing(NamedTuple):
+    prefill: float  # seconds to the first token
+    decode: float  # for the others
+    kv_bytes: int = 0  # if the engine tells
+
+
+# Takes the prompt and the count of new tokens.
+Generate = Callable[[list[int], int], Timing]
 
 _IMPORTS = {
     "sash": ["sash.engine.llm"],
@@ -39,7 +46,7 @@ def engine(kind: str, **options: Any) -> Callable[..., Figures]:
     generate = loaders[kind](**options)
     rng = random.Random(0)
 
-    def run(length: int, new_tokens: int) -> tuple[float, float]:
+    def run(length: int, new_tokens: int) -> Timing:
         return generate([rng.randrange(10, 256) for _ in range(length)], new_tokens)
 
     run(16, 1)
@@ -47,10 +54,11 @@ def engine(kind: str, **options: Any) -> Callable[..., Figures]:
     run(600, 8)
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:
-        prefill, decode = run(prompt_tokens, new_tokens)
+        prefill, decode, kv_bytes = run(prompt_tokens, new_tokens)
         return {
             "prefill": prompt_tokens / prefill,
             "decode": (new_tokens - 1) / decode,
+            "kv_bytes": kv_bytes,
             "start_seconds": start_seconds,
             "peak_bytes": _peak_bytes() - imported,
         }
@@ -65,41 +73,43 @@ def _peak_bytes() -> int:
     return 1024 * sum(int(kb) for text in statuses for kb in re.findall(r"VmHWM:\s*(\d+)", text))
 
 
-def _sash(model: str, positions: int) -> Generate:
+def _sash(model: str, positions: int, device: str = "cpu") -> Generate:
     import sash
 
-    llm = sash.LLM(model)
+    llm = sash.LLM(model, device=device)
 
-    def generate(prompt: list[int], count: int) -> tuple[float, float]:
+    def generate(prompt: list[int], count: int) -> Timing:
         started = perf_counter()
         stats = llm.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True).stats
-        return perf_counter() - started - stats.decode_seconds, stats.decode_seconds
+        prefill = perf_counter() - started - stats.decode_seconds
+        return Timing(prefill, stats.decode_seconds, stats.kv_bytes)
 
     return generate
 
 
-def _transformers(model: str, positions: int, dtype: str = "auto") -> Generate:
+def _transformers(model: str, positions: int, dtype: str = "auto", device: str = "cpu") -> Generate:
     import torch
     from transformers import AutoModelForCausalLM
 
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
 
-    def generate(prompt: list[int], count: int) -> tuple[float, float]:
+    def generate(prompt: list[int], count: int) -> Timing:
         times = [perf_counter()]
 
         def clock(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            scores[0, 0].item()  # waits for a GPU
             times.append(perf_counter())
             return scores
 
         loaded.generate(
-            torch.tensor([prompt]),
+            torch.tensor([prompt], device=device),
             max_new_tokens=count,
             min_new_tokens=count,
             do_sample=False,
-            prefill_chunk_size=512,
+            prefill_chunk_size=512 if device == "cpu" else 4096,
             logits_processor=[clock],
         )
-        return times[1] - times[0], times[-1] - times[1]
+        return Timing(times[1] - times[0], times[-1] - times[1])
 
     return generate
 
@@ -115,14 +125,14 @@ def _vllm(model: str, positions: int) -> Generate:
         max_num_seqs=1,
     ).llm_engine
 
-    def generate(prompt: list[int], count: int) -> tuple[float, float]:
+    def generate(prompt: list[int], count: int) -> Timing:
         times = [perf_counter()]
         options = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
         llm.add_request(str(times[0]), {"prompt_token_ids": prompt}, options)
         while llm.has_unfinished_requests():
             if llm.step():
                 times.append(perf_counter())
-        return times[1] - times[0], times[-1] - times[1]
+        return Timing(times[1] - times[0], times[-1] - times[1])
 
     return generate
 
@@ -134,10 +144,10 @@ def _llama(model: str, positions: int, build: str) -> Generate:
         list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )
 
-    def generate(prompt: list[int], count: int) -> tuple[float, float]:
+    def generate(prompt: list[int], count: int) -> Timing:
         assert driver.stdout
         print(len(prompt), count, file=driver.stdin, flush=True)
         prefill, decode = map(float, driver.stdout.readline().split())
-        return prefill, decode
+        return Timing(prefill, decode)
 
     return generate

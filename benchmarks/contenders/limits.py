@@ -5,10 +5,10 @@ import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from time import perf_counter
 
 import torch
 
+from benchmarks.contenders.clock import seconds
 from benchmarks.worker import HOME, Figures
 from sash.kernels.interface import FeedForwardWeights
 from sash.kernels.memory import Reservation
@@ -41,12 +41,13 @@ def machine() -> Callable[..., Figures]:
         products.append(partial(linear, doubled, packed, None, "none", [], ""))
 
     return lambda **_: {
-        "bytes_per_second": len(memory) / min(map(_seconds, reads)),
-        "flops_per_second": 4 * rows * width**2 / min(map(_seconds, products * 3)),
+        "bytes_per_second": len(memory) / min(map(seconds, reads)),
+        "flops_per_second": 4 * rows * width**2 / min(map(seconds, products * 3)),
     }
 
 
-def _seconds(call: Callable[[], object]) -> float:
-    started = perf_counter()
-    call()
-    return perf_counter() - started
+def gpu() -> Callable[..., Figures]:
+    memory = torch.ones(2, 1 << 29, device="cuda")
+    # A copy reads one half and writes the other.
+    calls = [memory.sum, partial(memory[0].copy_, memory[1])]
+    return lambda **_: {"bytes_per_second": memory.nbytes / min(seconds(c, "cuda") for c in calls)}

@@ -1,5 +1,6 @@
 """Attention alone."""
 
+import math
 import statistics
 from typing import NamedTuple
 
@@ -50,30 +51,35 @@ def against_torch(race: Race) -> None:
         Contender("FlexAttention", "attention:prefill", {"kind": "flex"}),
         Contender("SDPA", "attention:prefill", {"kind": "sdpa"}),
     ]
-    _prefill(race, "Prefill attention beside PyTorch, ms", SHAPES, peers, repeats=1)
+    prefill(race, "Prefill attention beside PyTorch, ms", SHAPES, SASH, peers, repeats=1)
 
 
 def against_vllm(race: Race) -> None:
     peers = [
         Contender("vLLM", "attention:prefill", {"kind": "vllm"}, PEER_PYTHON, VLLM_ENVIRONMENT)
     ]
-    _prefill(race, "Prefill attention beside vLLM's kernel, ms", SHAPES, peers, repeats=3)
-    _prefill(race, "Other lengths, head sizes and groups, ms", OTHER_SHAPES, peers, repeats=3)
+    prefill(race, "Prefill attention beside vLLM's kernel, ms", SHAPES, SASH, peers, repeats=3)
+    prefill(race, "Other lengths, head sizes and groups, ms", OTHER_SHAPES, SASH, peers, repeats=3)
 
 
-def _prefill(
-    race: Race, title: str, shapes: dict[str, Shape], peers: list[Contender], repeats: int
+def prefill(
+    race: Race,
+    title: str,
+    shapes: dict[str, Shape],
+    own: Contender,
+    peers: list[Contender],
+    repeats: int,
 ) -> None:
     peers = [] if race.alone else peers
     rows: list[dict[str, object]] = []
     leads = []
     for name, shape in shapes.items():
-        medians = race.run([SASH, *peers], shape._asdict(), repeats)
-        times = {contender: 1e3 * figures["seconds"] for contender, figures in medians.items()}
+        medians = race.run([own, *peers], shape._asdict(), repeats)
+        times = {who: 1e3 * figures["seconds"] for who, figures in medians.items() if figures}
         row = {"Shape": f"{name} ({shape})", "Tokens": shape.tokens, **times}
         row["Sash GFLOP/s"] = shape.flops / times["Sash"] / 1e6
         if peers:
-            leads.append(min(times[peer.name] for peer in peers) / times["Sash"])
+            leads.append(min(times.get(peer.name, math.inf) for peer in peers) / times["Sash"])
             row["Lead"] = leads[-1]
         rows.append(row)
     if leads:

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from benchmarks.checkpoints import SHAPES, checkpoint, ensure_gguf, hollow
+from benchmarks.checkpoints import checkpoint, ensure_gguf, hollow
 from benchmarks.race import Medians, Race
 from benchmarks.suites.field import LIMITS, VLLM_ENVIRONMENT, sash_engine
 from benchmarks.worker import PEER_PYTHON, Contender
@@ -12,13 +12,14 @@ from sash.model.config import read_spec
 from sash.model.source import Source
 from sash.model.spec import ModelSpec
 
+MODELS = ("gemma-3-270m", "gemma-3-1b")
 GPT_NEO = "EleutherAI/gpt-neo-125m"
 SHORT, MEDIUM, LONG = 32, 2048, 16_384
 NEW_TOKENS = 48
 
 
 def run(race: Race) -> None:
-    for name in SHAPES:
+    for name in MODELS:
         folder = checkpoint(name)
         field = [sash_engine(folder)]
         if not race.alone:
@@ -47,7 +48,7 @@ def run(race: Race) -> None:
 def start(race: Race) -> None:
     """Each start is a new process; the weights are in the system's file cache."""
     rows: list[dict[str, object]] = []
-    for name in SHAPES:
+    for name in MODELS:
         starts = [sash_engine(checkpoint(name), f"start {index}") for index in range(5)]
         with race.heat():
             medians = race.run(starts, {"prompt_tokens": SHORT, "new_tokens": 2})
@@ -59,7 +60,7 @@ def start(race: Race) -> None:
 def overhead(race: Race) -> None:
     """A model with next to no weights spends its decode step on Python and the calls alone."""
     rows: list[dict[str, object]] = []
-    for name in SHAPES:
+    for name in MODELS:
         field = [sash_engine(checkpoint(name)), sash_engine(hollow(name), "Hollow")]
         with race.heat():
             medians = race.run(field, {"prompt_tokens": SHORT, "new_tokens": NEW_TOKENS}, repeats=2)
@@ -97,8 +98,7 @@ def _heat(
                 machine = medians.pop("machine")
                 limits["prefill"] = length * machine["flops_per_second"] / _cone_flops(spec, length)
                 limits["decode"] = machine["bytes_per_second"] / (
-                    element_bytes * _weights(spec)
-                    + spec.topology.cache_bytes(length, element_bytes)
+                    element_bytes * spec.weights + spec.topology.cache_bytes(length, element_bytes)
                 )
             for phase in ("decode",) if length == SHORT else ("prefill", "decode"):
                 rows.append(_row(f"{phase.title()}, {length:,}", phase, medians, limits.get(phase)))
@@ -108,7 +108,7 @@ def _heat(
     rows.append({"Case": "Start, s"} | {n: f["start_seconds"] for n, f in latest.items()})
     peaks = {name: figures["peak_bytes"] / 1e6 for name, figures in latest.items()}
     if element_bytes:
-        held = element_bytes * _weights(spec) + spec.topology.cache_bytes(length, element_bytes)
+        held = element_bytes * spec.weights + spec.topology.cache_bytes(length, element_bytes)
         peaks["Machine's limit"] = held / 1e6
     rows.append({"Case": "Peak memory, MB"} | peaks)
     race.table(f"{title}, tokens a second", rows)
@@ -133,22 +133,10 @@ def _row(case: str, phase: str, medians: Medians, limit: float | None) -> dict[s
     return row
 
 
-def _layer_weights(spec: ModelSpec, index: int) -> tuple[int, int]:
-    """The elements that a row of queries is multiplied by, and those for a row of keys."""
-    layer, matrices = spec.layers[index], 3 if "gate" in spec.names.roles else 2
-    queries = 2 * layer.heads * layer.head_size + matrices * layer.mlp_size
-    return queries * spec.hidden_size, 2 * layer.key_heads * layer.head_size * spec.hidden_size
-
-
-def _weights(spec: ModelSpec) -> int:
-    layers = sum(sum(_layer_weights(spec, index)) for index in range(len(spec.layers)))
-    return layers + spec.vocabulary * spec.hidden_size
-
-
 def _cone_flops(spec: ModelSpec, length: int) -> int:
     total = spec.vocabulary * spec.hidden_size
     for index, rows in enumerate(spec.topology.cone(length, length - 1)):
-        layer, (for_queries, for_keys) = spec.layers[index], _layer_weights(spec, index)
+        layer, (for_queries, for_keys) = spec.layers[index], spec.layer_weights(index)
         pairs = layer.window.pairs(length) - layer.window.pairs(rows.queries)
         total += for_queries * (length - rows.queries) + for_keys * (length - rows.writes)
         total += 2 * pairs * layer.heads * layer.head_size

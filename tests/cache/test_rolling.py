@@ -19,7 +19,16 @@ def feed(cache, tensors, sizes, **options):
     return torch.cat(outputs, dim=2)
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 8, 9, 16, 17, 200, PAST_THREE_RINGS])
+@pytest.mark.parametrize(
+    "chunk",
+    [
+        *(pytest.param(n, marks=pytest.mark.long) for n in (1, 7, 8, 9)),
+        16,
+        17,
+        200,
+        PAST_THREE_RINGS,
+    ],
+)
 def test_any_chunk_size_gives_one_pass(path, chunk):
     q, k, v = heads(PAST_THREE_RINGS, batch=2)
     cache = sash.RollingCache(window=8)
@@ -68,6 +77,7 @@ def test_keys_are_stored_even_with_no_queries(path):
     assert_exact(feed(cache, (q, k, v), [1]), q[:, :, 9:], k, v, 8)
 
 
+@pytest.mark.long
 def test_memory_is_flat(path):
     tensors = heads(4096 + 2000)
     cache = sash.RollingCache(8)
@@ -97,6 +107,7 @@ def test_a_nan_that_rolled_away_or_was_taken_back_leaves_no_trace(path, dtype):
     window=st.sampled_from([1, 8, 65, 100, None]),
     moves=st.lists(st.integers(1, 300) | st.integers(-4, 4) | st.integers(-200, -1), max_size=12),
 )
+@pytest.mark.long
 def test_a_rewind_is_exact_or_refused(path, window, moves):
     cache, history, furthest = sash.RollingCache(window), heads(0), 0
     for move in [600, *itertools.chain.from_iterable((move, 1) for move in moves)]:

@@ -14,6 +14,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
 @pytest.mark.parametrize("layout", ["LG", "GL", "LL", "LLGLL"])
+@pytest.mark.long
 def test_prompts_around_the_window_and_the_page(path, tiny, layout):
     folder = tiny("gemma2", layout=layout)
     llm, model = sash.LLM(folder), load_transformers(folder)
@@ -22,6 +23,7 @@ def test_prompts_around_the_window_and_the_page(path, tiny, layout):
 
 
 @pytest.mark.parametrize("chunk_size", [1, 7, 8, 9, 16, 17, 1000])
+@pytest.mark.long
 def test_any_chunk_size_gives_one_pass(path, tiny, chunk_size):
     folder = tiny("gemma2", layout="LGL")
     llm = sash.LLM(folder, chunk_size=chunk_size)
@@ -83,11 +85,12 @@ def test_a_request_holds_its_window_and_chunk_plus_two_pages(tiny):
     assert stats.full_kv_bytes == 16 * (local_page + global_page)
 
 
+@pytest.mark.long
 def test_nan_in_every_free_page_changes_nothing(path, tiny):
     llm = sash.LLM(tiny("gemma3_text"), dtype="bfloat16", chunk_size=33, kv_budget=1 << 21)
     expected = llm.generate(token_ids(400), max_tokens=70, **GREEDY).logprobs
-    for memory in llm.cache.memory:
-        memory.tensor.fill_(torch.nan)
+    llm.cache.storage[0].fill_(torch.nan)
+    llm.cache.storage[1].fill_(torch.nan)
     assert llm.generate(token_ids(400), max_tokens=70, **GREEDY).logprobs == expected
 
 
@@ -172,7 +175,9 @@ def test_bad_requests_are_refused_before_any_work(tiny, prompt, options, message
         {"dtype": "int8"},
         {"device": "tpu"},
         {"chunk_size": 0},
+        {"device": "cuda:x"},
         {"kv_budget": 0},
+        {"kv_budget": 1000},
         {"kv_budget": 2**60},
     ],
     ids=str,

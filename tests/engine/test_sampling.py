@@ -16,6 +16,7 @@ def tokens(llm, **options):
     return llm.generate(PROMPT, max_tokens=30, ignore_eos=True, **options).tokens
 
 
+@pytest.mark.long
 def test_a_seed_repeats_and_logprobs_ignore_the_filters(path, tiny):
     llm = sash.LLM(tiny("mistral"))
     options = {"temperature": 0.7, "top_k": 3, "ignore_eos": True, "max_tokens": 40}

@@ -4,7 +4,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sash
-from sash.kernels.cpu import NATIVE_PATHS
 from support import DTYPES, assert_exact, dense_attention, heads
 
 
@@ -187,7 +186,8 @@ def test_an_unknown_path_is_an_error(monkeypatch):
 
 
 def test_a_path_that_the_processor_lacks_is_an_error(monkeypatch):
-    lacking = [name for name, path in NATIVE_PATHS.items() if not path.runs_here()]
+    native = pytest.importorskip("sash.kernels.cpu._native")
+    lacking = [path.name for path in native.paths() if not path.runs_here()]
     if not lacking:
         pytest.skip("this processor runs every path")
     monkeypatch.setenv("SASH_KERNEL", lacking[0])

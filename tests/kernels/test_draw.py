@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sash.kernels.interface import Filters
-from sash.kernels.paths import choose_kernels
 from sash.kernels.reference import ReferenceKernels
+from support import current_kernels
 
 LOGITS = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15]).log()
 
@@ -30,8 +30,8 @@ LOGITS = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15]).log()
     ],
 )
 def test_the_quantiles_trace_the_filtered_distribution(path, filters, weights):
-    draw = choose_kernels().draw
-    counts = collections.Counter(draw(LOGITS, filters, i / 500) for i in range(500))
+    draw, logits = current_kernels().draw, LOGITS.to(torch.get_default_device())
+    counts = collections.Counter(draw(logits, filters, i / 500) for i in range(500))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     shares = [counts[token] / 500 for token in range(5)]
     assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.0041)
@@ -51,4 +51,4 @@ def test_the_quantiles_trace_the_filtered_distribution(path, filters, weights):
 def test_agrees_with_sorting(native_path, size, filters, uniform):
     logits = (torch.randn(size, generator=torch.Generator().manual_seed(size)) * 24).round() / 8
     expected = ReferenceKernels().draw(logits, filters, uniform)
-    assert choose_kernels().draw(logits, filters, uniform) == expected
+    assert current_kernels().draw(logits, filters, uniform) == expected

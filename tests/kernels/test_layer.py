@@ -1,4 +1,4 @@
-"""Each native operation of a layer against its reference, at sizes that fit no tile."""
+"""Each fast operation of a layer against its reference, at sizes that fit no tile."""
 
 import pytest
 import torch
@@ -17,9 +17,8 @@ from sash.kernels.interface import (
     page_shape,
     pages_of,
 )
-from sash.kernels.paths import choose_kernels
 from sash.kernels.reference import ReferenceKernels
-from support import DTYPES
+from support import DTYPES, current_kernels
 
 
 class Parts:
@@ -30,7 +29,9 @@ class Parts:
         self.generator = torch.Generator().manual_seed(0)
 
     def random(self, *shape):
-        return torch.randn(shape, generator=self.generator)
+        return torch.randn(shape, generator=self.generator, device="cpu").to(
+            torch.get_default_device()
+        )
 
     def matrix(self, outputs, inputs):
         slabs = (self.random(outputs, inputs) / inputs**0.5).split(7)
@@ -44,12 +45,14 @@ class Parts:
 
 def assert_agrees(run, dtype, extras):
     expected = run(Parts(ReferenceKernels(), dtype, extras))
-    actual = run(Parts(choose_kernels(), dtype, extras))
+    actual = run(Parts(current_kernels(), dtype, extras))
     # In 16 bits a path may round what goes into each product; in float32 only sums reorder.
     unit = 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
     assert (actual - expected).abs().max() <= unit * expected.abs().max()
+    if current_kernels().name == "triton":
+        return  # its products are torch's, whose bits may change with the threads
     torch.set_num_threads(7)
-    assert torch.equal(run(Parts(choose_kernels(), dtype, extras)), actual)
+    assert torch.equal(run(Parts(current_kernels(), dtype, extras)), actual)
     torch.set_num_threads(1)
 
 
@@ -62,7 +65,7 @@ def assert_agrees(run, dtype, extras):
     activation=st.sampled_from(["silu", "gelu_tanh"]),
     extras=st.booleans(),
 )
-def test_feed_forward(native_path, dtype, rows, hidden, inner, activation, extras):
+def test_feed_forward(fast_path, dtype, rows, hidden, inner, activation, extras):
     def run(parts):
         gate = None if extras else parts.matrix(inner, hidden)
         up, down = parts.matrix(inner, hidden), parts.matrix(hidden, inner)
@@ -83,7 +86,7 @@ def test_feed_forward(native_path, dtype, rows, hidden, inner, activation, extra
     start=st.sampled_from([0, 61, 10**7]),
     extras=st.booleans(),
 )
-def test_keys_and_attention(native_path, dtype, rows, size, start, extras):
+def test_keys_and_attention(fast_path, dtype, rows, size, start, extras):
     def run(parts):
         kernels, numbers = parts.kernels, pages_of(max(0, start - 8), start + rows)
         pages = kernels.pages(
@@ -113,10 +116,10 @@ def test_keys_and_attention(native_path, dtype, rows, size, start, extras):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("vocabulary", "softcap"), [(3, None), (9001, 2.0)])
-def test_head_and_embedding(native_path, dtype, vocabulary, softcap):
+def test_head_and_embedding(fast_path, dtype, vocabulary, softcap):
     def run(parts):
         matrix = parts.matrix(vocabulary, 33)
-        x = parts.kernels.embed(matrix, [vocabulary - 1, 0, 1])
+        x = parts.kernels.embed(matrix, torch.tensor([vocabulary - 1, 0, 1]))
         logits, sums = parts.kernels.head(HeadWeights(parts.norm(33), matrix, softcap))(x)
         return torch.cat([x, logits, sums[:, None]], dim=1)
 
@@ -124,7 +127,7 @@ def test_head_and_embedding(native_path, dtype, vocabulary, softcap):
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-def test_activations_are_right_across_their_range(native_path, activation):
+def test_activations_are_right_across_their_range(fast_path, activation):
     values = torch.cat([torch.linspace(-12, 12, 250), torch.tensor([-1e30, -200, 0, 200, 1e30])])
 
     def run(kernels):
@@ -133,4 +136,6 @@ def test_activations_are_right_across_their_range(native_path, activation):
         kernels.feed_forward(FeedForwardWeights(None, one, None, activation, one, None))(x)
         return x
 
-    torch.testing.assert_close(run(choose_kernels()), run(ReferenceKernels()), atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(
+        run(current_kernels()), run(ReferenceKernels()), atol=1e-6, rtol=1e-6
+    )

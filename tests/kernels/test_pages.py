@@ -7,14 +7,13 @@ from sash import Window
 from sash.kernels.attention import from_rows, to_rows
 from sash.kernels.interface import PAGE_SIZE, Scoring, Span, page_shape
 from sash.kernels.memory import Reservation
-from sash.kernels.paths import choose_kernels
-from support import DTYPES, assert_exact, heads
+from support import DTYPES, assert_exact, current_kernels, heads
 
 SCORING = Scoring(0.25)
 
 
 def written(storage, table, k, v, first_page=0):
-    kernels = choose_kernels()
+    kernels = current_kernels()
     storage[table] = 0
     pages = kernels.pages(storage, k.shape[-1])
     span = Span(first_page * PAGE_SIZE, k.shape[2], first_page, table)
@@ -55,14 +54,14 @@ def test_queries_may_be_anywhere_and_give_their_log_sum_exp(path):
 
 
 def test_offsets_and_positions_past_32_bits(path):
-    shape = page_shape(2, 16, torch.bfloat16)
+    shape, device = page_shape(2, 16, torch.bfloat16), torch.get_default_device()
     far = 2**31 // torch.Size(shape).numel() + 1
-    storage = Reservation((far + 1, *shape), torch.bfloat16).tensor
+    storage = Reservation((far + 1, *shape), torch.bfloat16, device).tensor
     q, k, v = heads(100, dtype=torch.bfloat16)
     first_page = 2**33 // PAGE_SIZE
     kernels, pages = written(storage, [0, far], k, v, first_page)
     batch = kernels.batch([Span(2**33 + 98, 2, first_page, [0, far])], Window(50))
-    spread = Reservation((2**31 + 64,), torch.bfloat16).tensor.as_strided(
+    spread = Reservation((2**31 + 64,), torch.bfloat16, device).tensor.as_strided(
         (2, 4, 16), (2**31, 16, 1)
     )
     spread.copy_(to_rows(q)[98:])
@@ -80,7 +79,7 @@ def test_offsets_and_positions_past_32_bits(path):
     ],
 )
 def test_a_wrong_table_is_an_error_and_not_a_wild_read(native_path, span, message):
-    kernels = choose_kernels()
+    kernels = current_kernels()
     pages = kernels.pages(torch.zeros(2, *page_shape(1, 16, torch.float32)), 16)
     with pytest.raises(ValueError, match=message):
         kernels.attend(pages, kernels.batch([span], Window(2)), SCORING, torch.zeros(1, 1, 16))

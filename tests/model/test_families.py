@@ -30,12 +30,14 @@ LLAMA3 = {
     ],
     ids=lambda value: value if isinstance(value, str) else ",".join(value),
 )
+@pytest.mark.long
 def test_tiny_checkpoint(path, tiny, family, overrides):
     folder = tiny(family, **overrides)
     assert_matches(sash.LLM(folder, chunk_size=50), load_transformers(folder), token_ids(400), 70)
 
 
 @pytest.mark.parametrize("length", [400, 3000])
+@pytest.mark.long
 def test_mistral_with_layer_types_against_float64_angles(path, tiny, length):
     folder = tiny("mistral", layout="LGL")
     model = support.with_float64_angles(load_transformers(folder))
@@ -44,6 +46,7 @@ def test_mistral_with_layer_types_against_float64_angles(path, tiny, length):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", ["mistral", "gemma3_text", "gpt_neo"])
+@pytest.mark.long
 def test_16_bits_are_no_further_from_float32_than_transformers_is(path, tiny, family, dtype):
     folder, tokens = tiny(family, dtype=dtype), token_ids(400)
     llm = sash.LLM(folder)

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
+import pytest
 import torch
 
 import sash
@@ -26,7 +27,7 @@ def test_sequences_that_share_steps_get_the_bits_they_get_alone(native_path, tin
     together = {}
     with ExitStack() as stack:
         cones = [runner.decoder.spec.topology.cone(len(p), len(p) - 1) for p in prompts]
-        leases = [stack.enter_context(runner.cache.lease(cone, 0)) for cone in cones]
+        leases = [stack.enter_context(runner.cache.lease(cone, [0, 0])) for cone in cones]
         for step in range(60):
             # Each joins at its own step and goes at its own pace.
             pieces = {}
@@ -37,12 +38,13 @@ def test_sequences_that_share_steps_get_the_bits_they_get_alone(native_path, tin
                     lease.grow(pieces[i].stop)
             if pieces:
                 step = runner.steps.build(list(pieces.values()))
-                rows = runner.decoder.forward(step, runner.cache.layer_pages)
+                rows = runner.forward(step)
                 done = [i for i, piece in pieces.items() if piece.stop == len(prompts[i])]
                 together |= zip(done, [] if rows is None else rows, strict=True)
     assert torch.equal(torch.stack([together[i] for i in range(6)]), torch.cat(alone))
 
 
+@pytest.mark.long
 def test_a_layer_may_read_a_lower_layers_keys(path, tiny):
     folder = tiny("mistral")
     plain = sash.LLM(folder)

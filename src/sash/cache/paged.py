@@ -31,55 +31,65 @@ class PagedCache:
             (len(layers), *page_shape(kind.key_heads, kind.head_size, dtype))
             for kind, layers in zip(self.kinds, self._writers, strict=True)
         ]
-        self.pool = PagePool([math.prod(shape) * dtype.itemsize for shape in shapes], budget)
-        # Any kind may come to need the whole budget; only what is touched takes memory.
-        self.memory = [
-            Reservation((max(1, self.pool.capacity(kind)), *shape), dtype)
-            for kind, shape in enumerate(shapes)
+        page_bytes = [math.prod(shape) * dtype.itemsize for shape in shapes]
+        if budget < sum(page_bytes):
+            raise SashError(
+                f"kv_budget is {budget:,} bytes, and the shortest request needs {sum(page_bytes):,}"
+            )
+        self.budget = budget
+        # Rounded, so that pages counted from the end are aligned as well as any.
+        self.pool = PagePool(page_bytes, budget - budget % math.gcd(*page_bytes))
+        self.memory = Reservation((self.pool.budget,), torch.uint8, kernels.device)
+        # Each kind sees the whole of it as its pages; the pool keeps them apart.
+        self.storage = [
+            self.memory.tensor.narrow(0, self.pool.offset(kind), self.pool.capacity(kind) * size)
+            .view(dtype)
+            .view(-1, *shape)
+            for kind, (size, shape) in enumerate(zip(page_bytes, shapes, strict=True))
         ]
         self.layer_pages = [
             kernels.pages(
-                self.memory[kind].tensor[:, self._writers[kind].index(source)],
+                self.storage[kind][:, self._writers[kind].index(source)],
                 self.kinds[kind].head_size,
             )
             for kind, source in zip(self.kind_of, topology.keys_from, strict=True)
         ]
         # Re-entrant, because the garbage collector may close a dropped stream at any moment.
         self.lock = threading.RLock()
-        self._promised: dict[Lease, int] = {}
+        self._promised: dict[Lease, Sequence[int]] = {}
 
     def first_writes(self, cone: Sequence[LayerRows]) -> list[int]:
         """For each kind, the oldest position that any of its layers writes."""
         return [min(cone[layer].writes for layer in layers) for layers in self._writers]
 
-    def bytes_needed(self, cone: Sequence[LayerRows], length: int, chunk_size: int) -> int:
-        """The most that a sequence can hold on its way to `length` positions."""
-        total = 0
-        for kind, first, page_bytes in zip(
-            self.kinds, self.first_writes(cone), self.pool.page_bytes, strict=True
-        ):
+    def pages_needed(self, cone: Sequence[LayerRows], length: int, chunk_size: int) -> list[int]:
+        """For each kind, the most that a sequence can hold on its way to `length` positions."""
+        pages = []
+        for kind, first in zip(self.kinds, self.first_writes(cone), strict=True):
             # The worst case starts in the last slot of a page.
             sliding = pages_of(PAGE_SIZE - 1, PAGE_SIZE - 1 + kind.window.back + chunk_size)
-            total += min(len(sliding), len(pages_of(first, length))) * page_bytes
-        return total
+            pages.append(min(len(sliding), len(pages_of(first, length))))
+        return pages
 
     def full_attention_bytes(self, length: int) -> int:
         """What the same layers would hold with no window."""
         return len(pages_of(0, length)) * sum(self.pool.page_bytes)
 
     @contextmanager
-    def lease(self, cone: Sequence[LayerRows], nbytes: int) -> Iterator["Lease"]:
-        """Sets `nbytes` aside for one sequence, and takes its pages back however it ends."""
+    def lease(self, cone: Sequence[LayerRows], pages: Sequence[int]) -> Iterator["Lease"]:
+        """Sets pages aside for one sequence, and takes them back however it ends."""
         lease = Lease(self, self.first_writes(cone))
         try:
             with self.lock:
-                promised = sum(self._promised.values())
-                if promised + nbytes > self.pool.budget:
+                others = list(self._promised.values())
+                if not self.pool.can_hold(list(map(sum, zip(pages, *others, strict=True)))):
                     raise SashError(
-                        f"this request needs {nbytes:,} bytes of cache, and unfinished requests "
-                        f"hold {promised:,} of the kv_budget of {self.pool.budget:,}"
+                        f"this request needs {self.pool.bytes_of(pages):,} bytes of cache, for "
+                        "which unfinished requests leave no room: they hold "
+                        f"{sum(map(self.pool.bytes_of, others)):,} of the kv_budget of "
+                        f"{self.budget:,}"
                     )
-                self._promised[lease] = nbytes
+                self._promised[lease] = pages
             yield lease
         finally:
             with self.lock:
@@ -88,8 +98,7 @@ class PagedCache:
                     table.clear()
                 if not self._promised:
                     self.pool.reset()  # also mends bookkeeping that Ctrl-C cut short
-                    for memory in self.memory:
-                        memory.release()
+                    self.memory.release()
 
 
 class Lease:
@@ -104,13 +113,13 @@ class Lease:
     def grow(self, stop: int) -> None:
         """Takes zeroed pages for the positions before `stop` that the cone writes."""
         with self._cache.lock:
-            for table, first, memory in zip(
-                self.tables, self._first_writes, self._cache.memory, strict=True
+            for table, first, storage in zip(
+                self.tables, self._first_writes, self._cache.storage, strict=True
             ):
                 if stop > first:
                     table.drop_before(first // PAGE_SIZE)
                     for page in table.extend_to(pages_of(0, stop).stop):
-                        memory.tensor[page].zero_()
+                        storage[page].zero_()
             self.peak_bytes = max(self.peak_bytes, sum(table.nbytes for table in self.tables))
 
     def shrink(self, length: int) -> None:

@@ -8,8 +8,8 @@ from torch import Tensor
 from sash.errors import SashError, whole_number
 from sash.kernels.attention import from_rows, to_rows
 from sash.kernels.checks import check_heads, checked_scoring
-from sash.kernels.interface import PAGE_SIZE, Span, page_shape, pages_of
-from sash.kernels.memory import Reservation
+from sash.kernels.interface import PAGE_SIZE, AnyKernels, Span, page_shape, pages_of
+from sash.kernels.memory import Reservation, upload
 from sash.kernels.paths import choose_kernels
 from sash.window import Window
 
@@ -29,13 +29,13 @@ class RollingCache:
     So up to 137 tokens can be taken back, to where the next query sees key 64; and a write that
     reaches position 320 clears the second page and takes it over.
 
-    The first call fixes the batch size, key heads, head size and dtype. With `window=None` the
-    cache keeps everything, and doubles as it fills.
+    The first call fixes the batch size, key heads, head size, dtype and device. With `window=None`
+    the cache keeps everything, and doubles as it fills.
     """
 
     def __init__(self, window: Window | int | None) -> None:
         self.window = Window.of(window)
-        self._kernels = choose_kernels()
+        self._kernels: AnyKernels  # for the device of the first call
         self._position = 0
         self._oldest_page = 0
         self._head_size = 0
@@ -118,8 +118,9 @@ class RollingCache:
         chosen = [whole_number("a row", row, 0) for row in chosen]
         if not chosen or max(chosen) >= len(self._storage):
             raise SashError(f"cannot select rows {chosen} of a batch of {len(self._storage)}")
-        storage = Reservation((len(chosen), *self._storage.shape[1:]), self._storage.dtype).tensor
-        self._storage = torch.index_select(self._storage, 0, torch.tensor(chosen), out=storage)
+        old = self._storage
+        storage = Reservation((len(chosen), *old.shape[1:]), old.dtype, old.device).tensor
+        self._storage = torch.index_select(old, 0, upload(chosen, old.device), out=storage)
 
     @property
     def _ring(self) -> int:
@@ -130,18 +131,21 @@ class RollingCache:
         sequences, key_heads, count, head_size = k.shape
         old = self._storage
         if self._ring:
-            held = (len(old), old.shape[2], self._head_size, old.dtype)
-            if held != (given := (sequences, key_heads, head_size, k.dtype)):
+            held = (len(old), old.shape[2], self._head_size, old.dtype, old.device)
+            if held != (given := (sequences, key_heads, head_size, k.dtype, k.device)):
                 raise SashError(
-                    f"this cache holds (batch, key heads, head size, dtype) = {held}, not {given}"
+                    f"this cache holds (batch, key heads, head size, dtype, device) = {held}, "
+                    f"not {given}"
                 )
+        else:
+            self._kernels = choose_kernels(k.device)
         if not self.window.is_global:
             ring = len(pages_of(0, self.window.back)) + _SPARE_PAGES
         elif (ring := len(pages_of(0, self._position + count))) > self._ring:
             ring = max(ring, 2 * self._ring)
         if ring > self._ring:
             shape = (sequences, ring, *page_shape(key_heads, head_size, k.dtype))
-            storage = Reservation(shape, k.dtype).tensor
+            storage = Reservation(shape, k.dtype, k.device).tensor
             if self._ring:
                 storage[:, : self._ring] = old
             self._storage, self._head_size = storage, head_size

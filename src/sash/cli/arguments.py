@@ -29,6 +29,7 @@ MinP = Annotated[
 ]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)]
 DType = Annotated[str, Option(help="auto, float32, bfloat16 or float16.", rich_help_panel=_ENGINE)]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.", rich_help_panel=_ENGINE)]
 ChunkSize = Annotated[
     int | None, Option(help="Prompt tokens read at once.", rich_help_panel=_ENGINE)
 ]

@@ -23,6 +23,7 @@ def chat(
     min_p: arguments.MinP = None,
     seed: arguments.Seed = None,
     dtype: arguments.DType = "auto",
+    device: arguments.Device = "auto",
     chunk_size: arguments.ChunkSize = None,
     kv_budget: arguments.KvBudget = None,
 ) -> None:
@@ -33,7 +34,7 @@ def chat(
 
     from sash.engine.llm import LLM
 
-    llm = LLM(model, dtype=dtype, chunk_size=chunk_size, kv_budget=kv_budget)
+    llm = LLM(model, dtype=dtype, device=device, chunk_size=chunk_size, kv_budget=kv_budget)
     if llm.tokenizer is None or not llm.tokenizer.has_chat_template:
         raise SashError(f"{model} has no chat template; `sash generate` continues plain text")
     history = [] if system is None else [{"role": "system", "content": system}]

@@ -25,6 +25,7 @@ def generate(
     min_p: arguments.MinP = None,
     seed: arguments.Seed = None,
     dtype: arguments.DType = "auto",
+    device: arguments.Device = "auto",
     chunk_size: arguments.ChunkSize = None,
     kv_budget: arguments.KvBudget = None,
 ) -> None:
@@ -35,7 +36,7 @@ def generate(
 
     from sash.engine.llm import LLM
 
-    llm = LLM(model, dtype=dtype, chunk_size=chunk_size, kv_budget=kv_budget)
+    llm = LLM(model, dtype=dtype, device=device, chunk_size=chunk_size, kv_budget=kv_budget)
     with terminal.prefill_bar() as progress:
         stream = llm.stream(
             text,

@@ -103,9 +103,7 @@ def generate(
             if piece:
                 yield piece
             started = perf_counter()
-            fed = run.feed([token])
-            assert fed is not None  # every row after the prompt is inside the cone
-            row = fed
+            row = run.decode(token)
     if piece:
         yield piece
 

@@ -5,17 +5,19 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-import psutil
+import torch
 
 from sash.cache.paged import PagedCache
 from sash.engine.generation import Output, Stream, generate
 from sash.engine.options import Options, resolve
 from sash.engine.runner import Progress, Runner
+from sash.engine.selfcheck import check_kernels
 from sash.engine.text import Detokenizer
 from sash.engine.tokenizer import Message, Tokenizer, load_tokenizer
 from sash.errors import SashError, whole_number
 from sash.kernels.interface import DTYPES
-from sash.kernels.paths import choose_kernels
+from sash.kernels.memory import free_bytes
+from sash.kernels.paths import choose_device, choose_kernels
 from sash.model.checkpoint import Checkpoint
 from sash.model.config import read_spec
 from sash.model.load import load_decoder
@@ -23,7 +25,7 @@ from sash.model.source import Source
 
 Prompt = str | Sequence[int]
 
-DEFAULT_CHUNK_SIZE = 512
+DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
 DEFAULT_MAX_TOKENS = 1024
 
 
@@ -32,8 +34,8 @@ class LLM:
 
     Args:
         dtype: of the weights and the cache; "auto" is the checkpoint's own.
-        device: "auto" or "cpu".
-        chunk_size: how many prompt tokens go through the model at once. It never changes results.
+        device: "cpu", "cuda" or "cuda:N"; "auto" is a GPU if there is one that Sash can use.
+        chunk_size: how many prompt tokens go through the model at once.
         kv_budget: the most bytes of cache; by default half the memory left free by the weights.
     """
 
@@ -49,16 +51,13 @@ class LLM:
         dtype = str(dtype).removeprefix("torch.")
         if dtype != "auto" and dtype not in DTYPES:
             raise SashError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
-        if str(device) not in ("auto", "cpu"):
-            raise SashError(f"Sash runs on the CPU, so device must be auto or cpu, not {device!r}")
-        chunk_size = whole_number(
-            "chunk_size", DEFAULT_CHUNK_SIZE if chunk_size is None else chunk_size, 1
-        )
+        self.device = choose_device(device)
+        if chunk_size is None:
+            chunk_size = DEFAULT_CHUNK_SIZES[self.device.type]
+        chunk_size = whole_number("chunk_size", chunk_size, 1)
         if kv_budget is not None:
             kv_budget = whole_number("kv_budget", kv_budget, 1)
-            if kv_budget > (total := psutil.virtual_memory().total):
-                raise SashError(f"kv_budget is {kv_budget:,} bytes, and the machine has {total:,}")
-        kernels = choose_kernels()
+        kernels = choose_kernels(self.device)
 
         source = Source(model)
         config = source.read_json("config.json") or {}
@@ -67,8 +66,12 @@ class LLM:
         self._defaults = _generation_defaults(source, config, self.tokenizer)
         checkpoint = Checkpoint(source, self.spec.names.ignored)
         self.dtype = DTYPES.get(dtype, checkpoint.dtype)
+        _check_fit(self.spec.weights * self.dtype.itemsize, kv_budget, self.device)
+        if not kernels.proven:
+            check_kernels(kernels, self.spec, self.dtype)
         decoder = load_decoder(self.spec, checkpoint, kernels, self.dtype)
-        budget = kv_budget or psutil.virtual_memory().available // 2
+        checkpoint.check_all_read()
+        budget = kv_budget or free_bytes(self.device) // 2
         self.cache = PagedCache(kernels, self.spec.topology, self.dtype, budget)
         self._runner = Runner(decoder, self.cache, chunk_size)
 
@@ -131,6 +134,12 @@ class LLM:
         if self.tokenizer is None:
             raise SashError(f"{purpose} needs a tokenizer, and this model has none; use token ids")
         return self.tokenizer
+
+
+def _check_fit(weight_bytes: int, kv_budget: int | None, device: torch.device) -> None:
+    if (needed := weight_bytes + (kv_budget or 0)) > (free := free_bytes(device)):
+        what = f"the weights and the kv_budget of {kv_budget:,}" if kv_budget else "the weights"
+        raise SashError(f"{what} need {needed:,} bytes, and the device {device} has {free:,} free")
 
 
 def _generation_defaults(

@@ -4,12 +4,14 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
-import torch
 from torch import Tensor
 
 from sash.cache.paged import Lease, PagedCache
+from sash.engine.replay import Forward, Replayer
 from sash.errors import SashError
+from sash.kernels.memory import upload
 from sash.model.decoder import Decoder
 from sash.model.step import Piece, StepBuilder
 from sash.topology import LayerRows
@@ -27,6 +29,9 @@ class Runner:
         self.cache = cache
         self.chunk_size = chunk_size
         self.steps = StepBuilder(decoder.spec, decoder.kernels, cache.kind_of)
+        self.forward: Forward = partial(decoder.forward, layer_pages=cache.layer_pages)
+        if record := decoder.kernels.recorder():
+            self.forward = Replayer(self.forward, record)
 
     def room_after(self, prompt_length: int, wanted: int) -> int:
         """How many of `wanted` new tokens fit the positions and the budget; at least 1."""
@@ -48,8 +53,8 @@ class Runner:
     def open(self, prompt_length: int, wanted: int, final_length: int) -> Iterator["Run"]:
         """A sequence whose outputs are wanted from row `wanted` on."""
         cone = self.decoder.spec.topology.cone(prompt_length, wanted)
-        nbytes = self.cache.bytes_needed(cone, final_length, self.chunk_size)
-        with self.cache.lease(cone, nbytes) as lease:
+        pages = self.cache.pages_needed(cone, final_length, self.chunk_size)
+        with self.cache.lease(cone, pages) as lease:
             yield Run(self, cone, lease)
 
     def logits(self, rows: Tensor) -> tuple[Tensor, list[float]]:
@@ -70,7 +75,8 @@ class Runner:
         with self.open(len(tokens), 0, len(tokens)) as run:
             for chunk in run.prefill(tokens[:-1], progress):
                 for rows in chunk.split(block):
-                    targets = torch.tensor(tokens[len(scores) + 1 : len(scores) + 1 + len(rows)])
+                    first = len(scores) + 1
+                    targets = upload(tokens[first : first + len(rows)], rows.device)
                     logits, sums = self.logits(rows)
                     chosen = logits.gather(1, targets[:, None]).flatten().tolist()
                     scores += [logit - total for logit, total in zip(chosen, sums, strict=True)]
@@ -85,12 +91,9 @@ class Runner:
         limit = self.decoder.spec.max_length
         if limit is not None and length > limit:
             return f"the model has {limit:,} positions"
-        needed, budget = (
-            self.cache.bytes_needed(cone, length, self.chunk_size),
-            self.cache.pool.budget,
-        )
-        if needed > budget:
-            return f"the cache would need {needed:,} bytes, and kv_budget is {budget:,}"
+        needed = self.cache.pool.bytes_of(self.cache.pages_needed(cone, length, self.chunk_size))
+        if needed > self.cache.budget:
+            return f"the cache would need {needed:,} bytes, and kv_budget is {self.cache.budget:,}"
         return None
 
 
@@ -109,17 +112,22 @@ class Run:
         while self.position < len(tokens):
             if progress:
                 progress(self.position - first, len(tokens) - first)
-            rows = self.feed(tokens[self.position : self.position + self._runner.chunk_size])
+            rows = self._feed(tokens[self.position : self.position + self._runner.chunk_size])
             if rows is not None:
                 yield rows
         if progress:
             progress(len(tokens) - first, len(tokens) - first)
 
-    def feed(self, tokens: Sequence[int]) -> Tensor | None:
+    def decode(self, token: int) -> Tensor:
+        row = self._feed([token])
+        assert row is not None  # every row after the prompt is inside the cone
+        return row
+
+    def _feed(self, tokens: Sequence[int]) -> Tensor | None:
         runner = self._runner
         piece = Piece(tokens, self.position, self._cone, self.lease.tables)
         self.lease.grow(piece.stop)
-        rows = runner.decoder.forward(runner.steps.build([piece]), runner.cache.layer_pages)
+        rows = runner.forward(runner.steps.build([piece]))
         self.position = piece.stop
         self.lease.shrink(self.position)
         return rows

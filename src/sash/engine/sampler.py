@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sash.engine.options import Settings
 from sash.kernels.interface import AnyKernels
+from sash.kernels.memory import upload
 
 
 class Sampler:
@@ -21,7 +22,7 @@ class Sampler:
     def choose(self, logits: Tensor) -> int:
         """Leaves `logits` as they are."""
         if self._seen is not None:
-            seen = torch.tensor(list(self._seen))
+            seen = upload(self._seen, logits.device)
             own = logits[seen]
             penalised = torch.where(own > 0, own / self._penalty, own * self._penalty)
             logits = logits.index_put((seen,), penalised.nan_to_num())

@@ -33,7 +33,7 @@ def attention(
     window = Window.of(window)
     check_heads(q, k, v)
     scoring = checked_scoring(q, scale, softcap, sinks)
-    kernels = choose_kernels()
+    kernels = choose_kernels(q.device)
     if q.numel() == 0:
         return q.new_empty(q.shape)
 
@@ -42,7 +42,7 @@ def attention(
     first_key = window.visible(first_query).start
     numbers = pages_of(first_key, length)
     shape = (sequences * len(numbers), *page_shape(key_heads, head_size, k.dtype))
-    pages = kernels.pages(Reservation(shape, k.dtype).tensor, head_size)
+    pages = kernels.pages(Reservation(shape, k.dtype, k.device).tensor, head_size)
     tables = [range(i * len(numbers), (i + 1) * len(numbers)) for i in range(sequences)]
 
     def rows_from(start: int) -> object:

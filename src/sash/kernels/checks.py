@@ -9,7 +9,7 @@ from sash.kernels.interface import DTYPES, MAX_HEAD_SIZE, Scoring
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        _check_tensor(name, tensor)
+        _check_tensor(name, tensor, q)
         if tensor.ndim != 4:
             raise SashError(
                 f"{name} must be [batch, heads, tokens, head_dim], not {list(tensor.shape)}"
@@ -39,7 +39,7 @@ def checked_scoring(
     q: Tensor, scale: float | None, softcap: float | None, sinks: Tensor | None
 ) -> Scoring:
     if sinks is not None:
-        _check_tensor("sinks", sinks)
+        _check_tensor("sinks", sinks, q)
         if sinks.shape != q.shape[1:2] or not sinks.is_floating_point():
             raise SashError(
                 f"sinks must be {q.shape[1]} floats, one for each query head, "
@@ -52,11 +52,11 @@ def checked_scoring(
     )
 
 
-def _check_tensor(name: str, tensor: object) -> None:
+def _check_tensor(name: str, tensor: object, q: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise SashError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if not tensor.is_cpu:
-        raise SashError(f"{name} is on the device {tensor.device}, and Sash runs on the CPU")
+    if tensor.device != q.device:
+        raise SashError(f"{name} is on the device {tensor.device}, and q on {q.device}")
     if tensor.requires_grad and torch.is_grad_enabled():
         raise SashError(
             f"{name} needs gradients, and Sash has no backward pass; "

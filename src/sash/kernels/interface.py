@@ -10,11 +10,14 @@ from torch import Tensor
 
 from sash.window import Window
 
+CPU = torch.device("cpu")
 PAGE_SIZE = 64
 MAX_HEAD_SIZE = 512
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 Activation = Literal["silu", "gelu_tanh"]
+# Takes a call that may safely run twice, and gives one that repeats its work on the same tensors.
+Recorder = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
 # Each path has its own forms of these three, which callers only pass back to it.
 MatrixT = TypeVar("MatrixT")
@@ -116,6 +119,13 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
     """
 
     name: str
+    device = CPU
+    proven = True  # on real hardware; if not, the engine checks it against the reference
+
+    def recorder(self) -> Recorder | None:
+        """For a path whose decode steps are worth replaying. Its batches have `longest`, the most
+        rows in a span, and keep all else that changes from step to step in the tensor `records`."""
+        return None
 
     @abstractmethod
     def pages(self, storage: Tensor, head_size: int) -> PagesT:
@@ -156,7 +166,7 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         """Takes an `[outputs, inputs]` weight a few rows at a time, so no whole copy is needed."""
 
     @abstractmethod
-    def embed(self, matrix: MatrixT, tokens: Sequence[int]) -> Tensor:
+    def embed(self, matrix: MatrixT, tokens: Tensor) -> Tensor:
         """The matrix's rows, as float32."""
 
     @abstractmethod

@@ -1,11 +1,16 @@
-"""Zeroed memory that is committed as it is touched, in huge pages where the system has them."""
+"""Memory on either device."""
 
 import math
 import mmap
+from array import array
+from collections.abc import Iterable
 from contextlib import suppress
 
+import psutil
 import torch
 from torch import Tensor
+
+from sash.kernels.interface import CPU
 
 _HUGE_PAGE = 2 << 20
 # From this size on, malloc never reuses memory: it maps small pages anew for each allocation.
@@ -13,27 +18,52 @@ _NEVER_REUSED = 32 << 20
 
 
 class Reservation:
-    """Address space behind a tensor, which keeps it mapped."""
+    """A tensor of zeros. On the CPU its memory is committed as it is touched, in huge pages where
+    the system has them; on a GPU it is all taken at once."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU
+    ) -> None:
         count = math.prod(shape)
-        size = count * dtype.itemsize
-        # Linux aligns a mapping to huge pages only if its length is a multiple of one.
-        self._map = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        if size >= _HUGE_PAGE:
-            with suppress(OSError):  # a kernel built without huge pages
-                self._map.madvise(mmap.MADV_HUGEPAGE, 0, size - size % _HUGE_PAGE)
+        self._map = _map(count * dtype.itemsize) if device.type == "cpu" else None
         # An ordinary tensor, since it may be written in and out of inference mode.
         with torch.inference_mode(False):
-            self.tensor: Tensor = torch.frombuffer(self._map, dtype=dtype, count=count).view(shape)
+            self.tensor = (
+                torch.zeros(shape, dtype=dtype, device=device)
+                if self._map is None
+                else torch.frombuffer(self._map, dtype=dtype, count=count).view(shape)
+            )
 
     def release(self) -> None:
-        """Gives the memory back to the system. The tensor stays valid and reads as zeros."""
-        self._map.madvise(mmap.MADV_DONTNEED)
+        """Lets the system have the memory until it is next touched. The contents are lost."""
+        if self._map is not None:
+            self._map.madvise(mmap.MADV_DONTNEED)
 
 
 def empty_like(x: Tensor) -> Tensor:
     """A contiguous tensor that costs few page faults to fill."""
     if x.nbytes < _NEVER_REUSED:
         return x.new_empty(x.shape)
-    return Reservation(x.shape, x.dtype).tensor
+    return Reservation(x.shape, x.dtype, x.device).tensor
+
+
+def upload(integers: Iterable[int], device: torch.device) -> Tensor:
+    """As int64 on the device, without waiting for the work that is queued there."""
+    host = torch.frombuffer(array("q", integers), dtype=torch.int64)
+    return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cpu":
+        return psutil.virtual_memory().available
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _map(size: int) -> mmap.mmap:
+    # Linux aligns a mapping to huge pages only if its length is a multiple of one.
+    mapping = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    if size >= _HUGE_PAGE:
+        with suppress(OSError):  # a kernel built without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE, 0, size - size % _HUGE_PAGE)
+    return mapping

@@ -1,6 +1,10 @@
 """Builds the decoder from a spec and a checkpoint."""
 
+from collections.abc import Iterator
+from typing import Protocol
+
 import torch
+from torch import Tensor
 
 from sash.kernels.interface import (
     AnyKernels,
@@ -11,22 +15,27 @@ from sash.kernels.interface import (
     Norm,
     Scoring,
 )
-from sash.model.checkpoint import Checkpoint
 from sash.model.decoder import Decoder, Layer
 from sash.model.spec import ModelSpec, Role
 
 
+class Weights(Protocol):
+    """Tensors by name, as a `Checkpoint` gives them."""
+
+    def __contains__(self, name: str) -> bool: ...
+    def vector(self, name: str, size: int) -> Tensor: ...
+    def slabs(self, name: str, shape: tuple[int, int]) -> Iterator[Tensor]: ...
+
+
 def load_decoder(
-    spec: ModelSpec, checkpoint: Checkpoint, kernels: AnyKernels, dtype: torch.dtype
+    spec: ModelSpec, checkpoint: Weights, kernels: AnyKernels, dtype: torch.dtype
 ) -> Decoder:
-    decoder = _Loader(spec, checkpoint, kernels, dtype).decoder()
-    checkpoint.check_all_read()
-    return decoder
+    return _Loader(spec, checkpoint, kernels, dtype).decoder()
 
 
 class _Loader:
     def __init__(
-        self, spec: ModelSpec, checkpoint: Checkpoint, kernels: AnyKernels, dtype: torch.dtype
+        self, spec: ModelSpec, checkpoint: Weights, kernels: AnyKernels, dtype: torch.dtype
     ) -> None:
         self._spec = spec
         self._checkpoint = checkpoint

@@ -83,6 +83,21 @@ class ModelSpec:
             tuple(layer.keys_from for layer in self.layers),
         )
 
+    def layer_weights(self, index: int) -> tuple[int, int]:
+        """The matrix elements that a row of queries is multiplied by, and a row of keys."""
+        layer, matrices = self.layers[index], 3 if "gate" in self.names.roles else 2
+        queries = 2 * layer.heads * layer.head_size + matrices * layer.mlp_size
+        keys = 2 * layer.key_heads * layer.head_size if layer.keys_from == index else 0
+        return queries * self.hidden_size, keys * self.hidden_size
+
+    @property
+    def weights(self) -> int:
+        """The elements of all the matrices."""
+        embedded = self.vocabulary * (1 if self.tied else 2)
+        embedded += self.positions if self.names.positions else 0
+        layers = sum(sum(self.layer_weights(index)) for index in range(len(self.layers)))
+        return layers + embedded * self.hidden_size
+
     @cached_property
     def max_length(self) -> int | None:
         """None if every layer is local and rotary: no query then meets an untrained distance."""

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from sash.cache.table import PageTable
 from sash.kernels.interface import AnyKernels, Span
+from sash.kernels.memory import upload
 from sash.model.spec import ModelSpec
 from sash.topology import LayerRows
 
@@ -38,8 +38,8 @@ class LayerWork(NamedTuple):
 
 
 class Step(NamedTuple):
-    tokens: list[int]
-    positions: list[int]
+    tokens: Tensor
+    positions: Tensor
     layers: list[LayerWork]
 
 
@@ -71,11 +71,10 @@ class StepBuilder:
         ):
             layers.append(LayerWork(rows(alike, given, writes), rows(alike, given, queries)))
             given = queries
-        return Step(
-            [token for piece in pieces for token in piece.tokens],
-            [position for piece in pieces for position in range(piece.start, piece.stop)],
-            layers,
-        )
+        tokens = [token for piece in pieces for token in piece.tokens]
+        positions = [position for piece in pieces for position in range(piece.start, piece.stop)]
+        device = self._kernels.device
+        return Step(upload(tokens, device), upload(positions, device), layers)
 
     def _rows(
         self, pieces: Sequence[Piece], layer: int, given: Sequence[int], starts: Sequence[int]
@@ -92,7 +91,7 @@ class StepBuilder:
             return None
         spec = self._spec.layers[layer]
         batch = self._kernels.batch(spans, spec.window, spec.frequencies)
-        return Rows(None if len(index) == end else torch.tensor(index), batch)
+        return Rows(None if len(index) == end else upload(index, self._kernels.device), batch)
 
 
 def _clipped(pieces: Sequence[Piece], starts: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:

@@ -87,9 +87,9 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
             first += len(slab)
         return matrix
 
-    def embed(self, matrix: Matrix, tokens: Sequence[int]) -> Tensor:
-        out = torch.empty(len(tokens), matrix.inputs, dtype=torch.float32)
-        self._path.embed(matrix, tokens, to_dlpack(out))
+    def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
+        out = tokens.new_empty((len(tokens), matrix.inputs), dtype=torch.float32)
+        self._path.embed(matrix, tokens.tolist(), to_dlpack(out))
         return out
 
     def key_writer(self, weights: KeyWeights[Matrix]) -> Callable[[Tensor, Pages, Batch], None]:

@@ -58,8 +58,8 @@ class ReferenceKernels(Kernels[Matrix, Tensor, Batch]):
     ) -> Matrix:
         return Matrix(torch.cat([slab.to(dtype) for slab in slabs]), bias)
 
-    def embed(self, matrix: Matrix, tokens: Sequence[int]) -> Tensor:
-        return matrix.weight[torch.tensor(tokens)].float()
+    def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
+        return matrix.weight[tokens].float()
 
     def key_writer(self, weights: KeyWeights[Matrix]) -> Callable[[Tensor, Tensor, Batch], None]:
         return partial(layer.store_keys, weights)

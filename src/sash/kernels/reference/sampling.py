@@ -1,4 +1,4 @@
-"""Drawing a token in plain PyTorch, by sorting."""
+"""Drawing a token in plain PyTorch, by sorting. It stays on the device of the logits."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ def draw(logits: Tensor, filters: Filters, uniform: float) -> int:
     if filters.temperature == 0:
         return int(logits.argmax())
     weights = ((logits.double() - logits.max()) / filters.temperature).exp()
-    ranked, order = logits.sort(descending=True)
+    if filters.top_k or filters.top_p < 1:
+        ranked, order = logits.sort(descending=True)
     if filters.top_k:
         weights[logits < ranked[: filters.top_k][-1]] = 0
     if filters.top_p < 1:

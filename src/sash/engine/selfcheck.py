@@ -1,0 +1,85 @@
+"""Checks a path that has not been proven on real hardware against the reference."""
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sash.cache.paged import PagedCache
+from sash.engine.runner import Runner
+from sash.errors import SashError
+from sash.kernels.interface import CPU, AnyKernels, page_shape, pages_of
+from sash.kernels.reference import ReferenceKernels
+from sash.model.load import load_decoder
+from sash.model.spec import ModelSpec
+from sash.window import Window
+
+_PROMPT, _DECODED = 190, 4  # decode crosses into a new page, and has keys enough to split
+_SMALL = 64
+
+_passed: set[str] = set()
+
+
+def check_kernels(kernels: AnyKernels, spec: ModelSpec, dtype: torch.dtype) -> None:
+    """Runs prefill and decode on a small model with this one's heads, norms and dtype."""
+    # In a window this narrow, one key too many or too few is far outside the tolerance.
+    layers = tuple(
+        replace(spec.layers[0], window=Window.of(size), mlp_size=_SMALL, keys_from=index)
+        for index, size in enumerate((3, None))
+    )
+    # Some families leave their scores unscaled, which random weights would make too sharp.
+    layers = tuple(replace(layer, scale=layer.head_size**-0.5) for layer in layers)
+    small = replace(
+        spec,
+        vocabulary=_SMALL,
+        hidden_size=_SMALL,
+        positions=_PROMPT + _DECODED,
+        layers=layers,
+        tied=False,
+        embedding_scale=_SMALL**0.5,
+    )
+    if (case := repr((kernels.name, kernels.device, small, dtype))) in _passed:
+        return
+    with CPU:
+        expected, actual = (_logits(path, small, dtype) for path in (ReferenceKernels(), kernels))
+    error = ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+    allowed = 1e-4 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
+    if not error <= allowed:
+        raise SashError(
+            f"the {kernels.name} kernels differ from the reference on {kernels.device} by "
+            f"{error:.2g} in {dtype}, where {allowed:.2g} is allowed. This is a fault in Sash or "
+            "in Triton: please report it, and use the device cpu meanwhile"
+        )
+    _passed.add(case)
+
+
+def _logits(kernels: AnyKernels, spec: ModelSpec, dtype: torch.dtype) -> Tensor:
+    decoder = load_decoder(spec, _RandomWeights(spec.norm.gain_offset), kernels, dtype)
+    page = page_shape(spec.layers[0].key_heads, spec.layers[0].head_size, dtype)
+    budget = len(spec.layers) * len(pages_of(0, spec.positions)) * math.prod(page) * dtype.itemsize
+    runner = Runner(decoder, PagedCache(kernels, spec.topology, dtype, budget), _PROMPT)
+    tokens = random.Random(0).choices(range(_SMALL), k=_PROMPT + _DECODED)
+    with runner.open(_PROMPT, 0, len(tokens)) as run:
+        rows = [*run.prefill(tokens[:_PROMPT], None), *map(run.decode, tokens[_PROMPT:])]
+    return decoder.head(torch.cat(rows))[0].cpu()
+
+
+class _RandomWeights:
+    """The same seeded weights for whichever path loads them."""
+
+    def __init__(self, gain_offset: float) -> None:
+        self._gain_offset = gain_offset
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __contains__(self, name: str) -> bool:
+        return True
+
+    def vector(self, name: str, size: int) -> Tensor:
+        mean = 0 if name.endswith(".bias") else 1 - self._gain_offset
+        return mean + torch.randn(size, generator=self._generator, dtype=torch.float32) / 4
+
+    def slabs(self, name: str, shape: tuple[int, int]) -> Iterator[Tensor]:
+        yield torch.randn(shape, generator=self._generator, dtype=torch.float32) * shape[1] ** -0.5

@@ -1,0 +1,223 @@
+"""Banded attention over page tables, for prefill and decode alike.
+
+A program takes one tile of queries through the tiles of keys that touch its band. When such
+programs are too few to fill the GPU, each band is split among several, and a second kernel joins
+their results.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sash.kernels.interface import Scoring
+from sash.kernels.triton.gpu import Gpu
+from sash.kernels.triton.paging import (
+    COUNT,
+    FIRST_ROW,
+    PAGE,
+    START,
+    Batch,
+    Pages,
+    block_width,
+    key_offset,
+    power_of_two,
+)
+from sash.kernels.triton.tiles import choose_tile
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+_MOST_SPLITS = 64
+_KEYS_PER_SPLIT = 128  # at the least
+_PROGRAMS_PER_PROCESSOR = 2
+
+
+def attend(
+    gpu: Gpu,
+    pages: Pages,
+    batch: Batch,
+    scoring: Scoring,
+    queries: Tensor,
+    log_sum_exp: Tensor | None = None,
+) -> Tensor:
+    rows, heads, size = queries.shape
+    group = heads // pages.heads
+    tile = choose_tile(queries.dtype, size, batch.window, batch.longest * group, gpu.shared_bytes)
+    tiles = -(-batch.longest * group // tile.rows)
+    programs = len(batch.records) * pages.heads * tiles
+    splits = min(
+        power_of_two(-(-_PROGRAMS_PER_PROCESSOR * gpu.processors // programs)),
+        power_of_two(-(-batch.most_keys // _KEYS_PER_SPLIT)),
+        _MOST_SPLITS,
+    )
+
+    def floats(*shape: int) -> Tensor:
+        return queries.new_empty((rows, heads, *shape), dtype=torch.float32)
+
+    # A softmax is kept as its largest base-2 exponent, and its sum relative to that.
+    out, softmax = queries.new_empty(queries.shape), None if log_sum_exp is None else floats(2)
+    parts = (out, softmax) if splits == 1 else (floats(splits, size), floats(splits, 2))
+    gpu.launch(
+        _attend,
+        (programs, splits),
+        queries,
+        *queries.stride()[:2],
+        pages.storage,
+        pages.storage.stride(0),
+        batch.records,
+        batch.records.stride(0),
+        tiles,
+        pages.heads,
+        group,
+        batch.most_keys - 1,
+        scoring.scale / scoring.softcap if scoring.softcap else None,
+        (scoring.softcap or scoring.scale) * LOG2_E.value,
+        None if scoring.sinks is None else scoring.sinks.detach().float().contiguous(),
+        *parts,
+        SIZE=size,
+        PADDED=pages.padded_size,
+        WIDTH=block_width(size),
+        ROWS=tile.rows,
+        KEYS=tile.keys,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    if splits > 1:
+        block, width = _MOST_SPLITS // splits, min(64, block_width(size))
+        grid = (-(-rows * heads // block), -(-size // width))
+        shape = {"SIZE": size, "WIDTH": width, "ROWS": block, "SPLITS": splits}
+        gpu.launch(_join, grid, *parts, out, softmax, rows * heads, **shape)
+    if log_sum_exp is not None and softmax is not None:
+        torch.add(softmax[..., 0] * math.log(2), softmax[..., 1].log(), out=log_sum_exp)
+    return out
+
+
+@triton.jit
+def _tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    y = 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1)
+    if PRECISE:
+        # That cancels near 0, and a soft cap multiplies the error by the cap.
+        square = x * x
+        series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+        y = tl.where(square < 0.09, x + x * square * series, y)
+    return y
+
+
+@triton.jit(do_not_specialize=["record_size", "tiles", "key_heads", "group", "back"])
+def _attend(
+    queries: tl.tensor,
+    row_stride: tl.tensor,
+    head_stride: tl.tensor,
+    storage: tl.tensor,
+    page_stride: tl.tensor,
+    records: tl.tensor,
+    record_size: tl.tensor,
+    tiles: tl.tensor,
+    key_heads: tl.tensor,
+    group: tl.tensor,
+    back: tl.tensor,
+    to_tanh: tl.tensor,
+    to_exponent: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    softmax: tl.tensor,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    # Backwards, because in a global layer the last tiles are the longest.
+    first = (tiles - 1 - program % tiles) * ROWS
+    key_head = program // tiles % key_heads
+    record = records + (program // tiles // key_heads).to(tl.int64) * record_size
+    count = tl.load(record + COUNT).to(tl.int32) * group
+    if first >= count:
+        return
+
+    # Rows past the last repeat it, and are not stored.
+    query = first + tl.arange(0, ROWS)
+    real = query < count
+    query = tl.minimum(query, count - 1)
+    start = tl.load(record + START).to(tl.int32)
+    position = start + query // group
+    row = tl.load(record + FIRST_ROW) + query // group
+    head = key_head * group + query % group
+    feature = tl.arange(0, WIDTH)[None, :]
+    offset = row * row_stride + head.to(tl.int64) * head_stride
+    q = tl.load(queries + offset[:, None] + feature, feature < SIZE, other=0.0)
+
+    earliest = start + first // group
+    latest = start + (tl.minimum(first + ROWS, count) - 1) // group
+    begin, end = tl.maximum(earliest - back, 0) // KEYS, latest // KEYS + 1
+    share = (end - begin + splits - 1) // splits
+    begin += split * share
+    end = tl.minimum(end, begin + share)
+
+    largest = tl.full([ROWS], float("-inf"), tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        # A sink is a key with a logit and no value. It counts in the first split alone.
+        largest = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, largest)
+        total += (split == 0).to(tl.float32)
+    sums = tl.zeros([ROWS, WIDTH], tl.float32)
+    within = tl.arange(0, KEYS)[:, None] * PADDED + feature
+    for tile in range(begin, end):
+        at = tile * KEYS
+        keys = storage + key_offset(record, at, key_head, page_stride, PADDED) + within
+        k = tl.load(keys, feature < SIZE, other=0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if to_tanh is not None:
+            scores = _tanh(scores * to_tanh, q.dtype == tl.float32)
+        if (at < latest - back) | (at + KEYS - 1 > earliest):
+            distance = position[:, None] - (at + tl.arange(0, KEYS))[None, :]
+            scores = tl.where((distance >= 0) & (distance <= back), scores, float("-inf"))
+        raised = tl.maximum(largest, tl.max(scores, 1) * to_exponent)
+        base = tl.where(raised == float("-inf"), 0.0, raised)  # a row may have seen no key yet
+        weights = tl.exp2(scores * to_exponent - base[:, None])
+        kept = tl.exp2(largest - base)
+        largest, total = raised, total * kept + tl.sum(weights, 1)
+        v = tl.load(keys + PAGE * PADDED, feature < SIZE, other=0.0)
+        sums = tl.dot(weights.to(v.dtype), v, sums * kept[:, None], input_precision="ieee")
+
+    slot = (row * (key_heads * group) + head) * splits + split
+    result = sums * (1 / tl.where(total == 0, 1.0, total))[:, None]
+    tl.store(out + slot[:, None] * SIZE + feature, result, real[:, None] & (feature < SIZE))
+    if softmax is not None:
+        tl.store(softmax + 2 * slot, largest, real)
+        tl.store(softmax + 2 * slot + 1, total, real)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _join(
+    parts: tl.tensor,
+    part_softmax: tl.tensor,
+    out: tl.tensor,
+    softmax: tl.tensor,
+    count: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    query = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    real = query < count
+    slot = tl.minimum(query, count - 1)[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :]
+    exponents = tl.load(part_softmax + 2 * slot)
+    largest = tl.max(exponents, 1)
+    weights = tl.load(part_softmax + 2 * slot + 1) * tl.exp2(exponents - largest[:, None])
+    total = tl.sum(weights, 1)
+
+    feature = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    deep = feature[None, None, :]
+    values = tl.load(parts + slot[:, :, None] * SIZE + deep, deep < SIZE, other=0.0)
+    result = tl.sum(values * (weights / total[:, None])[:, :, None], 1)
+    stored = real[:, None] & (feature < SIZE)[None, :]
+    tl.store(out + query[:, None] * SIZE + feature[None, :], result, stored)
+    if softmax is not None:
+        real &= tl.program_id(1) == 0
+        tl.store(softmax + 2 * query, largest, real)
+        tl.store(softmax + 2 * query + 1, total, real)
