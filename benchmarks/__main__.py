@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.race import Race
-from benchmarks.suites import attention, gpu, length, model, window
+from benchmarks.suites import attention, gpu, length, model, reuse, window
 from benchmarks.worker import RESULTS
 from sash.kernels.paths import choose_device, choose_kernels
 
@@ -22,6 +22,8 @@ SUITES = {
     "start": model.start,
     "overhead": model.overhead,
     "window": window.run,
+    "edit": reuse.edit,
+    "batch": reuse.batch,
 }
 GPU_SUITES = {"gpu-attention": gpu.attention, "gpu-decode": gpu.decode, "gpu-model": gpu.model}
 

@@ -3,6 +3,8 @@
 import json
 import random
 import shutil
+from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -219,3 +221,15 @@ def with_tokenizer(folder, target, template=TEMPLATE):
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
     ).save_pretrained(target)
     return target
+
+
+def assert_pages_conserved(cache, leases=()):
+    """Each page has exactly the holders that it counts, and no two pages share a byte."""
+    holdings = [page for lease in leases for table in lease.tables for page in table.pages]
+    holdings += [p for trail in cache.trails.all for pages in trail.pages for p in pages.values()]
+    holders = Counter(holdings)
+    assert all(page.holders == count for page, count in holders.items())
+    views = [cache.storage[page.kind][page.slot] for page in holders]
+    assert cache.used_bytes == sum(view.nbytes for view in views) <= cache.budget
+    bounds = sorted((view.data_ptr(), view.data_ptr() + view.nbytes) for view in views)
+    assert all(end <= start for (_, end), (start, _) in pairwise(bounds))

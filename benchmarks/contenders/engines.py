@@ -18,11 +18,12 @@ from benchmarks.worker import HOME, Figures
 class Timing(NamedTuple):
     prefill: float  # seconds to the first token
     decode: float  # for the others
-    kv_bytes: int = 0  # if the engine tells
+    kv_bytes: int = 0  # the most that a request held, if the engine tells
+    retained_bytes: int = 0  # afterwards, likewise
 
 
-# Takes the prompt and the count of new tokens.
-Generate = Callable[[list[int], int], Timing]
+# Takes prompts of one length, and the count of new tokens for each.
+Generate = Callable[[list[list[int]], int], Timing]
 
 _IMPORTS = {
     "sash": ["sash.engine.llm"],
@@ -46,19 +47,26 @@ def engine(kind: str, **options: Any) -> Callable[..., Figures]:
     generate = loaders[kind](**options)
     rng = random.Random(0)
 
-    def run(length: int, new_tokens: int) -> Timing:
-        return generate([rng.randrange(10, 256) for _ in range(length)], new_tokens)
+    def prompts(count: int, length: int) -> list[list[int]]:
+        return [rng.choices(range(10, 256), k=length) for _ in range(count)]
 
-    run(16, 1)
+    generate(prompts(1, 16), 1)
     start_seconds = perf_counter() - started
-    run(600, 8)
+    generate(prompts(1, 600), 8)
 
-    def measure(prompt_tokens: int, new_tokens: int) -> Figures:
-        prefill, decode, kv_bytes = run(prompt_tokens, new_tokens)
-        return {
-            "prefill": prompt_tokens / prefill,
-            "decode": (new_tokens - 1) / decode,
-            "kv_bytes": kv_bytes,
+    def measure(prompt_tokens: int, new_tokens: int, sequences: int = 1, edit: int = 0) -> Figures:
+        """With `edit`, the prompts go again with the token that far from their end changed."""
+        batch = prompts(sequences, prompt_tokens)
+        timing, edited = generate(batch, new_tokens), {}
+        if edit:
+            for prompt in batch:
+                prompt[-edit] = 9
+            edited["edit_seconds"] = generate(batch, 1).prefill
+        return edited | {
+            "prefill": sequences * prompt_tokens / timing.prefill,
+            "decode": sequences * (new_tokens - 1) / timing.decode,
+            "kv_bytes": timing.kv_bytes,
+            "retained_bytes": timing.retained_bytes,
             "start_seconds": start_seconds,
             "peak_bytes": _peak_bytes() - imported,
         }
@@ -73,16 +81,17 @@ def _peak_bytes() -> int:
     return 1024 * sum(int(kb) for text in statuses for kb in re.findall(r"VmHWM:\s*(\d+)", text))
 
 
-def _sash(model: str, positions: int, device: str = "cpu") -> Generate:
+def _sash(model: str, positions: int, device: str = "cpu", reuse: bool = False) -> Generate:
     import sash
 
-    llm = sash.LLM(model, device=device)
+    llm = sash.LLM(model, device=device, reuse=reuse)
 
-    def generate(prompt: list[int], count: int) -> Timing:
-        started = perf_counter()
-        stats = llm.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True).stats
-        prefill = perf_counter() - started - stats.decode_seconds
-        return Timing(prefill, stats.decode_seconds, stats.kv_bytes)
+    def generate(batch: list[list[int]], count: int) -> Timing:
+        before, started = llm.cache.used_bytes, perf_counter()
+        outputs = llm.generate_many(batch, max_tokens=count, temperature=0, ignore_eos=True)
+        elapsed, stats = perf_counter() - started, outputs[0].stats
+        decode = elapsed - stats.prefill_seconds if count > 1 else 0
+        return Timing(elapsed - decode, decode, stats.kv_bytes, llm.cache.used_bytes - before)
 
     return generate
 
@@ -93,7 +102,7 @@ def _transformers(model: str, positions: int, dtype: str = "auto", device: str =
 
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
 
-    def generate(prompt: list[int], count: int) -> Timing:
+    def generate(batch: list[list[int]], count: int) -> Timing:
         times = [perf_counter()]
 
         def clock(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -102,7 +111,7 @@ def _transformers(model: str, positions: int, dtype: str = "auto", device: str =
             return scores
 
         loaded.generate(
-            torch.tensor([prompt], device=device),
+            torch.tensor(batch, device=device),
             max_new_tokens=count,
             min_new_tokens=count,
             do_sample=False,
@@ -114,39 +123,45 @@ def _transformers(model: str, positions: int, dtype: str = "auto", device: str =
     return generate
 
 
-def _vllm(model: str, positions: int) -> Generate:
+def _vllm(model: str, positions: int, reuse: bool = False, sequences: int = 1) -> Generate:
     from vllm import LLM, SamplingParams
 
     llm = LLM(
         model,
         skip_tokenizer_init=True,
-        enable_prefix_caching=False,
+        enable_prefix_caching=reuse,
         max_model_len=positions,
-        max_num_seqs=1,
+        max_num_seqs=sequences,
     ).llm_engine
 
-    def generate(prompt: list[int], count: int) -> Timing:
-        times = [perf_counter()]
+    def generate(batch: list[list[int]], count: int) -> Timing:
+        started, lengths = perf_counter(), dict[str, int]()
         options = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
-        llm.add_request(str(times[0]), {"prompt_token_ids": prompt}, options)
+        for index, prompt in enumerate(batch):
+            llm.add_request(f"{started}-{index}", {"prompt_token_ids": prompt}, options)
+        while len(lengths) < len(batch):
+            lengths |= {out.request_id: len(out.outputs[0].token_ids) for out in llm.step()}
+        prefilled = perf_counter()
         while llm.has_unfinished_requests():
-            if llm.step():
-                times.append(perf_counter())
-        return Timing(times[1] - times[0], times[-1] - times[1])
+            llm.step()
+        # Some requests start a step or two early, and what they had by then was not timed.
+        timed = max(1, len(batch) * count - sum(lengths.values()))
+        decode = (perf_counter() - prefilled) * len(batch) * (count - 1) / timed
+        return Timing(prefilled - started, decode)
 
     return generate
 
 
-def _llama(model: str, positions: int, build: str) -> Generate:
+def _llama(model: str, positions: int, build: str, sequences: int = 1) -> Generate:
     threads = len(os.sched_getaffinity(0))
-    command = [HOME / "llama" / build / "driver", f"{model}.gguf", positions, threads]
+    command = [HOME / "llama" / build / "driver", f"{model}.gguf", positions, threads, sequences]
     driver = subprocess.Popen(
         list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )
 
-    def generate(prompt: list[int], count: int) -> Timing:
+    def generate(batch: list[list[int]], count: int) -> Timing:
         assert driver.stdout
-        print(len(prompt), count, file=driver.stdin, flush=True)
+        print(len(batch), len(batch[0]), count, file=driver.stdin, flush=True)
         prefill, decode = map(float, driver.stdout.readline().split())
         return Timing(prefill, decode)
 

@@ -9,7 +9,7 @@ from benchmarks.worker import Figures
 
 
 def request(model: str) -> Callable[..., Figures]:
-    llm = sash.LLM(model, device="cpu")
+    llm = sash.LLM(model, device="cpu", reuse=False)
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:
         prompt = random.Random(0).choices(range(30_000), k=prompt_tokens)

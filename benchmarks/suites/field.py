@@ -3,8 +3,10 @@
 import os
 from pathlib import Path
 
-from benchmarks.worker import Contender
+from benchmarks.worker import PEER_PYTHON, Contender
+from sash.kernels.paths import available_paths
 
+LONG = 16_384
 LIMITS = Contender("machine", "limits:machine")
 
 VLLM_ENVIRONMENT = {
@@ -21,3 +23,21 @@ VLLM_ENVIRONMENT = {
 def sash_engine(model: Path | str, name: str = "Sash", **environment: str) -> Contender:
     arguments = {"kind": "sash", "model": str(model), "positions": 0}
     return Contender(name, "engines:engine", arguments, environment=environment)
+
+
+def peer_engine(name: str, kind: str, model: Path | str, **options: object) -> Contender:
+    arguments = {"kind": kind, "model": str(model), "positions": LONG + 256, **options}
+    if kind == "vllm":
+        return Contender(name, "engines:engine", arguments, PEER_PYTHON, VLLM_ENVIRONMENT)
+    return Contender(name, "engines:engine", arguments)
+
+
+def peers(model: Path, sequences: int = 1) -> list[Contender]:
+    field = [
+        peer_engine("vLLM", "vllm", model, sequences=sequences),
+        peer_engine("llama.cpp", "llama", model, build="native", sequences=sequences),
+        peer_engine("transformers", "transformers", model),
+    ]
+    if "avx512_bf16" not in available_paths():  # then torch is far faster in float32
+        field.append(peer_engine("transformers, float32", "transformers", model, dtype="float32"))
+    return field

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from benchmarks.checkpoints import checkpoint, ensure_gguf, hollow
 from benchmarks.race import Medians, Race
-from benchmarks.suites.field import LIMITS, VLLM_ENVIRONMENT, sash_engine
-from benchmarks.worker import PEER_PYTHON, Contender
+from benchmarks.suites.field import LIMITS, LONG, peer_engine, peers, sash_engine
+from benchmarks.worker import Contender
 from sash.kernels.paths import available_paths
 from sash.model.config import read_spec
 from sash.model.source import Source
@@ -14,7 +14,7 @@ from sash.model.spec import ModelSpec
 
 MODELS = ("gemma-3-270m", "gemma-3-1b")
 GPT_NEO = "EleutherAI/gpt-neo-125m"
-SHORT, MEDIUM, LONG = 32, 2048, 16_384
+SHORT, MEDIUM = 32, 2048
 NEW_TOKENS = 48
 
 
@@ -24,24 +24,16 @@ def run(race: Race) -> None:
         field = [sash_engine(folder)]
         if not race.alone:
             ensure_gguf(name)
-            field += [
-                _peer("vLLM", "vllm", folder),
-                _peer("llama.cpp", "llama", folder, build="native"),
-                _peer("transformers", "transformers", folder),
-            ]
-            if "avx512_bf16" not in available_paths():  # then torch is far faster in float32
-                field.append(
-                    _peer("transformers, float32", "transformers", folder, dtype="float32")
-                )
+            field += peers(folder)
         _heat(race, name, folder, field, [SHORT, MEDIUM, LONG], element_bytes=2)
         if "avx2" in available_paths()[1:]:
             field = [sash_engine(folder, SASH_KERNEL="avx2")]
             if not race.alone:
-                field.append(_peer("llama.cpp", "llama", folder, build="avx2"))
+                field.append(peer_engine("llama.cpp", "llama", folder, build="avx2"))
             _heat(race, f"{name} on AVX2", folder, field, [SHORT, MEDIUM], element_bytes=None)
     field = [sash_engine(GPT_NEO)]
     if not race.alone:  # neither vLLM nor llama.cpp has this family
-        field.append(_peer("transformers", "transformers", GPT_NEO))
+        field.append(peer_engine("transformers", "transformers", GPT_NEO))
     _heat(race, "gpt-neo-125m in float32", GPT_NEO, field, [SHORT, 2000], element_bytes=None)
 
 
@@ -67,13 +59,6 @@ def overhead(race: Race) -> None:
         step, bare = (1e3 / medians[who]["decode"] for who in ("Sash", "Hollow"))
         rows.append({"Model": name, "Step": step, "Hollow": bare, "Share": f"{bare / step:.1%}"})
     race.table("A decode step, and the same layers with next to no weights, ms", rows)
-
-
-def _peer(name: str, kind: str, model: Path | str, **options: object) -> Contender:
-    arguments = {"kind": kind, "model": str(model), "positions": LONG + 256, **options}
-    if kind == "vllm":
-        return Contender(name, "engines:engine", arguments, PEER_PYTHON, VLLM_ENVIRONMENT)
-    return Contender(name, "engines:engine", arguments)
 
 
 def _heat(
@@ -116,9 +101,9 @@ def _heat(
 
 def _in_reach(name: str, medians: Medians) -> bool:
     """A peer that is far behind another would spend up to an hour on the long prompt."""
-    peers = [figures for other, figures in medians.items() if other != "Sash"]
+    others = [figures for other, figures in medians.items() if other != "Sash"]
     return name == "Sash" or any(
-        medians[name][phase] >= share * max(peer[phase] for peer in peers)
+        medians[name][phase] >= share * max(peer[phase] for peer in others)
         for phase, share in (("prefill", 1 / 3), ("decode", 3 / 4))
     )
 
@@ -126,8 +111,8 @@ def _in_reach(name: str, medians: Medians) -> bool:
 def _row(case: str, phase: str, medians: Medians, limit: float | None) -> dict[str, object]:
     rates = {name: figures[phase] for name, figures in medians.items()}
     row: dict[str, object] = {"Case": case, **rates}
-    if peers := [rate for name, rate in rates.items() if name != "Sash"]:
-        row["Lead"] = rates["Sash"] / max(peers)
+    if others := [rate for name, rate in rates.items() if name != "Sash"]:
+        row["Lead"] = rates["Sash"] / max(others)
     if limit:
         row |= {"Machine's limit": limit, "Share": f"{rates['Sash'] / limit:.0%}"}
     return row

@@ -44,6 +44,11 @@ class Topology:
         length = 1 + sum(shape.window.back for shape in self.shapes)
         return length - min(self.cone(length, length - 1)[0])
 
+    @property
+    def worst_replay(self) -> int:
+        """The most tokens that rebuild the local layers' windows, given the global keys."""
+        return sum(shape.window.back for shape in self.shapes if not shape.window.is_global)
+
     def pairs(self, length: int) -> int:
         """The visible (query, key) pairs among `length` tokens, summed over the layers."""
         return sum(shape.window.pairs(length) for shape in self.shapes)
@@ -58,13 +63,18 @@ class Topology:
             * element_bytes
         )
 
-    def cone(self, length: int, wanted: int, held: Sequence[range] = ()) -> list[LayerRows]:
+    def cone(
+        self, length: int, wanted: int, held: Sequence[range] = (), kept: Sequence[int] = ()
+    ) -> list[LayerRows]:
         """The least work, bottom layer first, that gives the outputs of rows `wanted` to `length`.
 
         `held` has, for each layer, the positions whose keys are cached already. They are of use
-        only if they reach back to the oldest key needed, and are never written again.
+        only if they reach back to the oldest key needed, and are never written again. `kept`
+        has, for each layer, a position from which its keys are wanted for their own sake.
         """
         oldest_needed = [length] * len(self.shapes)
+        for layer in self.writers if kept else ():
+            oldest_needed[layer] = kept[layer]
         rows = []
         for layer in reversed(range(len(self.shapes))):
             source = self.keys_from[layer]

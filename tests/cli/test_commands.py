@@ -2,6 +2,7 @@ import codecs
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -113,7 +114,67 @@ def test_chat_remembers_the_conversation(run, model, tmp_path):
         messages.append({"role": "assistant", "content": reply.text})
         replies += reply.text + "\n"
     assert (code, out) == (0, replies)
-    assert err.splitlines()[1].startswith(f"{reply.stats.prompt_tokens} prompt tokens")
+    assert err.splitlines()[1].startswith(
+        f"{reply.stats.prompt_tokens} prompt tokens ({reply.stats.reused_tokens} reused)"
+    )
+
+
+def test_retry_undo_and_clear(run, model):
+    def talk(*lines):
+        """The replies, and the length of each one's prompt."""
+        options = ["--system=s", "--max-tokens=9", "--temperature=1", "--seed=1"]
+        code, out, err = run("chat", model, *options, stdin="\n".join(lines).encode())
+        assert code == 0
+        return out, [int(line.split()[0]) for line in err.splitlines()]
+
+    (one, [first]), (_, [_, second]) = talk("one"), talk("one", "two")
+    assert first < second
+    assert talk("one", "/undo", "one") == (2 * one, [first, first])
+    assert talk("one", "two", "six", " /undo", "/undo", "two")[1][-1] == second
+    assert talk("one", "two", "/clear", "one")[1] == [first, second, first]
+    assert talk("one", "two", "/retry")[1] == [first, second, second]
+    assert talk("one", "/retry")[0] != 2 * one  # in spite of the seed
+    assert "no turn to take back" in run("chat", model, stdin=b"/retry")[2]
+
+
+def test_chat_resumes_without_reading_its_document_again(run, model, tmp_path):
+    (tmp_path / "text").write_text(TEXT * 30)
+    start = [
+        "chat",
+        model,
+        "--max-tokens=9",
+        "--temperature=1",
+        "--seed=1",
+        "--file",
+        tmp_path / "text",
+    ]
+    resume = ["--resume", tmp_path / "kept"]
+    _, whole, _ = run(*start, stdin=b"one\ntwo\nthree")
+    _, first, _ = run(*start, *resume, stdin=b"one")
+    _, second, _ = run(*start, *resume, stdin=b"two")
+    _, third, err = run(*start[:5], *resume, stdin=b"three")
+    assert first + second + third == whole
+    total, reused = map(int, re.search(r"(\d+) prompt tokens \((\d+) reused", err).groups())
+    assert total - 128 < reused > 500
+
+    kept = (tmp_path / "kept").read_bytes()
+    code, _, err = run(*start, "--system=new", *resume, stdin=b"four")
+    assert (code, (tmp_path / "kept").read_bytes()) == (1, kept)
+    assert "began with another --system" in err
+    code, _, err = run(*start, "--resume", tmp_path / "text", stdin=b"four")
+    assert (code, (tmp_path / "text").read_text()) == (1, TEXT * 30)
+
+
+def test_lines_can_be_edited_at_a_terminal(run, model, tmp_path):
+    ours, theirs = pty.openpty()
+    command = [SASH, "chat", model, "--max-tokens=3", "--resume", tmp_path / "kept"]
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL):
+        for keys in (b"ne\x01o\n", b"\x04"):  # Ctrl-A goes to the start of the line
+            shown = b""
+            while not shown.endswith(b"> "):
+                shown += os.read(ours, 4096)
+            os.write(ours, keys)
+    assert json.loads(sash.LLM(model).load_cache(tmp_path / "kept"))["chat"]["turns"][0][0] == "one"
 
 
 def test_chat_needs_a_template(run, tiny, tmp_path):

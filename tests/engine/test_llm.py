@@ -61,20 +61,24 @@ def test_local_layers_reach_exactly_their_receptive_field(path, tiny):
         assert (llm.generate(changed, max_tokens=1).logprobs != before) == reaches
 
 
-def test_an_all_local_model_does_the_same_work_in_the_same_cache_at_any_length(tiny):
-    llm = sash.LLM(tiny("mistral"))
+@pytest.mark.parametrize("reuse", [False, True])
+def test_an_all_local_model_does_the_same_work_in_the_same_cache_at_any_length(tiny, reuse):
     work, held = [], []
-    for length in (10_000, 100_000):
+    for length in (10_000, 99_984):  # they end in the same slot of a page
+        llm = sash.LLM(tiny("mistral"), reuse=reuse)
         out = llm.generate(
             token_ids(length),
             max_tokens=200,
             progress=lambda _, total: work.append(total),
             **GREEDY,
         )
-        held.append(out.stats.kv_bytes)
-    assert set(work) == {22}
-    assert held == [2 * llm.cache.pool.page_bytes[0]] * 2
-    assert out.stats.full_kv_bytes > 500 * held[0]
+        held.append((out.stats.kv_bytes, llm.cache.used_bytes))
+    page = llm.cache.pool.page_bytes[0]
+    assert work[0] == work[1]
+    assert held[0] == held[1]
+    if not reuse:
+        assert (work[0], held[0]) == (22, (2 * page, 0))
+    assert out.stats.full_kv_bytes > 1500 * page
 
 
 def test_a_request_holds_its_window_and_chunk_plus_two_pages(tiny):
@@ -87,7 +91,9 @@ def test_a_request_holds_its_window_and_chunk_plus_two_pages(tiny):
 
 @pytest.mark.long
 def test_nan_in_every_free_page_changes_nothing(path, tiny):
-    llm = sash.LLM(tiny("gemma3_text"), dtype="bfloat16", chunk_size=33, kv_budget=1 << 21)
+    llm = sash.LLM(
+        tiny("gemma3_text"), dtype="bfloat16", chunk_size=33, kv_budget=1 << 21, reuse=False
+    )
     expected = llm.generate(token_ids(400), max_tokens=70, **GREEDY).logprobs
     llm.cache.storage[0].fill_(torch.nan)
     llm.cache.storage[1].fill_(torch.nan)
@@ -126,11 +132,11 @@ def test_float16_survives_a_residual_stream_past_its_range(path, tiny, tmp_path)
 
 
 def test_float16_overflow_is_an_error_and_never_a_token(path, tiny, tmp_path):
-    llm = sash.LLM(scaled(tiny, tmp_path, {"v_proj": 5e4}), dtype="float16")
+    llm = sash.LLM(scaled(tiny, tmp_path, {"v_proj": 5e4}), dtype="float16", reuse=False)
     for call in (llm.generate, llm.score):
         with pytest.raises(sash.SashError, match=r"logits are not finite.*bfloat16"):
             call(token_ids(30))
-    assert llm.cache.pool.used_bytes == 0
+    assert llm.cache.used_bytes == 0
 
 
 @pytest.mark.parametrize(
@@ -197,34 +203,34 @@ def test_the_budget_is_checked_with_its_numbers(tiny):
 
 
 def test_an_interrupt_in_prefill_frees_the_pages(tiny):
-    llm = sash.LLM(tiny("gemma2"), chunk_size=50)
+    llm = sash.LLM(tiny("gemma2"), chunk_size=50, reuse=False)
     expected = llm.generate(token_ids(300), max_tokens=3).logprobs
 
     def interrupt(done, total):
-        if done:
-            assert llm.cache.pool.used_bytes > 0
+        if done < total:
+            assert llm.cache.used_bytes > 0
             raise KeyboardInterrupt
 
     for call in (llm.generate, llm.score):
         with pytest.raises(KeyboardInterrupt):
             call(token_ids(300), progress=interrupt)
-        assert llm.cache.pool.used_bytes == 0
+        assert llm.cache.used_bytes == 0
     assert llm.generate(token_ids(300), max_tokens=3).logprobs == expected
 
 
 def test_streams_interleave_and_free_their_pages_when_dropped(tiny, tmp_path):
-    llm = sash.LLM(with_tokenizer(tiny("gemma2"), tmp_path))
+    llm = sash.LLM(with_tokenizer(tiny("gemma2"), tmp_path), reuse=False)
     options = {"max_tokens": 150, "temperature": 1, "seed": 1, "ignore_eos": True}
     prompts = [token_ids(length) for length in (5, 70, 9)]
     first, second, dropped = (llm.stream(prompt, **options) for prompt in prompts)
-    next(dropped)
     list(zip(first, second, strict=False))
     for stream, prompt in zip((first, second), prompts, strict=False):
         assert stream.finish().logprobs == llm.generate(prompt, **options).logprobs
-    assert llm.cache.pool.used_bytes > 0
+    next(dropped)
+    assert llm.cache.used_bytes > 0
     del dropped
     gc.collect()
-    assert llm.cache.pool.used_bytes == 0
+    assert llm.cache.used_bytes == 0
 
 
 def test_threads_may_share_an_engine(tiny):

@@ -1,18 +1,17 @@
-"""The engine's cache: the page pool, the memory behind it, and each request's share."""
+"""The engine's cache: the page pool, the memory behind it, and who may have how much."""
 
 import math
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 
-from sash.cache.pool import PagePool
-from sash.cache.table import PageTable
+from sash.cache.lease import Lease
+from sash.cache.pool import Page, PagePool
+from sash.cache.trail import Trails
 from sash.errors import SashError
-from sash.kernels.interface import PAGE_SIZE, AnyKernels, page_shape, pages_of
+from sash.kernels.interface import AnyKernels, page_shape, pages_of
 from sash.kernels.memory import Reservation
-from sash.topology import LayerRows, Topology
+from sash.topology import Topology
 
 
 class PagedCache:
@@ -21,15 +20,16 @@ class PagedCache:
     def __init__(
         self, kernels: AnyKernels, topology: Topology, dtype: torch.dtype, budget: int
     ) -> None:
+        self.topology = topology
         self.kinds = list(dict.fromkeys(topology.shapes))
         self.kind_of = [self.kinds.index(shape) for shape in topology.shapes]
-        self._writers = [
+        self.writers = [
             [layer for layer in topology.writers if topology.shapes[layer] == kind]
             for kind in self.kinds
         ]
         shapes = [
             (len(layers), *page_shape(kind.key_heads, kind.head_size, dtype))
-            for kind, layers in zip(self.kinds, self._writers, strict=True)
+            for kind, layers in zip(self.kinds, self.writers, strict=True)
         ]
         page_bytes = [math.prod(shape) * dtype.itemsize for shape in shapes]
         if budget < sum(page_bytes):
@@ -37,93 +37,55 @@ class PagedCache:
                 f"kv_budget is {budget:,} bytes, and the shortest request needs {sum(page_bytes):,}"
             )
         self.budget = budget
+        # Each kind sees the whole of the memory as its pages; the pool keeps them apart.
+        storage = self.storage = list[torch.Tensor]()
+
+        def move(kind: int, source: int, target: int) -> None:
+            storage[kind][target] = storage[kind][source]
+
         # Rounded, so that pages counted from the end are aligned as well as any.
-        self.pool = PagePool(page_bytes, budget - budget % math.gcd(*page_bytes))
-        self.memory = Reservation((self.pool.budget,), torch.uint8, kernels.device)
-        # Each kind sees the whole of it as its pages; the pool keeps them apart.
-        self.storage = [
-            self.memory.tensor.narrow(0, self.pool.offset(kind), self.pool.capacity(kind) * size)
-            .view(dtype)
-            .view(-1, *shape)
-            for kind, (size, shape) in enumerate(zip(page_bytes, shapes, strict=True))
-        ]
+        self.pool = PagePool(page_bytes, budget - budget % math.gcd(*page_bytes), move)
+        self._memory = Reservation((self.pool.budget,), torch.uint8, kernels.device)
+        for kind, (size, shape) in enumerate(zip(page_bytes, shapes, strict=True)):
+            own = self._memory.tensor[self.pool.offset(kind) :][: self.pool.capacity(kind) * size]
+            with torch.inference_mode(False):
+                storage.append(own.view(dtype).view(-1, *shape))
         self.layer_pages = [
             kernels.pages(
-                self.storage[kind][:, self._writers[kind].index(source)],
-                self.kinds[kind].head_size,
+                storage[kind][:, self.writers[kind].index(source)], self.kinds[kind].head_size
             )
             for kind, source in zip(self.kind_of, topology.keys_from, strict=True)
         ]
-        # Re-entrant, because the garbage collector may close a dropped stream at any moment.
-        self.lock = threading.RLock()
-        self._promised: dict[Lease, Sequence[int]] = {}
+        self.trails = Trails(self.pool, [kind.window for kind in self.kinds])
 
-    def first_writes(self, cone: Sequence[LayerRows]) -> list[int]:
-        """For each kind, the oldest position that any of its layers writes."""
-        return [min(cone[layer].writes for layer in layers) for layers in self._writers]
+    @property
+    def used_bytes(self) -> int:
+        """By running requests and by what is retained."""
+        return self.pool.used_bytes
 
-    def pages_needed(self, cone: Sequence[LayerRows], length: int, chunk_size: int) -> list[int]:
-        """For each kind, the most that a sequence can hold on its way to `length` positions."""
-        pages = []
-        for kind, first in zip(self.kinds, self.first_writes(cone), strict=True):
-            # The worst case starts in the last slot of a page.
-            sliding = pages_of(PAGE_SIZE - 1, PAGE_SIZE - 1 + kind.window.back + chunk_size)
-            pages.append(min(len(sliding), len(pages_of(first, length))))
-        return pages
+    def bytes_needed(self, leases: Sequence[Lease], chunk_size: int) -> int:
+        """The most that these sequences may come to hold together, all eviction done."""
+        total = sum(self.pool.bytes_of(lease.pages_needed(chunk_size)) for lease in leases)
+        # Shared local pages soon give way to private ones, but global ones stay shared.
+        for kind in self.trails.whole:
+            pages = [page for lease in leases for page in lease.tables[kind].pages]
+            total -= (len(pages) - len(set(pages))) * self.pool.page_bytes[kind]
+        return total
 
     def full_attention_bytes(self, length: int) -> int:
         """What the same layers would hold with no window."""
         return len(pages_of(0, length)) * sum(self.pool.page_bytes)
 
-    @contextmanager
-    def lease(self, cone: Sequence[LayerRows], pages: Sequence[int]) -> Iterator["Lease"]:
-        """Sets pages aside for one sequence, and takes them back however it ends."""
-        lease = Lease(self, self.first_writes(cone))
-        try:
-            with self.lock:
-                others = list(self._promised.values())
-                if not self.pool.can_hold(list(map(sum, zip(pages, *others, strict=True)))):
-                    raise SashError(
-                        f"this request needs {self.pool.bytes_of(pages):,} bytes of cache, for "
-                        "which unfinished requests leave no room: they hold "
-                        f"{sum(map(self.pool.bytes_of, others)):,} of the kv_budget of "
-                        f"{self.budget:,}"
-                    )
-                self._promised[lease] = pages
-            yield lease
-        finally:
-            with self.lock:
-                self._promised.pop(lease, None)
-                for table in lease.tables:
-                    table.clear()
-                if not self._promised:
-                    self.pool.reset()  # also mends bookkeeping that Ctrl-C cut short
-                    self.memory.release()
+    def new_page(self, kind: int) -> Page:
+        """Zeroed, and at the cost of what is retained if need be."""
+        if not self.pool.has_room(kind):
+            self.trails.evict_until(lambda: self.pool.has_room(kind))
+        page = self.pool.take(kind)
+        self.storage[kind][page.slot].zero_()
+        return page
 
-
-class Lease:
-    """One sequence's page tables, one for each kind."""
-
-    def __init__(self, cache: PagedCache, first_writes: Sequence[int]) -> None:
-        self._cache = cache
-        self.tables = [PageTable(cache.pool, kind) for kind in range(len(cache.kinds))]
-        self._first_writes = first_writes
-        self.peak_bytes = 0
-
-    def grow(self, stop: int) -> None:
-        """Takes zeroed pages for the positions before `stop` that the cone writes."""
-        with self._cache.lock:
-            for table, first, storage in zip(
-                self.tables, self._first_writes, self._cache.storage, strict=True
-            ):
-                if stop > first:
-                    table.drop_before(first // PAGE_SIZE)
-                    for page in table.extend_to(pages_of(0, stop).stop):
-                        storage[page].zero_()
-            self.peak_bytes = max(self.peak_bytes, sum(table.nbytes for table in self.tables))
-
-    def shrink(self, length: int) -> None:
-        """Gives back each page whose last key no query from `length` on can see."""
-        with self._cache.lock:
-            for table, kind in zip(self.tables, self._cache.kinds, strict=True):
-                table.drop_before(kind.window.live(length).start // PAGE_SIZE)
+    def reset(self) -> None:
+        """Forgets every page, whoever holds it, and gives the memory back to the system."""
+        self.trails.all.clear()
+        self.pool.reset()
+        self._memory.release()

@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from sash.cli import arguments, terminal
+from sash.cli.conversation import Conversation
 from sash.errors import SashError
 
 
@@ -16,6 +18,10 @@ def chat(
         str | None, Option(help="UTF-8 text that goes before your first message.")
     ] = None,
     system: Annotated[str | None, Option(help="The system message.")] = None,
+    resume: Annotated[
+        Path | None,
+        Option(help="A file that keeps the conversation and its cache. Continued if it exists."),
+    ] = None,
     max_tokens: arguments.MaxTokens = None,
     temperature: arguments.Temperature = None,
     top_k: arguments.TopK = None,
@@ -27,32 +33,58 @@ def chat(
     chunk_size: arguments.ChunkSize = None,
     kv_budget: arguments.KvBudget = None,
 ) -> None:
-    """Talk with a model, one line a message. Ctrl-C takes back a turn, and Ctrl-D leaves."""
+    """Talk with a model, one line a message.
+
+    /retry answers again, /undo takes back the last turn and /clear takes back all of them.
+    Ctrl-C stops a reply, and Ctrl-D leaves.
+    """
     if file == "-":
         raise SashError("chat reads your messages from standard input, so --file needs a path")
-    document = "" if file is None else arguments.read_text(file).rstrip("\n") + "\n\n"
+    document = None if file is None else arguments.read_text(file).rstrip("\n")
+    if resume and not resume.parent.is_dir():
+        raise SashError(f"cannot keep the conversation in {resume}: there is no such folder")
 
     from sash.engine.llm import LLM
 
     llm = LLM(model, dtype=dtype, device=device, chunk_size=chunk_size, kv_budget=kv_budget)
     if llm.tokenizer is None or not llm.tokenizer.has_chat_template:
         raise SashError(f"{model} has no chat template; `sash generate` continues plain text")
-    history = [] if system is None else [{"role": "system", "content": system}]
+    conversation = Conversation(system, document)
+    if resume and resume.exists():
+        conversation = conversation.resumed(llm.load_cache(resume), resume)
+        terminal.console.print(f"resumed after {len(conversation.turns)} turns", style="dim")
+    retries = 0
+
+    def answered(before: Conversation, question: str) -> Conversation:
+        with terminal.prefill_bar() as progress:
+            stream = llm.stream_chat(
+                before.messages(question),
+                max_tokens=max_tokens,
+                temperature=temperature,
+                top_k=top_k,
+                top_p=top_p,
+                min_p=min_p,
+                seed=None if seed is None else seed + retries,  # or a retry would say the same
+                progress=progress,
+            )
+            output = terminal.print_stream(stream)
+        terminal.print_summary(output, with_reuse=True)
+        return before.with_turn(question, output.text)
+
     for line in _lines():
-        turn = [*history, {"role": "user", "content": document + line}]
         try:
-            with terminal.prefill_bar() as progress:
-                stream = llm.stream_chat(
-                    turn,
-                    max_tokens=max_tokens,
-                    temperature=temperature,
-                    top_k=top_k,
-                    top_p=top_p,
-                    min_p=min_p,
-                    seed=seed,
-                    progress=progress,
-                )
-                output = terminal.print_stream(stream)
+            match line.strip():
+                case "/clear":
+                    conversation = conversation.cleared()
+                case "/undo":
+                    conversation = conversation.undone()
+                case "/retry":
+                    retries += 1
+                    conversation = answered(conversation.undone(), conversation.turns[-1][0])
+                case _:
+                    conversation = answered(conversation, line)
+            if resume:
+                llm.save_cache(resume, conversation.note())
         except (KeyboardInterrupt, SashError) as error:
             # At a terminal the conversation goes on without this turn; a script must not.
             if not sys.stdin.isatty():
@@ -60,12 +92,26 @@ def chat(
             terminal.print_error(
                 error if isinstance(error, SashError) else SashError("interrupted")
             )
-            continue
-        history, document = [*turn, {"role": "assistant", "content": output.text}], ""
-        terminal.print_summary(output)
 
 
 def _lines() -> Iterator[str]:
+    lines = _typed_lines() if sys.stdin.isatty() and sys.stdout.isatty() else _plain_lines()
+    return filter(str.strip, lines)
+
+
+def _typed_lines() -> Iterator[str]:
+    import readline  # noqa: F401 (gives input() its editing and history)
+
+    while True:
+        try:
+            yield input("> ")
+        except KeyboardInterrupt:
+            print()
+        except EOFError:
+            return
+
+
+def _plain_lines() -> Iterator[str]:
     with open(
         sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False
     ) as lines:
@@ -74,5 +120,4 @@ def _lines() -> Iterator[str]:
                 terminal.console.print("> ", end="", style="bold")
             if not (line := lines.readline()):
                 return
-            if line.strip():
-                yield line.removesuffix("\n")
+            yield line.removesuffix("\n")

@@ -36,7 +36,9 @@ def generate(
 
     from sash.engine.llm import LLM
 
-    llm = LLM(model, dtype=dtype, device=device, chunk_size=chunk_size, kv_budget=kv_budget)
+    llm = LLM(
+        model, dtype=dtype, device=device, chunk_size=chunk_size, kv_budget=kv_budget, reuse=False
+    )
     with terminal.prefill_bar() as progress:
         stream = llm.stream(
             text,

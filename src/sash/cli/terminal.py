@@ -38,10 +38,11 @@ def print_stream(stream: Stream) -> Output:
             print(flush=True)
 
 
-def print_summary(output: Output) -> None:
+def print_summary(output: Output, with_reuse: bool = False) -> None:
     stats, count = output.stats, len(output.tokens)
-    rate = stats.prompt_tokens / stats.prefill_seconds
-    read = f"{stats.prompt_tokens:,} prompt tokens at {rate:,.0f} tokens/s"
+    rate = (stats.prompt_tokens - stats.reused_tokens) / stats.prefill_seconds
+    reused = f" ({stats.reused_tokens:,} reused)" if with_reuse else ""
+    read = f"{stats.prompt_tokens:,} prompt tokens{reused} at {rate:,.0f} tokens/s"
     written = f"{count:,} new"
     if count > 1:
         written += f" at {(count - 1) / stats.decode_seconds:,.1f} tokens/s"

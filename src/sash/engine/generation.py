@@ -1,13 +1,14 @@
-"""One request from its prompt to its output."""
+"""From a scheduled request to its text and its output."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from time import perf_counter
 from typing import Literal, Self
 
-from sash.engine.options import Settings
+from sash.engine.options import Progress
+from sash.engine.request import Request
 from sash.engine.runner import Runner
-from sash.engine.sampler import Sampler
+from sash.engine.scheduler import Scheduler
 from sash.engine.text import Detokenizer, StopScanner
 from sash.errors import SashError
 
@@ -15,10 +16,10 @@ from sash.errors import SashError
 @dataclass(frozen=True)
 class Stats:
     prompt_tokens: int
-    reused_tokens: int
+    reused_tokens: int  # how many fewer went through the model than with nothing retained
     kv_bytes: int  # the most that this request held at once
     full_kv_bytes: int  # what it would have held with no window
-    prefill_seconds: float  # until the first token was chosen
+    prefill_seconds: float  # until the first token was chosen, with any wait for room
     decode_seconds: float  # for the other tokens, without the time that the caller took
     kernel: str
 
@@ -35,24 +36,22 @@ class Output:
 class Stream(Iterator[str]):
     """Yields text as it comes. Closing or dropping it frees the request's pages."""
 
-    def __init__(self, pieces: Generator[str, None, Output]) -> None:
+    def __init__(
+        self, pieces: Generator[str, None, None], output: Callable[[], Output | None]
+    ) -> None:
         self._pieces = pieces
-        self._output: Output | None = None
+        self._output = output
 
     def __next__(self) -> str:
-        try:
-            return next(self._pieces)
-        except StopIteration as end:
-            self._output = self._output or end.value
-            raise StopIteration from None
+        return next(self._pieces)
 
     def finish(self) -> Output:
         """Runs to the end, if it has not got there, and returns the whole output."""
         for _ in self:
             pass
-        if self._output is None:
+        if (output := self._output()) is None:
             raise SashError("this stream was closed or failed before its end")
-        return self._output
+        return output
 
     def close(self) -> None:
         self._pieces.close()
@@ -64,57 +63,95 @@ class Stream(Iterator[str]):
         self.close()
 
 
-def generate(
-    runner: Runner,
-    prompt: Sequence[int],
-    max_tokens: int,
-    settings: Settings,
-    detokenizer: Detokenizer | None,
-) -> Generator[str, None, Output]:
-    sampler = Sampler(runner.decoder.kernels, settings, prompt)
-    scanner = StopScanner(settings.stop)
-    tokens: list[int] = []
-    logprobs: list[float] = []
-    pieces: list[str] = []
-    prefill_seconds = decode_seconds = 0.0
+class Reader:
+    """Turns a request's tokens into text, in its caller's thread and at its caller's pace."""
 
-    started = perf_counter()
-    with runner.open(len(prompt), len(prompt) - 1, len(prompt) + max_tokens - 1) as run:
-        (row,) = run.prefill(prompt, settings.progress)
-        while True:
-            logits, (log_sum_exp,) = runner.logits(row)
-            logits = logits[0]
-            token = sampler.choose(logits)
-            tokens.append(token)
-            logprobs.append(logits[token].item() - log_sum_exp)
-            ended = token in settings.end_tokens
-            last = ended or len(tokens) == max_tokens
+    def __init__(
+        self, request: Request, stop: Sequence[str], detokenizer: Detokenizer | None
+    ) -> None:
+        self.request = request
+        self.done = False
+        self._detokenizer = detokenizer
+        self._scanner = StopScanner(stop)
+        self._pieces: list[str] = []  # one for each token read
+
+    def read(self) -> str:
+        """The text that has come since the last call. Raises the request's error, after it."""
+        request, known = self.request, len(self._pieces)
+        failed = request.finished and request.error
+        while not self.done and len(self._pieces) < len(request.logprobs):
+            token = request.tokens[request.prompt_rows + len(self._pieces)]
+            ended = token in request.end_tokens
+            last = ended or len(self._pieces) + 1 == request.max_tokens
             piece = ""
-            if detokenizer:
-                piece = "" if ended else detokenizer.add(token)
-                piece = scanner.add(piece + detokenizer.flush() if last else piece, last)
-                pieces.append(piece)
-            if len(tokens) == 1:
-                prefill_seconds = perf_counter() - started
-            else:
-                decode_seconds += perf_counter() - started
-            if last or scanner.stopped:
-                break
-            if piece:
-                yield piece
-            started = perf_counter()
-            row = run.decode(token)
-    if piece:
-        yield piece
+            if self._detokenizer:
+                piece = "" if ended else self._detokenizer.add(token)
+                piece = self._scanner.add(
+                    piece + self._detokenizer.flush() if last else piece, last
+                )
+            self._pieces.append(piece)
+            self.done = last or self._scanner.stopped
+        if failed and len(self._pieces) == known:
+            raise failed
+        return "".join(self._pieces[known:])
 
-    stats = Stats(
-        prompt_tokens=len(prompt),
-        reused_tokens=0,
-        kv_bytes=run.lease.peak_bytes,
-        full_kv_bytes=runner.cache.full_attention_bytes(run.position),
-        prefill_seconds=prefill_seconds,
-        decode_seconds=decode_seconds,
-        kernel=runner.decoder.kernels.name,
-    )
-    reason: Literal["stop", "length"] = "stop" if ended or scanner.stopped else "length"
-    return Output("".join(pieces), tokens, logprobs, reason, stats)
+    def output(self, runner: Runner) -> Output:
+        request, count = self.request, len(self._pieces)
+        assert request.lease
+        tokens = request.tokens[request.prompt_rows : request.prompt_rows + count].tolist()
+        stats = Stats(
+            prompt_tokens=request.prompt_rows,
+            reused_tokens=request.reused_tokens,
+            kv_bytes=request.lease.peak_bytes,
+            full_kv_bytes=runner.cache.full_attention_bytes(request.prompt_rows + count - 1),
+            prefill_seconds=request.seconds[0],
+            decode_seconds=sum(request.seconds[1:count], 0.0),
+            kernel=runner.decoder.kernels.name,
+        )
+        stopped = tokens[-1] in request.end_tokens or self._scanner.stopped
+        reason: Literal["stop", "length"] = "stop" if stopped else "length"
+        return Output("".join(self._pieces), tokens, request.logprobs[:count], reason, stats)
+
+
+@contextmanager
+def submitted(
+    scheduler: Scheduler, requests: Sequence[Request], progress: Progress | None
+) -> Iterator[Callable[[], None]]:
+    """Gives a call that advances the requests. However the block ends, they are cancelled."""
+    reported = None
+
+    def advance() -> None:
+        nonlocal reported
+        scheduler.advance()
+        if progress and any(request.lease for request in requests):
+            done, total = map(sum, zip(*(request.progress for request in requests), strict=True))
+            if (done, total) != reported:
+                reported = done, total
+                progress(done, total)
+
+    try:
+        scheduler.submit(requests)
+        yield advance
+    finally:
+        scheduler.cancel(requests)
+
+
+def generate(
+    scheduler: Scheduler, readers: Sequence[Reader], progress: Progress | None
+) -> Generator[str, None, None]:
+    """Yields the readers' text as it comes."""
+    pending = dict(enumerate(readers))
+    with submitted(scheduler, [reader.request for reader in readers], progress) as advance:
+        while pending:
+            advance()
+            for index, reader in list(pending.items()):
+                try:
+                    piece = reader.read()
+                except SashError as error:
+                    raise (
+                        SashError(f"prompt {index}: {error}") if len(readers) > 1 else error
+                    ) from None
+                if reader.done:
+                    scheduler.cancel([pending.pop(index).request])
+                if piece:
+                    yield piece

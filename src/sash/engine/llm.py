@@ -1,16 +1,23 @@
 """`sash.LLM`: loads a model and checks each request before any work starts."""
 
+import hashlib
+import json
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, Unpack
 
 import torch
 
+from sash.cache import file
 from sash.cache.paged import PagedCache
-from sash.engine.generation import Output, Stream, generate
-from sash.engine.options import Options, resolve
-from sash.engine.runner import Progress, Runner
+from sash.engine.generation import Output, Reader, Stream, generate, submitted
+from sash.engine.options import Options, Progress, Settings, resolve
+from sash.engine.request import Request
+from sash.engine.runner import Runner
+from sash.engine.sampler import Sampler
+from sash.engine.scheduler import Scheduler
 from sash.engine.selfcheck import check_kernels
 from sash.engine.text import Detokenizer
 from sash.engine.tokenizer import Message, Tokenizer, load_tokenizer
@@ -37,6 +44,7 @@ class LLM:
         device: "cpu", "cuda" or "cuda:N"; "auto" is a GPU if there is one that Sash can use.
         chunk_size: how many prompt tokens go through the model at once.
         kv_budget: the most bytes of cache; by default half the memory left free by the weights.
+        reuse: retain keys, within the budget, for later prompts that start alike.
     """
 
     def __init__(
@@ -47,6 +55,7 @@ class LLM:
         device: str = "auto",
         chunk_size: int | None = None,
         kv_budget: int | None = None,
+        reuse: bool = True,
     ) -> None:
         dtype = str(dtype).removeprefix("torch.")
         if dtype != "auto" and dtype not in DTYPES:
@@ -74,17 +83,34 @@ class LLM:
         budget = kv_budget or free_bytes(self.device) // 2
         self.cache = PagedCache(kernels, self.spec.topology, self.dtype, budget)
         self._runner = Runner(decoder, self.cache, chunk_size)
+        self._scheduler = Scheduler(self._runner, bool(reuse))
+        self._checkpoint = checkpoint
+        self._config_digest = hashlib.sha256(
+            json.dumps(config, sort_keys=True).encode()
+        ).hexdigest()
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Output:
         """Continues a text or a list of token ids."""
-        tokens = self._tokens(prompt)
-        return self._start(tokens, options, context=tokens).finish()
+        return self._stream(self._tokens(prompt), options, continues=True).finish()
+
+    def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Output]:
+        """Continues the prompts together. Each output is what `generate` would give, in order."""
+        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+            raise SashError("generate_many takes a list of prompts; for one, use generate")
+        settings, readers = self._settings(options), []
+        for index, prompt in enumerate(prompts):
+            try:
+                readers.append(self._reader(self._tokens(prompt), settings, continues=True))
+            except SashError as error:
+                raise SashError(f"prompt {index}: {error}") from error
+        for _ in generate(self._scheduler, readers, settings.progress):
+            pass
+        return [reader.output(self._runner) for reader in readers]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """As `generate`, but yields the text as it comes."""
         self._need_tokenizer("streaming text")
-        tokens = self._tokens(prompt)
-        return self._start(tokens, options, context=tokens)
+        return self._stream(self._tokens(prompt), options, continues=True)
 
     def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Output:
         """Answers a conversation, through the model's chat template."""
@@ -95,20 +121,72 @@ class LLM:
         if not isinstance(messages, list | tuple) or not messages:
             raise SashError("messages must be a list with at least one message")
         tokens = self._tokens(self._need_tokenizer("chat").encode_chat(messages))
-        return self._start(tokens, options, context=())
+        return self._stream(tokens, options, continues=False)
 
     def score(self, prompt: Prompt, *, progress: Progress | None = None) -> list[float]:
         """The log-probability of each token after the first."""
-        return self._runner.score(self._tokens(prompt), progress)
+        request = Request(self._tokens(prompt))
+        self._runner.check_prompt(len(request.tokens), all_rows=True)
+        if request.prompt_rows:
+            with submitted(self._scheduler, [request], progress) as advance:
+                while not request.finished:
+                    advance()
+        if request.error:
+            raise request.error
+        return request.logprobs
 
-    def _start(self, tokens: Sequence[int], options: Options, context: Sequence[int]) -> Stream:
+    def save_cache(self, path: str | os.PathLike[str], note: str = "") -> None:
+        """Writes what reuse has retained, and a note of the caller's. The file holds the text."""
+        fingerprint = self._fingerprint()
+        with self._scheduler.paused():
+            file.save(self.cache, Path(path).expanduser(), fingerprint, note)
+
+    def load_cache(self, path: str | os.PathLike[str]) -> str:
+        """Adds a saved cache to what is retained, and returns its note."""
+        with file.opened(Path(path).expanduser(), self._fingerprint()) as saved:
+            with self._scheduler.bookkeeping():
+                saved.add_to(self.cache, self._scheduler.unpromised_bytes)
+            return saved.note
+
+    def clear_cache(self) -> None:
+        """Forgets what reuse has retained."""
+        with self._scheduler.bookkeeping():
+            self.cache.trails.evict_until(lambda: False)
+            if not self._scheduler.running:
+                self.cache.reset()
+
+    def _fingerprint(self) -> dict[str, str]:
+        """All that the keys depend on."""
+        if not self._scheduler.reuse:
+            raise SashError("this engine has reuse=False, so it has no cache to save or load")
+        return {
+            "weights digest": self._checkpoint.digest,
+            "config digest": self._config_digest,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "kernel path": self._runner.decoder.kernels.name,
+        }
+
+    def _stream(self, tokens: Sequence[int], options: Options, continues: bool) -> Stream:
+        settings = self._settings(options)
+        reader = self._reader(tokens, settings, continues)
+        pieces = generate(self._scheduler, [reader], settings.progress)
+        return Stream(pieces, lambda: reader.output(self._runner) if reader.done else None)
+
+    def _settings(self, options: Options) -> Settings:
         settings = resolve(options, self._defaults)
         if settings.stop:
             self._need_tokenizer("a stop string")
-        max_tokens = settings.max_tokens or self._runner.room_after(len(tokens), DEFAULT_MAX_TOKENS)
-        self._runner.check_room(len(tokens), max_tokens)
+        return settings
+
+    def _reader(self, tokens: Sequence[int], settings: Settings, continues: bool) -> Reader:
+        """If the new text `continues` the prompt's, its first token may bring a space."""
+        given = settings.max_tokens
+        count = self._runner.new_tokens(len(tokens), given or DEFAULT_MAX_TOKENS, bool(given))
+        sampler = Sampler(self._runner.decoder.kernels, settings, tokens)
+        context = tokens if continues else ()
         detokenizer = Detokenizer(self.tokenizer, context) if self.tokenizer else None
-        return Stream(generate(self._runner, tokens, max_tokens, settings, detokenizer))
+        request = Request(tokens, sampler, count, settings.end_tokens)
+        return Reader(request, settings.stop, detokenizer)
 
     def _tokens(self, prompt: Prompt) -> Sequence[int]:
         if isinstance(prompt, str):

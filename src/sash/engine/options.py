@@ -1,13 +1,14 @@
 """A request's options, checked and completed from the model's generation config."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from sash.engine.runner import Progress
 from sash.errors import SashError, number_between, positive_number, whole_number
 from sash.kernels.interface import Filters
+
+Progress = Callable[[int, int], None]
 
 # Keys of a generation config that would change the output, and the value under which they do not.
 _NEUTRAL = {

@@ -15,6 +15,7 @@ from sash.kernels.interface import CPU, AnyKernels, page_shape, pages_of
 from sash.kernels.reference import ReferenceKernels
 from sash.model.load import load_decoder
 from sash.model.spec import ModelSpec
+from sash.model.step import Piece
 from sash.window import Window
 
 _PROMPT, _DECODED = 190, 4  # decode crosses into a new page, and has keys enough to split
@@ -62,8 +63,13 @@ def _logits(kernels: AnyKernels, spec: ModelSpec, dtype: torch.dtype) -> Tensor:
     budget = len(spec.layers) * len(pages_of(0, spec.positions)) * math.prod(page) * dtype.itemsize
     runner = Runner(decoder, PagedCache(kernels, spec.topology, dtype, budget), _PROMPT)
     tokens = random.Random(0).choices(range(_SMALL), k=_PROMPT + _DECODED)
-    with runner.open(_PROMPT, 0, len(tokens)) as run:
-        rows = [*run.prefill(tokens[:_PROMPT], None), *map(run.decode, tokens[_PROMPT:])]
+    lease, rows = runner.cold_lease(_PROMPT, len(tokens), all_rows=True), []
+    lease.open()
+    for stop in range(_PROMPT, len(tokens) + 1):
+        lease.grow(stop)
+        piece = Piece(tokens[lease.position : stop], lease.position, lease.cone, lease.tables)
+        rows += [own for own in runner.forward([piece]) if own is not None]
+        lease.advance(stop, tokens)
     return decoder.head(torch.cat(rows))[0].cpu()
 
 

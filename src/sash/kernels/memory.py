@@ -5,6 +5,7 @@ import mmap
 from array import array
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -15,6 +16,10 @@ from sash.kernels.interface import CPU
 _HUGE_PAGE = 2 << 20
 # From this size on, malloc never reuses memory: it maps small pages anew for each allocation.
 _NEVER_REUSED = 32 << 20
+# In a container the system's figures are the host's.
+_CONTAINER_LIMITS = [
+    Path("/sys/fs/cgroup", n) for n in ("memory.max", "memory/memory.limit_in_bytes")
+]
 
 
 class Reservation:
@@ -55,7 +60,10 @@ def upload(integers: Iterable[int], device: torch.device) -> Tensor:
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
-        return psutil.virtual_memory().available
+        own = psutil.Process().memory_info().rss
+        limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
+        left = [int(limit) - own for limit in limits if limit != "max"]
+        return min([psutil.virtual_memory().available, *left])
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
 

@@ -1,7 +1,9 @@
 """Reads tensors from safetensors files, sharded or not, and notices those never asked for."""
 
+import hashlib
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -23,7 +25,8 @@ class Checkpoint:
         self._paths: dict[str, Path] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         matrix_dtypes = set()
-        for path in _weight_files(source):
+        self._stamps = {path: _stamp(path) for path in _weight_files(source)}
+        for path in self._stamps:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     if re.search(ignored, name):
@@ -61,6 +64,17 @@ class Checkpoint:
                 return rows
 
         return map(slab, range(0, shape[0], step))
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the weight files, which are read once more for it."""
+        digest = hashlib.sha256()
+        for path, stamp in self._stamps.items():
+            if not path.is_file() or _stamp(path) != stamp:
+                raise SashError(f"{path} has changed since the model was loaded; load it again")
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def check_all_read(self) -> None:
         if self._unread:
@@ -101,6 +115,11 @@ def _weight_files(source: Source) -> list[Path]:
             raise SashError(f"the weight file {name} of {source.name} is missing")
         paths.append(path)
     return paths
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _open(path: Path) -> Any:

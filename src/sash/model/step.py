@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sash.cache.table import PageTable
+from sash.cache.lease import PageTable
 from sash.kernels.interface import AnyKernels, Span
 from sash.kernels.memory import upload
 from sash.model.spec import ModelSpec
@@ -85,7 +85,7 @@ class StepBuilder:
             end += piece.stop - first_given
             if count := piece.stop - start:
                 table = piece.tables[self._kind_of[layer]]
-                spans.append(Span(start, count, table.first, table.pages))
+                spans.append(Span(start, count, table.first, [page.slot for page in table.pages]))
                 index.extend(range(end - count, end))
         if not spans:
             return None

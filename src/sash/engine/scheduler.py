@@ -1,0 +1,224 @@
+"""Continuous batching: which requests share the next step, and what becomes of its results.
+
+A request is admitted, in order of arrival, once the most that it can come to hold fits beside the
+running ones. So a running request always finishes, and none is ever preempted or starved.
+
+There is no thread here. Whoever wants a result calls `advance`, and that serves every request.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from sash.cache.lease import Lease
+from sash.cache.plan import plan_reuse
+from sash.cache.trail import common_pages
+from sash.engine.request import Request
+from sash.engine.runner import Runner, not_finite
+from sash.errors import SashError
+from sash.kernels.interface import PAGE_SIZE
+from sash.model.step import Piece
+
+MAX_RUNNING = 64
+_LOOK_AHEAD = 64  # waiting requests that a step considers
+_POLL_SECONDS = 0.005
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, reuse: bool) -> None:
+        self._runner, self._cache = runner, runner.cache
+        self.reuse = reuse
+        self.waiting: list[Request] = []
+        self.running: dict[Request, Lease] = {}
+        self._cancelled: list[Request] = []
+        # Re-entrant, because the garbage collector may close a dropped stream at any moment.
+        self._lock = threading.RLock()
+        self._busy = False
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            request.submitted = perf_counter()
+        self.waiting.extend(requests)
+
+    def advance(self) -> None:
+        """Runs one step, or waits a moment while another thread does."""
+        if self._lock.acquire(timeout=_POLL_SECONDS):
+            try:
+                self._busy = True
+                self._step()
+            finally:
+                self._busy = False
+                self._lock.release()
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        """Frees their pages at once or, if a step is in progress, before the next one."""
+        if unfinished := [request for request in requests if not request.finished]:
+            self._cancelled.extend(unfinished)
+            if self._lock.acquire(blocking=False):
+                try:
+                    if not self._busy:
+                        with self.bookkeeping():
+                            self._sweep()
+                finally:
+                    self._lock.release()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No step runs and no page moves inside this."""
+        with self._lock:
+            was_busy, self._busy = self._busy, True
+            try:
+                yield
+            finally:
+                self._busy = was_busy
+
+    @contextmanager
+    def bookkeeping(self) -> Iterator[None]:
+        """For changes to who holds what. If Ctrl-C cuts one short, none of it is trusted."""
+        with self.paused():
+            try:
+                yield
+            except SashError:
+                raise  # a refusal, which comes before any change
+            except BaseException:
+                for request in self.running:
+                    request.error = SashError("the engine was interrupted during this request")
+                    request.finished = True
+                    if request in self.waiting:
+                        self.waiting.remove(request)
+                self.running.clear()
+                self._cache.reset()
+                raise
+
+    @property
+    def unpromised_bytes(self) -> int:
+        leases = list(self.running.values())
+        return self._cache.budget - self._cache.bytes_needed(leases, self._runner.chunk_size)
+
+    def _step(self) -> None:
+        started = perf_counter()
+        with self.bookkeeping():
+            self._sweep()
+            pieces = self._schedule()
+        if not pieces:
+            return
+
+        # This part changes nothing but keys that it would write again, so it may be interrupted.
+        rows = self._runner.forward(list(pieces.values()))
+        wanted = {
+            request: own for request, own in zip(pieces, rows, strict=True) if own is not None
+        }
+        scores = {
+            request: self._runner.score(own, request.tokens, pieces[request].start + 1)
+            for request, own in wanted.items()
+            if not request.sampler
+        }
+        drawing = [request for request in wanted if request.sampler]
+        logits: dict[Request, tuple[Tensor, float]] = {}
+        if drawing:
+            block, sums = self._runner.decoder.head(torch.cat([wanted[r] for r in drawing]))
+            logits = dict(zip(drawing, zip(block, sums.tolist(), strict=True), strict=True))
+
+        with self.bookkeeping():
+            for request, piece in pieces.items():
+                self.running[request].advance(piece.stop, request.tokens)
+                if request in scores:
+                    self._record_scores(request, scores[request])
+                elif request in logits:
+                    self._record_token(request, *logits[request], started)
+            self._sweep()
+
+    def _schedule(self) -> dict[Request, Piece]:
+        """Every decoding request gets its row, and the prompts share one chunk, oldest first."""
+        pieces, room = {}, self._runner.chunk_size
+        admitted = self._admissions()
+        queue = iter(list(self.running))
+        while request := next(queue, None) or (next(admitted, None) if room else None):
+            lease = self.running[request]
+            count = 1
+            if lease.position < request.prompt_rows:
+                count = min(room, request.prompt_rows - lease.position)
+                room -= count
+            if count:
+                lease.grow(lease.position + count)
+                tokens = request.tokens[lease.position : lease.position + count]
+                pieces[request] = Piece(tokens, lease.position, lease.cone, lease.tables)
+        return pieces
+
+    def _admissions(self) -> Iterator[Request]:
+        for request in self.waiting[:_LOOK_AHEAD]:
+            if len(self.running) == MAX_RUNNING:
+                return
+            if self._follows_another(request):
+                continue
+            lease = cold = self._runner.cold_lease(
+                request.prompt_rows, request.final_rows, all_rows=not request.sampler
+            )
+            chunk_size = self._runner.chunk_size
+            if self.reuse and request.sampler:
+                coming = [
+                    other.text for other in self.waiting[:_LOOK_AHEAD] if other is not request
+                ]
+                plan = plan_reuse(self._cache.topology, self._cache.trails, request.tokens, coming)
+                warm = Lease(self._cache, plan, request.prompt_rows, request.final_rows)
+                # Windows to retain widen the cone, and only the bare one is known to fit.
+                if self._cache.bytes_needed([warm], chunk_size) <= self._cache.budget:
+                    lease = warm
+            together = [*self.running.values(), lease]
+            if self._cache.bytes_needed(together, chunk_size) > self._cache.budget:
+                return
+            self.running[request] = request.lease = lease
+            self.waiting.remove(request)
+            request.reused_tokens = max(0, lease.start - cold.start)
+            lease.open()
+            yield request
+
+    def _follows_another(self, request: Request) -> bool:
+        """Whether a running request is about to compute a prefix of this one."""
+        for other, lease in self.running.items():
+            if lease.trail and lease.position < other.prompt_rows:
+                shared = common_pages(lease.trail.text, request.text)
+                if shared * PAGE_SIZE > lease.position:
+                    lease.retain(shared)
+                    return True
+        return False
+
+    def _record_scores(self, request: Request, scores: list[float]) -> None:
+        request.error = not_finite(scores)
+        request.logprobs += scores
+        if request.error or len(request.logprobs) == request.prompt_rows:
+            self._finish(request)
+
+    def _record_token(
+        self, request: Request, logits: Tensor, log_sum_exp: float, started: float
+    ) -> None:
+        assert request.sampler
+        if error := not_finite([log_sum_exp]):
+            request.error = error
+            return self._finish(request)
+        token = request.sampler.choose(logits)
+        request.tokens.append(token)
+        request.seconds.append(perf_counter() - (started if request.seconds else request.submitted))
+        request.logprobs.append(logits[token].item() - log_sum_exp)
+        if token in request.end_tokens or len(request.logprobs) == request.max_tokens:
+            self._finish(request)
+        return None
+
+    def _sweep(self) -> None:
+        while self._cancelled:
+            if not (request := self._cancelled.pop(0)).finished:
+                self._finish(request)
+
+    def _finish(self, request: Request) -> None:
+        if lease := self.running.get(request):
+            lease.close()
+            del self.running[request]
+        elif request in self.waiting:
+            self.waiting.remove(request)
+        request.finished = True
+        if not self._cache.used_bytes and not self.running:
+            self._cache.reset()

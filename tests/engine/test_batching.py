@@ -1,0 +1,121 @@
+"""Requests that share steps get what they would get alone."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import sash
+import support
+from sash.engine.runner import Runner
+from support import assert_pages_conserved, load_transformers, token_ids, with_tokenizer
+
+SAMPLED = {"max_tokens": 70, "temperature": 1, "seed": 3, "ignore_eos": True}
+PROMPTS = [token_ids(length, seed=length) for length in (1, 3, 300, 8, 9, 17, 64)]
+
+
+def results(outputs):
+    return [(out.text, out.tokens, out.logprobs, out.finish_reason) for out in outputs]
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The lengths of each step's pieces."""
+    seen, forward = [], Runner.forward
+
+    def watching(runner, pieces):
+        seen.append([len(piece.tokens) for piece in pieces])
+        return forward(runner, pieces)
+
+    monkeypatch.setattr(Runner, "forward", watching)
+    return seen
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_requests_join_and_leave_and_keep_their_bits(native_path, tiny, tmp_path, steps, dtype):
+    folder = with_tokenizer(tiny("gemma3_text"), tmp_path)
+    llm, options = sash.LLM(folder, dtype=dtype, chunk_size=11), SAMPLED | {"stop": ["a", "k"]}
+    together = llm.generate_many(PROMPTS, **options)
+    assert any(1 in step and max(step) > 1 for step in steps)  # prefill beside decode
+    alone = sash.LLM(folder, dtype=dtype, reuse=False)
+    assert results(together) == results(alone.generate(prompt, **options) for prompt in PROMPTS)
+    assert len({len(out.tokens) for out in together}) > 2
+
+
+def test_a_batch_matches_transformers(path, tiny):
+    llm, model = sash.LLM(tiny("gemma2"), chunk_size=20), load_transformers(tiny("gemma2"))
+    prompts, options = [PROMPTS[i] for i in (0, 5, 3, 6)], {"max_tokens": 4, "ignore_eos": True}
+    for prompt, out in zip(prompts, llm.generate_many(prompts, **options), strict=True):
+        expected = support.scores(model, prompt + out.tokens)[-4:].tolist()
+        assert out.logprobs == pytest.approx(expected, abs=2e-5)
+
+
+def test_requests_wait_for_room_in_order_of_arrival(tiny, steps):
+    alone = sash.LLM(tiny("llama"), reuse=False)
+    llm = sash.LLM(tiny("llama"), kv_budget=alone.cache.full_attention_bytes(370))
+    outputs = llm.generate_many(PROMPTS, **SAMPLED)
+    # The long prompt needs all the room, and the short ones behind it do not overtake it.
+    assert [step for step in steps if max(step) > 1] == [[1, 3], [300], [8, 9, 17], [64]]
+    assert results(outputs) == results(alone.generate(prompt, **SAMPLED) for prompt in PROMPTS)
+
+
+def test_a_stream_that_nobody_reads_does_not_block_the_others(tiny, tmp_path):
+    folder = with_tokenizer(tiny("llama"), tmp_path)
+    llm = sash.LLM(folder, kv_budget=sash.LLM(folder).cache.full_attention_bytes(370))
+    idle = llm.stream(PROMPTS[2], **SAMPLED)
+    next(idle)
+    assert len(llm.generate(PROMPTS[1], **SAMPLED).tokens) == 70
+    assert results([idle.finish()]) == results([llm.generate(PROMPTS[2], **SAMPLED)])
+
+
+def test_threads_share_steps(tiny, steps):
+    llm = sash.LLM(tiny("gemma2"), chunk_size=16)
+    options = SAMPLED | {"max_tokens": 200}
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda prompt: llm.generate(prompt, **options), PROMPTS))
+    assert max(map(len, steps)) > 1
+    assert results(together) == results(llm.generate(prompt, **options) for prompt in PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "message"),
+    [
+        ([[1], [2], []], "prompt 2: the prompt is empty"),
+        ([[1], [999]], "prompt 1: the token id 999"),
+        ([[1] * 513, [1]], "prompt 0: the prompt of 513 tokens is too long"),
+        ([1, 2], "prompt 0: a prompt must be text or a list"),
+        ("text", "takes a list of prompts"),
+    ],
+)
+def test_a_bad_prompt_is_named_before_any_work(tiny, steps, prompts, message):
+    llm = sash.LLM(tiny("gpt_neo"))
+    with pytest.raises(sash.SashError, match=message):
+        llm.generate_many(prompts)
+    assert llm.generate_many([]) == steps == []
+
+
+def test_ctrl_c_at_any_line_leaves_the_engine_right(tiny):
+    llm = sash.LLM(tiny("gemma2", layout="LG"), chunk_size=100, kv_budget=400_000)
+    prompts, options = [token_ids(200), token_ids(150), token_ids(300, 1)], {"max_tokens": 2}
+    expected = results(llm.generate_many(prompts, **options))
+    interrupted = 0
+    for lines in range(1, 4000, 23):
+        countdown = iter(range(lines))
+
+        def trace(frame, event, _, countdown=countdown):
+            if not any(part in frame.f_code.co_filename for part in ("sash/cache", "scheduler")):
+                return None
+            if event == "line" and next(countdown, None) is None:
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+        try:
+            llm.generate_many(prompts, **options)
+        except KeyboardInterrupt:
+            interrupted += 1
+        finally:
+            sys.settrace(None)
+        assert results(llm.generate_many(prompts, **options)) == expected
+        assert_pages_conserved(llm.cache)
+    assert interrupted > 100
