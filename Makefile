@@ -20,8 +20,9 @@ setup: .venv/built
 demo: setup
 	$(BIN)/sash generate EleutherAI/gpt-neo-125m --file examples/sash-windows.txt --max-tokens 100
 
+# Two at a time, so idle threads must sleep and not spin.
 test: setup
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # Python runs with -S, or the editable install would come before the instrumented one.
 # libstdc++ is preloaded so that the sanitizer can follow C++ exceptions.
@@ -57,7 +58,7 @@ gpu-check:
 	OMP_NUM_THREADS=1 timeout -s INT 220 $(PYTHON) -m pytest -q -n 8 -k triton --tb=short \
 	  | tee $(RESULTS)/tests.txt; failed=$$?; \
 	timeout -s INT 170 $(PYTHON) -m benchmarks gpu-attention gpu-decode || failed=1; \
-	timeout -s INT 170 $(PYTHON) -m benchmarks --rounds 2 gpu-model || failed=1; \
+	timeout -s INT 170 $(PYTHON) -m benchmarks gpu-model || failed=1; \
 	exit $$failed
 
 lint: setup

@@ -137,9 +137,11 @@ def save_tiny(folder, family, layout=None, dtype=torch.float32, shard="1GB", **o
 
 
 def load_transformers(model, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=dtype, attn_implementation="eager"
-    ).to(torch.get_default_device())
+    with torch.device("cpu"):  # any other default device would need accelerate
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(
+            model, dtype=dtype, attn_implementation="eager"
+        )
+    return loaded.to(torch.get_default_device())
 
 
 def current_kernels():

@@ -144,6 +144,14 @@ def test_the_point_where_two_prompts_part_is_retained():
     assert starts[2:] == [2000 // PAGE_SIZE * PAGE_SIZE] * 2
 
 
+def test_trails_that_share_their_pages_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr("sash.cache.trail.MOST_TEXT_PAGES", 100)
+    cache = make([4, None])
+    for question in range(20):
+        run(cache, [*range(19 * PAGE_SIZE), *[question] * 70])
+    assert len(cache.trails.all) == 5
+
+
 def test_spare_windows_go_before_what_a_next_turn_needs():
     sizes, first, second = [100] * 10 + [None], [*range(5000)], [*range(1, 5001)]
     roomy = make(sizes)

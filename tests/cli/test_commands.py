@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import sash
 import support
@@ -163,6 +164,24 @@ def test_chat_resumes_without_reading_its_document_again(run, model, tmp_path):
     assert "began with another --system" in err
     code, _, err = run(*start, "--resume", tmp_path / "text", stdin=b"four")
     assert (code, (tmp_path / "text").read_text()) == (1, TEXT * 30)
+
+
+def test_a_resumed_chat_drops_what_was_taken_back_and_survives_another_machine(
+    run, model, tmp_path, monkeypatch
+):
+    chat = ["chat", model, "--max-tokens=3", "--resume", tmp_path / "kept"]
+    assert run(*chat, stdin=b"one " * 99 + b"\n" + b"z" * 200 + b"\n/undo")[0] == 0
+    stored = [own for name, own in load_file(tmp_path / "kept").items() if "tokens" in name]
+    secret = sash.LLM(model).tokenizer.encode("z")[-1]
+    assert stored
+    assert not any((own == secret).sum() > 3 for own in stored)
+    assert b"zzzz" not in (tmp_path / "kept").read_bytes()
+
+    assert "its dtype is" in run(*chat, "--dtype=float16", stdin=b"two")[2]
+    monkeypatch.setenv("SASH_KERNEL", "reference")
+    code, _, err = run(*chat, stdin=b"two")
+    assert code == 0
+    assert all(part in err for part in ("read again", "after 1 turns", "(0 reused)"))
 
 
 def test_lines_can_be_edited_at_a_terminal(run, model, tmp_path):

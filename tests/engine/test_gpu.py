@@ -8,6 +8,7 @@ from sash import Window
 from sash.engine import selfcheck
 from sash.kernels.paths import choose_device
 from sash.kernels.triton import TritonKernels
+from sash.kernels.triton.gpu import Gpu
 from support import DTYPES, assert_matches, load_transformers, token_ids
 
 
@@ -106,6 +107,16 @@ def test_what_does_not_fit_is_refused_at_load_with_the_bytes(tiny, monkeypatch):
     with pytest.raises(sash.SashError, match=f"kv_budget of 100,000 need {weights + 100_000:,}"):
         sash.LLM(tiny("mistral"), kv_budget=100_000)
     assert sash.LLM(tiny("mistral"), kv_budget=99_999).cache.budget == 99_999
+
+
+def test_float32_products_are_never_rounded_to_tf32():
+    torch.set_float32_matmul_precision("high")
+    try:
+        with pytest.raises(sash.SashError, match="TF32"):
+            Gpu.multiply(None, torch.eye(2), torch.eye(2))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert torch.equal(Gpu.multiply(None, torch.eye(2), torch.eye(2)), torch.eye(2))
 
 
 def pretend_gpu(monkeypatch, cuda="13.0", count=1, capability=(9, 0)):

@@ -135,12 +135,17 @@ def test_an_interrupted_prefill_is_not_lost(tiny):
     assert llm.generate(token_ids(2000), max_tokens=1).stats.reused_tokens == 576
 
 
-def test_a_common_prefix_is_computed_once(tiny, fed):
-    llm = sash.LLM(tiny("gemma2", layout="LGLL", sliding_window=100), chunk_size=100)
-    prompts = [token_ids(640) + token_ids(30 * n, seed=n) for n in range(5, 0, -1)]
+@pytest.mark.parametrize("full", [False, True])
+def test_a_common_prefix_is_computed_once(tiny, fed, full):
+    folder = tiny("gemma2", layout="LGLL", sliding_window=100)
+    llm = sash.LLM(folder, chunk_size=100, kv_budget=3_000_000)
+    llm.generate_many([token_ids(300, seed=-n) for n in range(20, 50) if full], max_tokens=1)
+    assert (llm.cache.used_bytes > 2_900_000) == full
+    fed.clear()
+    prompts = [token_ids(640) + token_ids(90 * n, seed=n) for n in range(5, 0, -1)]
     outputs = llm.generate_many(prompts, max_tokens=1)
     assert [out.stats.reused_tokens for out in outputs] == [0, 640, 640, 640, 640]
-    assert sum(fed) == 640 + 30 * 15
+    assert sum(fed) == 640 + 90 * 15
 
 
 def test_sequences_that_share_a_prefix_run_together_in_the_room_of_one(tiny, fed):

@@ -16,24 +16,40 @@ from torch import Tensor
 
 from sash.cache.paged import PagedCache
 from sash.cache.pool import Page
-from sash.cache.trail import Trail, text_of
+from sash.cache.trail import Text, Trail, common_pages, text_of
 from sash.errors import SashError
 
 FORMAT, VERSION = "sash-cache", 1
 
 
-def save(cache: PagedCache, path: Path, fingerprint: Mapping[str, str], note: str) -> None:
+class UnfitCache(SashError):
+    """A whole file of the right model, whose keys do not suit this machine. Its note is good."""
+
+    def __init__(self, cause: str, note: str) -> None:
+        super().__init__(cause)
+        self.note = note
+
+
+def save(
+    cache: PagedCache, path: Path, fingerprint: Mapping[str, str], note: str, only: Text | None
+) -> None:
     names: dict[Page, str] = {}
     tensors: dict[str, Tensor] = {}
     trails: list[dict[str, object]] = []
     for trail in cache.trails.all:
         # A running sequence may have more text than pages.
         length = 1 + max(max(pages, default=-1) for pages in trail.pages)
+        if only is not None:
+            length = min(length, common_pages(trail.text, only))
         if length:
             tokens = bytearray().join(trail.text[:length])
             tensors[f"tokens.{len(trails)}"] = torch.frombuffer(tokens, dtype=torch.int64)
             pages = [
-                [(n, names.setdefault(page, f"page.{len(names)}")) for n, page in own.items()]
+                [
+                    (n, names.setdefault(page, f"page.{len(names)}"))
+                    for n, page in own.items()
+                    if n < length
+                ]
                 for own in trail.pages
             ]
             trails.append({"pages": pages, "tips": trail.tips, "spares": trail.spares})
@@ -68,8 +84,9 @@ class Saved:
             for _, name in own
         }
         if (needed := sum(cache.pool.page_bytes[kind] for kind in kinds.values())) > room:
-            raise SashError(
-                f"{self._path} needs {needed:,} bytes of cache, and kv_budget leaves {room:,}"
+            raise UnfitCache(
+                f"{self._path} needs {needed:,} bytes of cache, and kv_budget leaves {room:,}",
+                self.note,
             )
         pages = {}
         for name, kind in kinds.items():
@@ -110,10 +127,13 @@ def _checked(path: Path, file: Any, fingerprint: Mapping[str, str]) -> dict[str,
     stored = json.loads(metadata["fingerprint"])
     for part, ours in fingerprint.items():
         if stored[part] != ours:
-            raise SashError(
+            cause = (
                 f"{path} is from another model or setting: its {part} is {stored[part][:16]}, "
                 f"and this engine's is {ours[:16]}"
             )
+            if part == "kernel path":
+                raise UnfitCache(cause, json.loads(metadata["note"]))
+            raise SashError(cause)
     return metadata
 
 

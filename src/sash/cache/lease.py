@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from sash.cache.plan import Plan, spaced_windows
+from sash.cache.plan import Plan, prompt_ends, spaced_windows
 from sash.cache.pool import Page
 from sash.cache.trail import text_of
 from sash.kernels.interface import PAGE_SIZE, pages_of
@@ -69,7 +69,6 @@ class Lease:
         """Asks for one more window, which is kept if the cone happens to fill it."""
         if self.trail and boundary not in self._forks:
             self._forks.append(boundary)
-            self.trail.spares.append(boundary)
 
     def grow(self, stop: int) -> None:
         """Takes zeroed pages for the positions before `stop` that the cone writes."""
@@ -97,10 +96,16 @@ class Lease:
                 self._cache.pool.give_back(table.pages.pop())
         if trail := self.trail:
             del trail.text[1 + max(max(pages, default=-1) for pages in trail.pages) :]
+            trail.tips = self._ends()
+            trail.spares = [b for b in trail.spares if b not in self._forks] + self._forks
             for boundaries in (trail.tips, trail.spares):
                 boundaries[:] = [b for b in boundaries if b <= len(trail.text)]
             self._cache.trails.hold(trail)
             self._cache.trails.retire(trail, replaces=self.position >= self._prompt_length)
+
+    def _ends(self) -> list[int]:
+        """The newest boundary is among them, so that an interrupted prefill is not lost."""
+        return [*prompt_ends(self._prompt_length), self.position // PAGE_SIZE]
 
     def _extend_trail(self, tokens: Sequence[int]) -> None:
         if not (trail := self.trail):
@@ -108,9 +113,7 @@ class Lease:
         trails, end = self._cache.trails, self.position // PAGE_SIZE
         decoded = end > len(trail.text)
         trail.text += text_of(tokens[len(trail.text) * PAGE_SIZE : end * PAGE_SIZE])
-        # The newest boundary is a tip too, so that an interrupted prefill is not lost.
-        prompt_end = (self._prompt_length - 1) // PAGE_SIZE
-        trail.tips = [b for b in (prompt_end - 1, prompt_end) if 0 < b != end] + [end]
+        trail.tips = self._forks + self._ends()  # others may be waiting at a fork
         offered = [
             [(n, page) for n, page in enumerate(table.pages, table.first) if whole <= n < end]
             for table, whole in zip(self.tables, self._first_whole, strict=True)
@@ -120,5 +123,5 @@ class Lease:
             held = [
                 b for b in sorted({*trail.spares, end - 1}) if trails.has_window(trail.pages, b)
             ]
-            trail.spares = spaced_windows(self._cache.topology, [*held, end], end) + self._forks
+            trail.spares = spaced_windows(self._cache.topology, [*held, end], end)
             trails.hold(trail)

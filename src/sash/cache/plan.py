@@ -42,14 +42,19 @@ def plan_reuse(
     partings = {count for count, parts in matches.items() if parts}
     partings.update(common_pages(usable, other) for other in coming)
     forks = [b for b in sorted(partings) if b in cached or b >= max(shared, start / PAGE_SIZE)]
-    # A chat template may rewrite the last few tokens of the prompt, hence one page more.
-    tips = [b for b in (len(usable) - 1, len(usable)) if b in cached or b >= shared]
-    spares = spaced_windows(topology, within_reach, len(text)) + forks
+    tips = forks + [b for b in prompt_ends(length) if b in cached or b >= shared]
+    spares = spaced_windows(topology, within_reach, len(text))
     # Windows that are to be retained are wanted outputs too, or the cone would leave holes.
     first = min({*tips, *spares} - cached, default=len(text))
     kept = [span.start for span in spans([first] * len(topology.shapes))]
     cone = topology.cone(length, length - 1, held, kept)
     return Plan(cone, Trail(text, [{} for _ in found], tips, spares, running=True), found, forks)
+
+
+def prompt_ends(length: int) -> range:
+    """Where the same prompt starts again, and a page earlier: chat templates rewrite its end."""
+    last = (length - 1) // PAGE_SIZE
+    return range(max(0, last - 1), last + 1)
 
 
 def spaced_windows(topology: Topology, boundaries: Sequence[int], end: int) -> list[int]:

@@ -15,6 +15,10 @@ from sash.window import Window
 Text = list[bytes]  # the tokens of each whole page
 Found = list[dict[int, Page]]  # for each kind, by page number
 
+# Trails that share their pages cost the budget little, but each has its own text and tables. This
+# bounds those at about 170 MB.
+MOST_TEXT_PAGES = 1 << 18
+
 
 def text_of(tokens: Sequence[int]) -> Text:
     starts = range(0, len(tokens) - PAGE_SIZE + 1, PAGE_SIZE)
@@ -84,12 +88,17 @@ class Trails:
         """The trail's sequence has ended. If it `replaces`, the trails that it continues go."""
         trail.running = False
         self.all.remove(trail)
-        for other in self.all.copy():
-            if replaces and not other.running and other.text == trail.text[: len(other.text)]:
+        for other in self.all.copy() if replaces else ():
+            if not other.running and common_pages(other.text, trail.text) == len(other.text):
                 self.forget(other)
         self.all.append(trail)
         if not any(trail.pages):
             self.forget(trail)
+        excess = sum(len(other.text) for other in self.all) - MOST_TEXT_PAGES
+        for other in self.all[:-1]:
+            if excess > 0 and not other.running:
+                excess -= len(other.text)
+                self.forget(other)
 
     def forget(self, trail: Trail) -> None:
         self.all.remove(trail)
@@ -106,14 +115,15 @@ class Trails:
         """Gives up a little more at each step. In the end only running sequences hold pages."""
         trails = sorted(self.all, key=lambda trail: trail.running)
         for trail in trails:
-            while trail.spares:
-                del trail.spares[0]
+            # Giving up a window that is yet to be computed would free nothing.
+            for boundary in [b for b in trail.spares if self.has_window(trail.pages, b)]:
+                trail.spares.remove(boundary)
                 self.hold(trail)
                 yield True
         for trail in trails:
             # The global pages go last, since a window can be replayed from them.
-            while trail.tips:
-                del trail.tips[0]
+            while boundaries := trail.spares or trail.tips:
+                del boundaries[0]
                 self.hold(trail)
                 yield True
             if not trail.running:

@@ -44,16 +44,22 @@ def chat(
     if resume and not resume.parent.is_dir():
         raise SashError(f"cannot keep the conversation in {resume}: there is no such folder")
 
+    from sash.cache.file import UnfitCache
     from sash.engine.llm import LLM
 
     llm = LLM(model, dtype=dtype, device=device, chunk_size=chunk_size, kv_budget=kv_budget)
-    if llm.tokenizer is None or not llm.tokenizer.has_chat_template:
+    if (tokenizer := llm.tokenizer) is None or not tokenizer.has_chat_template:
         raise SashError(f"{model} has no chat template; `sash generate` continues plain text")
     conversation = Conversation(system, document)
     if resume and resume.exists():
-        conversation = conversation.resumed(llm.load_cache(resume), resume)
+        try:
+            note = llm.load_cache(resume)
+        except UnfitCache as error:
+            note = error.note
+            terminal.console.print(f"{error}; the conversation will be read again", style="dim")
+        conversation = conversation.resumed(note, resume)
         terminal.console.print(f"resumed after {len(conversation.turns)} turns", style="dim")
-    retries = 0
+    saved, retries = conversation, 0
 
     def answered(before: Conversation, question: str) -> Conversation:
         with terminal.prefill_bar() as progress:
@@ -71,6 +77,14 @@ def chat(
         terminal.print_summary(output, with_reuse=True)
         return before.with_turn(question, output.text)
 
+    def save() -> None:
+        nonlocal saved
+        if resume and conversation != saved:
+            # Only this branch, so that what was taken back does not stay in the file.
+            branch = tokenizer.encode_chat(conversation.messages(""))
+            llm.save_cache(resume, conversation.note(), only=branch)
+            saved = conversation
+
     for line in _lines():
         try:
             match line.strip():
@@ -83,15 +97,15 @@ def chat(
                     conversation = answered(conversation.undone(), conversation.turns[-1][0])
                 case _:
                     conversation = answered(conversation, line)
-            if resume:
-                llm.save_cache(resume, conversation.note())
+            save()
         except (KeyboardInterrupt, SashError) as error:
-            # At a terminal the conversation goes on without this turn; a script must not.
+            # At a terminal the conversation goes on; a script must not.
             if not sys.stdin.isatty():
                 raise
             terminal.print_error(
                 error if isinstance(error, SashError) else SashError("interrupted")
             )
+    save()  # in case the last one was interrupted
 
 
 def _lines() -> Iterator[str]:

@@ -12,6 +12,7 @@ import torch
 
 from sash.cache import file
 from sash.cache.paged import PagedCache
+from sash.cache.trail import text_of
 from sash.engine.generation import Output, Reader, Stream, generate, submitted
 from sash.engine.options import Options, Progress, Settings, resolve
 from sash.engine.request import Request
@@ -135,11 +136,14 @@ class LLM:
             raise request.error
         return request.logprobs
 
-    def save_cache(self, path: str | os.PathLike[str], note: str = "") -> None:
-        """Writes what reuse has retained, and a note of the caller's. The file holds the text."""
+    def save_cache(
+        self, path: str | os.PathLike[str], note: str = "", *, only: Prompt | None = None
+    ) -> None:
+        """Writes what is retained, or `only` for one prompt, with its tokens and a note."""
+        text = None if only is None else text_of(self._tokens(only))
         fingerprint = self._fingerprint()
         with self._scheduler.paused():
-            file.save(self.cache, Path(path).expanduser(), fingerprint, note)
+            file.save(self.cache, Path(path).expanduser(), fingerprint, note, text)
 
     def load_cache(self, path: str | os.PathLike[str]) -> str:
         """Adds a saved cache to what is retained, and returns its note."""

@@ -38,6 +38,7 @@ class Scheduler:
         # Re-entrant, because the garbage collector may close a dropped stream at any moment.
         self._lock = threading.RLock()
         self._busy = False
+        self._no_room_in: Sequence[object] = ()
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -155,6 +156,10 @@ class Scheduler:
                 return
             if self._follows_another(request):
                 continue
+            # Room comes only when a request ends or starts to decode, and planning takes time.
+            state = [request, *((r, r.logprobs == []) for r in self.running)]
+            if state == self._no_room_in:
+                return
             lease = cold = self._runner.cold_lease(
                 request.prompt_rows, request.final_rows, all_rows=not request.sampler
             )
@@ -170,6 +175,7 @@ class Scheduler:
                     lease = warm
             together = [*self.running.values(), lease]
             if self._cache.bytes_needed(together, chunk_size) > self._cache.budget:
+                self._no_room_in = state
                 return
             self.running[request] = request.lease = lease
             self.waiting.remove(request)
@@ -216,9 +222,9 @@ class Scheduler:
     def _finish(self, request: Request) -> None:
         if lease := self.running.get(request):
             lease.close()
-            del self.running[request]
         elif request in self.waiting:
             self.waiting.remove(request)
         request.finished = True
+        self.running.pop(request, None)
         if not self._cache.used_bytes and not self.running:
             self._cache.reset()

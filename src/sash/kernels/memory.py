@@ -64,8 +64,8 @@ def free_bytes(device: torch.device) -> int:
         limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
         left = [int(limit) - own for limit in limits if limit != "max"]
         return min([psutil.virtual_memory().available, *left])
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _map(size: int) -> mmap.mmap:

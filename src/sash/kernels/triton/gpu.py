@@ -1,11 +1,18 @@
 """The device that the kernels run on: its limits, launches and CUDA graphs."""
 
-from collections.abc import Callable
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from triton.runtime import driver
+
+from sash.errors import SashError
+
+_ONE_CAPTURE = threading.Lock()  # torch allows a process no more
 
 
 class Gpu:
@@ -21,9 +28,14 @@ class Gpu:
 
     def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
         """`x @ weight.T`, left in the float32 that it was summed in."""
-        if x.dtype == torch.float32:
-            return torch.mm(x, weight.T)
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
+        if x.dtype != torch.float32:
+            return torch.mm(x, weight.T, out_dtype=torch.float32)
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":
+            raise SashError(
+                "torch is set to round float32 products to TF32, which is not exact; call "
+                'torch.set_float32_matmul_precision("highest"), or choose dtype="bfloat16"'
+            )
+        return torch.mm(x, weight.T)
 
     def recorder(self) -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
         """Its graphs share their working memory, so they must be replayed one at a time."""
@@ -31,13 +43,14 @@ class Gpu:
 
         def record(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.device(self.device):
+            with _ONE_CAPTURE, torch.cuda.device(self.device):
                 # Once for real, since compiling and cuBLAS's first call cannot be captured.
                 stream.wait_stream(torch.cuda.current_stream())
                 with torch.cuda.stream(stream):
                     run()
                 stream.synchronize()
-                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                capture = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
+                with _apart_from_other_graphs(), capture:
                     result = run()
 
             def replay() -> Tensor:
@@ -47,6 +60,21 @@ class Gpu:
             return replay
 
         return record
+
+
+@contextmanager
+def _apart_from_other_graphs() -> Iterator[None]:
+    """Destroying any graph ends a capture, and frees the cuBLAS workspace of its stream. So the
+    collector waits, and the workspace is made anew inside the capture's own memory."""
+    collecting = gc.isenabled()
+    gc.disable()
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+        if collecting:
+            gc.enable()
 
 
 class Interpreter(Gpu):
