@@ -8,10 +8,11 @@ import sash
 from benchmarks.worker import Figures
 
 
-def request(model: str) -> Callable[..., Figures]:
-    llm = sash.LLM(model, device="cpu", reuse=False)
+def request(model: str, reuse: bool = False) -> Callable[..., Figures]:
+    llm = sash.LLM(model, device="cpu", reuse=reuse)
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:
+        llm.clear_cache()
         prompt = random.Random(0).choices(range(30_000), k=prompt_tokens)
         stats = llm.generate(prompt, max_tokens=new_tokens, temperature=0, ignore_eos=True).stats
         return {
