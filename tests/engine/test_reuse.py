@@ -1,6 +1,7 @@
 """A warm answer is the cold one, to the bit."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 
@@ -41,7 +42,9 @@ def test_any_mix_of_turns_edits_branches_and_cancellations(
     cold, rng = sash.LLM(folder, dtype=dtype, reuse=False), random.Random(seed)
     budget = cold.cache.full_attention_bytes(1100)
     llm = sash.LLM(folder, dtype=dtype, kv_budget=budget, chunk_size=rng.choice([37, 128, 200]))
-    conversations, streams, reused, fullest = [[]], [], 0, 0
+    llm.generate_many([token_ids(300, seed=n) for n in range(20)], max_tokens=1)  # fills it
+    evict = llm.cache.trails.evict_until = Mock(wraps=llm.cache.trails.evict_until)
+    conversations, streams, reused = [[]], [], 0
 
     def variation():
         old = rng.choice(conversations[-4:])
@@ -83,9 +86,8 @@ def test_any_mix_of_turns_edits_branches_and_cancellations(
             prompt, options, stream = streams.pop(rng.randrange(len(streams)))
             stream.close() if move == "cancel" else check(prompt, options, stream.finish())
         assert_pages_conserved(llm.cache, llm._scheduler.running.values())
-        fullest = max(fullest, llm.cache.used_bytes)
     assert reused or window * len(layout) < 64  # else a cold start is as short as a warm one
-    assert fullest > budget - sum(llm.cache.pool.page_bytes) or "G" not in layout
+    assert evict.called
     for *_, stream in streams:
         stream.close()
     llm.clear_cache()
