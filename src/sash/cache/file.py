@@ -37,8 +37,7 @@ def save(
     tensors: dict[str, Tensor] = {}
     trails: list[dict[str, object]] = []
     for trail in cache.trails.all:
-        # A running sequence may have more text than pages.
-        length = 1 + max(max(pages, default=-1) for pages in trail.pages)
+        length = trail.length
         if only is not None:
             length = min(length, common_pages(trail.text, only))
         if length:

@@ -95,7 +95,7 @@ class Lease:
             while table.pages:
                 self._cache.pool.give_back(table.pages.pop())
         if trail := self.trail:
-            del trail.text[1 + max(max(pages, default=-1) for pages in trail.pages) :]
+            del trail.text[trail.length :]
             trail.tips = self._ends()
             trail.spares = [b for b in trail.spares if b not in self._forks] + self._forks
             for boundaries in (trail.tips, trail.spares):

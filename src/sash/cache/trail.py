@@ -45,6 +45,11 @@ class Trail:
     spares: list[int] = field(default_factory=list)  # the others, the first to be given up first
     running: bool = False
 
+    @property
+    def length(self) -> int:
+        """Up to the last page held. While a prompt is being read, the text runs on past it."""
+        return 1 + max(max(pages, default=-1) for pages in self.pages)
+
 
 class Trails:
     def __init__(self, pool: PagePool, windows: Sequence[Window]) -> None:
