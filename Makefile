@@ -14,7 +14,7 @@ setup: .venv/built
 
 # Built in place and in a kept folder, so that an edit recompiles only what it touches.
 .venv/built: .venv/ready CMakeLists.txt $(NATIVE)
-	$(PIP) --no-build-isolation --config-settings=build-dir=build/release --editable '.[dev]'
+	$(PIP) --no-build-isolation --config-settings=build-dir=build/release --editable '.[dev,ray]'
 	touch $@
 
 demo: setup
@@ -56,7 +56,7 @@ gpu-check:
 	@$(PYTHON) -c 'import sash.kernels.paths as p; p.choose_device("cuda")' 2>&1 | tail -n 1
 	mkdir -p $(RESULTS)
 	OMP_NUM_THREADS=1 timeout -s INT 220 $(PYTHON) -m pytest -q -n 8 -k triton --tb=short \
-	  | tee $(RESULTS)/tests.txt; failed=$$?; \
+	  tests/kernels tests/cache tests/model tests/engine | tee $(RESULTS)/tests.txt; failed=$$?; \
 	timeout -s INT 170 $(PYTHON) -m benchmarks gpu-attention gpu-decode || failed=1; \
 	timeout -s INT 170 $(PYTHON) -m benchmarks gpu-model || failed=1; \
 	exit $$failed

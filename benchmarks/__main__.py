@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.race import Race
-from benchmarks.suites import attention, gpu, length, model, reuse, window
+from benchmarks.suites import attention, gpu, length, model, reuse, serve, window
 from benchmarks.worker import RESULTS
 from sash.kernels.paths import choose_device, choose_kernels
 
@@ -24,6 +24,8 @@ SUITES = {
     "window": window.run,
     "edit": reuse.edit,
     "batch": reuse.batch,
+    "serve": serve.load,
+    "harness": serve.harness,
 }
 GPU_SUITES = {"gpu-attention": gpu.attention, "gpu-decode": gpu.decode, "gpu-model": gpu.model}
 

@@ -86,6 +86,31 @@ def with_layout(name: str, pattern: str) -> Path:
     return folder
 
 
+def with_words(name: str) -> Path:
+    """The same weights, with a chat template and a tokenizer whose token `n` is the word `wn`."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    source, folder = checkpoint(name), HOME / "models" / f"{name}-words"
+    if not folder.exists():
+        special = ["<pad>", "<eos>", "<bos>", "<unk>", "<system>", "<user>", "<assistant>"]
+        words = [f"▁w{token}" for token in range(len(special), SHAPES[name]["vocab_size"])]
+        backend = Tokenizer(
+            models.WordLevel({w: n for n, w in enumerate(special + words)}, "<unk>")
+        )
+        backend.add_special_tokens(special)
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        template = (
+            "{% for m in messages %}<{{ m.role }}>{{ m.content }}<eos>{% endfor %}<assistant>"
+        )
+        PreTrainedTokenizerFast(
+            tokenizer_object=backend, eos_token="<eos>", chat_template=template
+        ).save_pretrained(folder)
+        for file in ("config.json", "model.safetensors"):
+            (folder / file).symlink_to(source / file)
+    return folder
+
+
 def ensure_gguf(name: str) -> None:
     if not Path(f"{checkpoint(name)}.gguf").exists():
         subprocess.run([PEER_PYTHON, "-m", __name__, name], check=True)

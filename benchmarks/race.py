@@ -35,9 +35,16 @@ class Race:
 
     def run(self, contenders: Sequence[Contender], case: Figures, repeats: int = 1) -> Medians:
         """`repeats` multiplies the rounds, for cases that are quick."""
+        return self._run(contenders, case, self._rounds * repeats)
+
+    def once(self, contenders: Sequence[Contender], case: Figures) -> Medians:
+        """For a case that a first turn changes, or whose figures are the same every time."""
+        return self._run(contenders, case, 1)
+
+    def _run(self, contenders: Sequence[Contender], case: Figures, rounds: int) -> Medians:
         answers: dict[str, list[Figures]] = defaultdict(list)
         spent: dict[str, float] = defaultdict(float)
-        for _ in range(self._rounds * repeats):
+        for _ in range(rounds):
             for contender in contenders:
                 if spent[contender.name] > _ENOUGH:
                     continue

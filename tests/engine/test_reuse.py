@@ -85,7 +85,7 @@ def test_any_mix_of_turns_edits_branches_and_cancellations(
         elif streams:
             prompt, options, stream = streams.pop(rng.randrange(len(streams)))
             stream.close() if move == "cancel" else check(prompt, options, stream.finish())
-        assert_pages_conserved(llm.cache, llm._scheduler.running.values())
+        assert_pages_conserved(llm.cache, llm.scheduler.running.values())
     assert reused or window * len(layout) < 64  # else a cold start is as short as a warm one
     assert evict.called
     for *_, stream in streams:

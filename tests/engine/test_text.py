@@ -88,7 +88,7 @@ def test_streamed_text_is_the_generated_text(llm):
         ([], "at least one message"),
         ("hello", "at least one message"),
         ([{"role": "user"}], "message 0 must be a mapping"),
-        (user([{"type": "image"}]), "content are strings"),
+        (user([{"type": "image"}]), "a part of type image; Sash reads only text"),
         (user("\udc80"), "not valid Unicode"),
         ([{"role": "tool", "content": "x"}], "template refused the messages: no tools here"),
     ],

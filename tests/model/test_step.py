@@ -20,7 +20,7 @@ def test_a_layer_may_read_a_lower_layers_keys(path, tiny):
     folder = tiny("mistral")
     plain = sash.LLM(folder)
     layers = (*plain.spec.layers[:2], replace(plain.spec.layers[2], keys_from=0))
-    spec, kernels = replace(plain.spec, layers=layers), plain._runner.decoder.kernels
+    spec, kernels = replace(plain.spec, layers=layers), plain.runner.decoder.kernels
     checkpoint = Checkpoint(Source(folder), ignored=r"layers\.2\.self_attn\.[kv]_proj")
     cache = PagedCache(kernels, spec.topology, torch.float32, 1 << 20)
     runner = Runner(load_decoder(spec, checkpoint, kernels, torch.float32), cache, 16)

@@ -37,7 +37,7 @@ def save(
     tensors: dict[str, Tensor] = {}
     trails: list[dict[str, object]] = []
     for trail in cache.trails.all:
-        length = trail.length
+        length = 0 if trail.salt else trail.length  # a loaded trail is open to every request
         if only is not None:
             length = min(length, common_pages(trail.text, only))
         if length:

@@ -29,7 +29,7 @@ class Lease:
     def __init__(self, cache: PagedCache, plan: Plan, prompt_length: int, length: int) -> None:
         self._cache = cache
         self._found = plan.found or []
-        self._prompt_length, self._final_length = prompt_length, length
+        self.prompt_length, self.length = prompt_length, length
         self.cone, self.trail, self._forks = plan.cone, plan.trail, list(plan.forks)
         self.start = self.position = min(plan.cone[0])  # rows before the cone are never read
         self.peak_bytes = 0
@@ -45,14 +45,19 @@ class Lease:
             self._first_writes.append(min(writes))
             self._first_whole.append(pages_of(0, max(writes)).stop)
 
+    @property
+    def unread(self) -> int:
+        """The rows of its prompt that are still to do."""
+        return max(0, self.prompt_length - self.position)
+
     def pages_needed(self, chunk_size: int) -> list[int]:
         """For each kind, the most pages that the sequence may hold from now on."""
-        rows = chunk_size if self.position < self._prompt_length else 1
+        rows = chunk_size if self.unread else 1
         needed = []
         for shape, table in zip(self._cache.kinds, self.tables, strict=True):
             # The worst case starts in the last slot of a page.
             sliding = pages_of(PAGE_SIZE - 1, PAGE_SIZE - 1 + shape.window.back + rows)
-            rest = pages_of(table.first * PAGE_SIZE, self._final_length)
+            rest = pages_of(table.first * PAGE_SIZE, self.length)
             needed.append(min(len(sliding), len(rest)))
         return needed
 
@@ -101,11 +106,11 @@ class Lease:
             for boundaries in (trail.tips, trail.spares):
                 boundaries[:] = [b for b in boundaries if b <= len(trail.text)]
             self._cache.trails.hold(trail)
-            self._cache.trails.retire(trail, replaces=self.position >= self._prompt_length)
+            self._cache.trails.retire(trail, replaces=not self.unread)
 
     def _ends(self) -> list[int]:
         """The newest boundary is among them, so that an interrupted prefill is not lost."""
-        return [*prompt_ends(self._prompt_length), self.position // PAGE_SIZE]
+        return [*prompt_ends(self.prompt_length), self.position // PAGE_SIZE]
 
     def _extend_trail(self, tokens: Sequence[int]) -> None:
         if not (trail := self.trail):

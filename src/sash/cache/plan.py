@@ -21,12 +21,16 @@ class Plan:
 
 
 def plan_reuse(
-    topology: Topology, trails: Trails, prompt: Sequence[int], coming: Iterable[Text]
+    topology: Topology,
+    trails: Trails,
+    prompt: Sequence[int],
+    coming: Iterable[Text],
+    salt: str = "",
 ) -> Plan:
     """`coming` are prompts that wait their turn, and may start from where they part from this."""
     length, text = len(prompt), text_of(prompt)
     usable = text[: (length - 1) // PAGE_SIZE]  # a token must be left to make logits from
-    found, matches = trails.find(usable)
+    found, matches = trails.find(usable, salt)
     shared = min((len(found[kind]) for kind in trails.whole), default=max(matches, default=0))
     cached = {b for b in range(shared + 1) if trails.has_window(found, b)}
 
@@ -48,7 +52,8 @@ def plan_reuse(
     first = min({*tips, *spares} - cached, default=len(text))
     kept = [span.start for span in spans([first] * len(topology.shapes))]
     cone = topology.cone(length, length - 1, held, kept)
-    return Plan(cone, Trail(text, [{} for _ in found], tips, spares, running=True), found, forks)
+    trail = Trail(text, [{} for _ in found], tips, spares, running=True, salt=salt)
+    return Plan(cone, trail, found, forks)
 
 
 def prompt_ends(length: int) -> range:

@@ -44,6 +44,7 @@ class Trail:
     tips: list[int] = field(default_factory=list)  # the boundaries that a next turn starts from
     spares: list[int] = field(default_factory=list)  # the others, the first to be given up first
     running: bool = False
+    salt: str = ""  # only requests with the same one may see it
 
     @property
     def length(self) -> int:
@@ -58,13 +59,14 @@ class Trails:
         self.whole = [kind for kind in range(len(windows)) if kind not in self.local]
         self.all: list[Trail] = []  # the least recently used first
 
-    def find(self, text: Text) -> tuple[Found, dict[int, bool]]:
+    def find(self, text: Text, salt: str) -> tuple[Found, dict[int, bool]]:
         """The pages retained for a prefix of `text`, and the length of each prefix that a trail
         has in common with it, mapped to whether a trail goes on differently from there."""
         found: Found = [{} for _ in self._pool.page_bytes]
         matches: dict[int, bool] = {}
         for trail in reversed(self.all):
-            if trail.text[:1] == text[:1] and (count := common_pages(trail.text, text)):
+            alike = trail.salt == salt and trail.text[:1] == text[:1]
+            if alike and (count := common_pages(trail.text, text)):
                 matches[count] = matches.get(count) or len(trail.text) > count
                 for kind, (ours, theirs) in enumerate(zip(found, trail.pages, strict=True)):
                     if kind in self.local or len(ours) < count:
@@ -94,7 +96,8 @@ class Trails:
         trail.running = False
         self.all.remove(trail)
         for other in self.all.copy() if replaces else ():
-            if not other.running and common_pages(other.text, trail.text) == len(other.text):
+            continued = common_pages(other.text, trail.text) == len(other.text)
+            if continued and other.salt == trail.salt and not other.running:
                 self.forget(other)
         self.all.append(trail)
         if not any(trail.pages):

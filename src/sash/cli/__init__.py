@@ -7,6 +7,7 @@ import typer
 
 from sash.cli.chat import chat
 from sash.cli.generate import generate
+from sash.cli.serve import serve
 from sash.cli.terminal import print_error
 from sash.errors import SashError
 
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
+app.command()(serve)
 
 
 def main() -> None:

@@ -13,7 +13,8 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 if TYPE_CHECKING:
-    from sash.engine.generation import Output, Stream
+    from sash.engine.generation import Stream
+    from sash.engine.reader import Output
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 

@@ -1,36 +1,14 @@
-"""From a scheduled request to its text and its output."""
+"""Drives the scheduler on behalf of a caller that waits."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 
 from sash.engine.options import Progress
+from sash.engine.reader import Output, Reader
 from sash.engine.request import Request
-from sash.engine.runner import Runner
 from sash.engine.scheduler import Scheduler
-from sash.engine.text import Detokenizer, StopScanner
 from sash.errors import SashError
-
-
-@dataclass(frozen=True)
-class Stats:
-    prompt_tokens: int
-    reused_tokens: int  # how many fewer went through the model than with nothing retained
-    kv_bytes: int  # the most that this request held at once
-    full_kv_bytes: int  # what it would have held with no window
-    prefill_seconds: float  # until the first token was chosen, with any wait for room
-    decode_seconds: float  # for the other tokens, without the time that the caller took
-    kernel: str
-
-
-@dataclass(frozen=True)
-class Output:
-    text: str
-    tokens: list[int]  # with the one that ended the text, if any did
-    logprobs: list[float]  # of each token, before any penalty, temperature or filter
-    finish_reason: Literal["stop", "length"]
-    stats: Stats
 
 
 class Stream(Iterator[str]):
@@ -61,56 +39,6 @@ class Stream(Iterator[str]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-class Reader:
-    """Turns a request's tokens into text, in its caller's thread and at its caller's pace."""
-
-    def __init__(
-        self, request: Request, stop: Sequence[str], detokenizer: Detokenizer | None
-    ) -> None:
-        self.request = request
-        self.done = False
-        self._detokenizer = detokenizer
-        self._scanner = StopScanner(stop)
-        self._pieces: list[str] = []  # one for each token read
-
-    def read(self) -> str:
-        """The text that has come since the last call. Raises the request's error, after it."""
-        request, known = self.request, len(self._pieces)
-        failed = request.finished and request.error
-        while not self.done and len(self._pieces) < len(request.logprobs):
-            token = request.tokens[request.prompt_rows + len(self._pieces)]
-            ended = token in request.end_tokens
-            last = ended or len(self._pieces) + 1 == request.max_tokens
-            piece = ""
-            if self._detokenizer:
-                piece = "" if ended else self._detokenizer.add(token)
-                piece = self._scanner.add(
-                    piece + self._detokenizer.flush() if last else piece, last
-                )
-            self._pieces.append(piece)
-            self.done = last or self._scanner.stopped
-        if failed and len(self._pieces) == known:
-            raise failed
-        return "".join(self._pieces[known:])
-
-    def output(self, runner: Runner) -> Output:
-        request, count = self.request, len(self._pieces)
-        assert request.lease
-        tokens = request.tokens[request.prompt_rows : request.prompt_rows + count].tolist()
-        stats = Stats(
-            prompt_tokens=request.prompt_rows,
-            reused_tokens=request.reused_tokens,
-            kv_bytes=request.lease.peak_bytes,
-            full_kv_bytes=runner.cache.full_attention_bytes(request.prompt_rows + count - 1),
-            prefill_seconds=request.seconds[0],
-            decode_seconds=sum(request.seconds[1:count], 0.0),
-            kernel=runner.decoder.kernels.name,
-        )
-        stopped = tokens[-1] in request.end_tokens or self._scanner.stopped
-        reason: Literal["stop", "length"] = "stop" if stopped else "length"
-        return Output("".join(self._pieces), tokens, request.logprobs[:count], reason, stats)
 
 
 @contextmanager

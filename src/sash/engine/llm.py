@@ -1,9 +1,8 @@
-"""`sash.LLM`: loads a model and checks each request before any work starts."""
+"""`sash.LLM`: loads a model, and runs it for callers that wait."""
 
 import hashlib
 import json
 import os
-from array import array
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Unpack
@@ -13,14 +12,15 @@ import torch
 from sash.cache import file
 from sash.cache.paged import PagedCache
 from sash.cache.trail import text_of
-from sash.engine.generation import Output, Reader, Stream, generate, submitted
-from sash.engine.options import Options, Progress, Settings, resolve
+from sash.engine.form import Form
+from sash.engine.generation import Stream, generate, submitted
+from sash.engine.intake import Intake, Prompt
+from sash.engine.options import ChatOptions, Options, Progress, Settings
+from sash.engine.reader import Output
 from sash.engine.request import Request
 from sash.engine.runner import Runner
-from sash.engine.sampler import Sampler
 from sash.engine.scheduler import Scheduler
 from sash.engine.selfcheck import check_kernels
-from sash.engine.text import Detokenizer
 from sash.engine.tokenizer import Message, Tokenizer, load_tokenizer
 from sash.errors import SashError, whole_number
 from sash.kernels.interface import DTYPES
@@ -31,10 +31,7 @@ from sash.model.config import read_spec
 from sash.model.load import load_decoder
 from sash.model.source import Source
 
-Prompt = str | Sequence[int]
-
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
-DEFAULT_MAX_TOKENS = 1024
 
 
 class LLM:
@@ -73,7 +70,7 @@ class LLM:
         config = source.read_json("config.json") or {}
         self.spec = read_spec(config)
         self.tokenizer = load_tokenizer(source)
-        self._defaults = _generation_defaults(source, config, self.tokenizer)
+        defaults = _generation_defaults(source, config, self.tokenizer)
         checkpoint = Checkpoint(source, self.spec.names.ignored)
         self.dtype = DTYPES.get(dtype, checkpoint.dtype)
         _check_fit(self.spec.weights * self.dtype.itemsize, kv_budget, self.device)
@@ -83,8 +80,9 @@ class LLM:
         checkpoint.check_all_read()
         budget = kv_budget or free_bytes(self.device) // 2
         self.cache = PagedCache(kernels, self.spec.topology, self.dtype, budget)
-        self._runner = Runner(decoder, self.cache, chunk_size)
-        self._scheduler = Scheduler(self._runner, bool(reuse))
+        self.runner = Runner(decoder, self.cache, chunk_size)
+        self.scheduler = Scheduler(self.runner, bool(reuse))
+        self.intake = Intake(self.runner, self.tokenizer, defaults)
         self._checkpoint = checkpoint
         self._config_digest = hashlib.sha256(
             json.dumps(config, sort_keys=True).encode()
@@ -92,130 +90,91 @@ class LLM:
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Output:
         """Continues a text or a list of token ids."""
-        return self._stream(self._tokens(prompt), options, continues=True).finish()
+        return self._stream(
+            self.intake.tokens(prompt), *self.intake.for_text(options), continues=True
+        ).finish()
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Output]:
         """Continues the prompts together. Each output is what `generate` would give, in order."""
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise SashError("generate_many takes a list of prompts; for one, use generate")
-        settings, readers = self._settings(options), []
+        (settings, form), readers = self.intake.for_text(options), []
         for index, prompt in enumerate(prompts):
             try:
-                readers.append(self._reader(self._tokens(prompt), settings, continues=True))
+                tokens = self.intake.tokens(prompt)
+                readers.append(self.intake.reader(tokens, settings, form, continues=True))
             except SashError as error:
                 raise SashError(f"prompt {index}: {error}") from error
-        for _ in generate(self._scheduler, readers, settings.progress):
+        for _ in generate(self.scheduler, readers, settings.progress):
             pass
-        return [reader.output(self._runner) for reader in readers]
+        return [reader.output(self.runner) for reader in readers]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """As `generate`, but yields the text as it comes."""
-        self._need_tokenizer("streaming text")
-        return self._stream(self._tokens(prompt), options, continues=True)
+        self.intake.tokenizer("streaming text")
+        return self._stream(
+            self.intake.tokens(prompt), *self.intake.for_text(options), continues=True
+        )
 
-    def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Output:
+    def chat(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> Output:
         """Answers a conversation, through the model's chat template."""
         return self.stream_chat(messages, **options).finish()
 
-    def stream_chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Stream:
+    def stream_chat(self, messages: Sequence[Message], **options: Unpack[ChatOptions]) -> Stream:
         """As `chat`, but yields the text as it comes."""
-        if not isinstance(messages, list | tuple) or not messages:
-            raise SashError("messages must be a list with at least one message")
-        tokens = self._tokens(self._need_tokenizer("chat").encode_chat(messages))
-        return self._stream(tokens, options, continues=False)
+        return self._stream(*self.intake.for_chat(messages, options), continues=False)
 
     def score(self, prompt: Prompt, *, progress: Progress | None = None) -> list[float]:
         """The log-probability of each token after the first."""
-        request = Request(self._tokens(prompt))
-        self._runner.check_prompt(len(request.tokens), all_rows=True)
-        if request.prompt_rows:
-            with submitted(self._scheduler, [request], progress) as advance:
-                while not request.finished:
-                    advance()
+        request = Request(self.intake.tokens(prompt), score=True)
+        self.runner.check_prompt(request.prompt_length, all_rows=True)
+        with submitted(self.scheduler, [request], progress) as advance:
+            while not request.finished:
+                advance()
         if request.error:
             raise request.error
-        return request.logprobs
+        return [odds.logprob for odds in request.scores]
 
     def save_cache(
         self, path: str | os.PathLike[str], note: str = "", *, only: Prompt | None = None
     ) -> None:
         """Writes what is retained, or `only` for one prompt, with its tokens and a note."""
-        text = None if only is None else text_of(self._tokens(only))
+        text = None if only is None else text_of(self.intake.tokens(only))
         fingerprint = self._fingerprint()
-        with self._scheduler.paused():
+        with self.scheduler.paused():
             file.save(self.cache, Path(path).expanduser(), fingerprint, note, text)
 
     def load_cache(self, path: str | os.PathLike[str]) -> str:
         """Adds a saved cache to what is retained, and returns its note."""
         with file.opened(Path(path).expanduser(), self._fingerprint()) as saved:
-            with self._scheduler.bookkeeping():
-                saved.add_to(self.cache, self._scheduler.unpromised_bytes)
+            with self.scheduler.bookkeeping():
+                saved.add_to(self.cache, self.scheduler.unpromised_bytes)
             return saved.note
 
     def clear_cache(self) -> None:
         """Forgets what reuse has retained."""
-        with self._scheduler.bookkeeping():
+        with self.scheduler.bookkeeping():
             self.cache.trails.evict_until(lambda: False)
-            if not self._scheduler.running:
+            if not self.scheduler.running:
                 self.cache.reset()
 
     def _fingerprint(self) -> dict[str, str]:
         """All that the keys depend on."""
-        if not self._scheduler.reuse:
+        if not self.scheduler.reuse:
             raise SashError("this engine has reuse=False, so it has no cache to save or load")
         return {
             "weights digest": self._checkpoint.digest,
             "config digest": self._config_digest,
             "dtype": str(self.dtype).removeprefix("torch."),
-            "kernel path": self._runner.decoder.kernels.name,
+            "kernel path": self.runner.decoder.kernels.name,
         }
 
-    def _stream(self, tokens: Sequence[int], options: Options, continues: bool) -> Stream:
-        settings = self._settings(options)
-        reader = self._reader(tokens, settings, continues)
-        pieces = generate(self._scheduler, [reader], settings.progress)
-        return Stream(pieces, lambda: reader.output(self._runner) if reader.done else None)
-
-    def _settings(self, options: Options) -> Settings:
-        settings = resolve(options, self._defaults)
-        if settings.stop:
-            self._need_tokenizer("a stop string")
-        return settings
-
-    def _reader(self, tokens: Sequence[int], settings: Settings, continues: bool) -> Reader:
-        """If the new text `continues` the prompt's, its first token may bring a space."""
-        given = settings.max_tokens
-        count = self._runner.new_tokens(len(tokens), given or DEFAULT_MAX_TOKENS, bool(given))
-        sampler = Sampler(self._runner.decoder.kernels, settings, tokens)
-        context = tokens if continues else ()
-        detokenizer = Detokenizer(self.tokenizer, context) if self.tokenizer else None
-        request = Request(tokens, sampler, count, settings.end_tokens)
-        return Reader(request, settings.stop, detokenizer)
-
-    def _tokens(self, prompt: Prompt) -> Sequence[int]:
-        if isinstance(prompt, str):
-            prompt = self._need_tokenizer("a text prompt").encode(prompt) if prompt else []
-        if isinstance(prompt, bytes | bytearray):
-            raise SashError("a prompt must be text or a list of token ids, not bytes")
-        try:
-            tokens = array("q", prompt)
-        except (TypeError, OverflowError) as error:
-            raise SashError(f"a prompt must be text or a list of token ids: {error}") from error
-        if not tokens:
-            raise SashError("the prompt is empty")
-        size = self.spec.vocabulary
-        if min(tokens) < 0 or max(tokens) >= size:
-            index = next(i for i, token in enumerate(tokens) if not 0 <= token < size)
-            raise SashError(
-                f"the token id {tokens[index]} at index {index} "
-                f"is outside the vocabulary of {size:,}"
-            )
-        return tokens
-
-    def _need_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise SashError(f"{purpose} needs a tokenizer, and this model has none; use token ids")
-        return self.tokenizer
+    def _stream(
+        self, tokens: Sequence[int], settings: Settings, form: Form, continues: bool
+    ) -> Stream:
+        reader = self.intake.reader(tokens, settings, form, continues=continues)
+        pieces = generate(self.scheduler, [reader], settings.progress)
+        return Stream(pieces, lambda: reader.output(self.runner) if reader.done else None)
 
 
 def _check_fit(weight_bytes: int, kv_budget: int | None, device: torch.device) -> None:

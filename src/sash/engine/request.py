@@ -2,16 +2,24 @@
 
 from array import array
 from collections.abc import Sequence
-from functools import cached_property
 from time import perf_counter
+from typing import NamedTuple
 
 from sash.cache.lease import Lease
 from sash.cache.trail import Text, text_of
 from sash.engine.sampler import Sampler
+from sash.kernels.interface import PAGE_SIZE
+
+
+class Odds(NamedTuple):
+    """What the model thought of one token, and the likeliest ones in its place."""
+
+    logprob: float
+    top: list[tuple[int, float]]
 
 
 class Request:
-    """Without a sampler it scores its prompt. Only the scheduler writes to it."""
+    """It may score its prompt, continue it, or do both. Only the scheduler writes to it."""
 
     def __init__(
         self,
@@ -19,29 +27,46 @@ class Request:
         sampler: Sampler | None = None,
         max_tokens: int = 0,
         end_tokens: frozenset[int] = frozenset(),
+        *,
+        score: bool = False,
+        top: int = 0,
+        salt: str = "",
     ) -> None:
         self.tokens = array("q", prompt)  # new ones are appended
         self.sampler, self.max_tokens, self.end_tokens = sampler, max_tokens, end_tokens
-        # The last token is never fed: no row of it is wanted.
-        self.prompt_rows = len(prompt) if sampler else len(prompt) - 1
-        self.final_rows = len(prompt) + max_tokens - 1
-        self.logprobs: list[float] = []  # appended last, so its length tells a reader what is there
+        self.top, self.salt = top, salt
+        self.prompt_length = len(prompt)
+        self.final_rows = len(prompt) + max_tokens - 1  # the last token is never fed
+        self._wanted_scores = len(prompt) - 1 if score else 0
+        self.scores: list[Odds] = []
+        self.drawn: list[Odds] = []  # appended last, so its length tells a reader what is there
         self.seconds: list[float] = []  # for each new token, the time of the steps that it took
         self.submitted = perf_counter()
-        self.reused_tokens = 0
+        self.reused_tokens = self.peak_bytes = 0
         self.lease: Lease | None = None
         self.error: Exception | None = None
-        self.finished = False
+        self.finished = not self.final_rows
+        self._text: Text = []
 
-    @cached_property
+    @property
+    def rows(self) -> int:
+        """How many must have gone through the model before its next token, or its last score."""
+        return min(len(self.tokens), self.final_rows)
+
+    @property
+    def unscored(self) -> int:
+        return self._wanted_scores - len(self.scores)
+
+    @property
     def text(self) -> Text:
-        """The pages of the prompt that it could take from another."""
-        return text_of(self.tokens[: self.prompt_rows - 1]) if self.sampler else []
+        """The pages that it could take from another."""
+        self._text += text_of(self.tokens[len(self._text) * PAGE_SIZE : self.rows - 1])
+        return [] if self.unscored else self._text
 
     @property
     def progress(self) -> tuple[int, int]:
         """The prompt rows done, and to do in all. The total falls once reuse is known."""
-        if self.lease is None:
-            return 0, self.prompt_rows
-        done = min(self.lease.position, self.prompt_rows)
-        return done - self.lease.start, self.prompt_rows - self.lease.start
+        if (lease := self.lease) is None:
+            return 0, self.rows
+        total = lease.prompt_length - lease.start
+        return total if self.drawn else lease.position - lease.start, total

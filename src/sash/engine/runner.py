@@ -11,6 +11,7 @@ from sash.cache.lease import Lease
 from sash.cache.paged import PagedCache
 from sash.cache.plan import Plan
 from sash.engine.replay import Forward, Replayer
+from sash.engine.request import Odds
 from sash.errors import SashError
 from sash.kernels.memory import upload
 from sash.model.decoder import Decoder
@@ -40,14 +41,15 @@ class Runner:
         if obstacle := self._obstacle(length, length, all_rows):
             raise SashError(f"the prompt of {length:,} tokens is too long: {obstacle}")
 
-    def new_tokens(self, prompt_length: int, wanted: int, insist: bool) -> int:
+    def new_tokens(self, prompt_length: int, wanted: int, insist: bool, all_rows: bool) -> int:
         """How many of `wanted` fit the positions and the budget. To `insist` is to need all."""
-        self.check_prompt(prompt_length)
+        self.check_prompt(prompt_length, all_rows)
         # The last new token is never fed back, so it takes no position.
         lengths = range(prompt_length, prompt_length + wanted)
-        if not (obstacle := self._obstacle(prompt_length, lengths[-1])):
+        obstacle_at = partial(self._obstacle, prompt_length, all_rows=all_rows)
+        if not (obstacle := wanted and obstacle_at(lengths[-1])):
             return wanted
-        room = bisect_right(lengths, False, key=lambda n: bool(self._obstacle(prompt_length, n)))
+        room = bisect_right(lengths, False, key=lambda length: bool(obstacle_at(length)))
         if insist:
             raise SashError(
                 f"a prompt of {prompt_length:,} tokens leaves room for {room:,} new ones, not "
@@ -63,15 +65,16 @@ class Runner:
         counts = [max(0, p.stop - max(p.start, p.cone[-1].queries)) for p in pieces]
         return [own if len(own) else None for own in rows.split(counts)]
 
-    def score(self, rows: Tensor, tokens: Sequence[int], first: int) -> list[float]:
-        """The log-probabilities that the rows give to the tokens from `first` on."""
-        scores: list[float] = []
+    def score(self, rows: Tensor, tokens: Sequence[int], top: int) -> list[Odds]:
+        """What each row makes of its token."""
+        scores: list[Odds] = []
         size = min(_SCORE_ROWS, max(1, _SCORE_LOGITS // self.decoder.spec.vocabulary))
         for block in rows.split(size):
-            at = first + len(scores)
             logits, sums = self.decoder.head(block)
-            chosen = logits.gather(1, upload(tokens[at : at + len(block)], rows.device)[:, None])
-            scores += (chosen[:, 0].double() - sums).tolist()
+            own = upload(tokens[len(scores) : len(scores) + len(block)], rows.device)
+            chosen = logits.gather(1, own[:, None])[:, 0].tolist()
+            for index, (logit, total) in enumerate(zip(chosen, sums.tolist(), strict=True)):
+                scores.append(Odds(logit - total, likeliest(logits[index], total, top)))
             del logits  # or two blocks would be alive at once
         return scores
 
@@ -83,6 +86,13 @@ class Runner:
         if (needed := self.cache.bytes_needed([lease], self.chunk_size)) > self.cache.budget:
             return f"the cache would need {needed:,} bytes, and kv_budget is {self.cache.budget:,}"
         return None
+
+
+def likeliest(logits: Tensor, log_sum_exp: float, count: int) -> list[tuple[int, float]]:
+    if not count:
+        return []
+    values, tokens = (part.tolist() for part in logits.topk(count))
+    return [(token, value - log_sum_exp) for token, value in zip(tokens, values, strict=True)]
 
 
 def not_finite(values: Iterable[float]) -> SashError | None:

@@ -1,13 +1,14 @@
 """Continuous batching: which requests share the next step, and what becomes of its results.
 
-A request is admitted, in order of arrival, once the most that it can come to hold fits beside the
-running ones. So a running request always finishes, and none is ever preempted or starved.
+A request is admitted, in order of arrival, once the most that it can come to hold in its next
+`TERM` tokens fits beside the running ones. If a further term does not fit, it goes back to the head
+of the queue, and later resumes from what it left retained. So every admission makes progress.
 
 There is no thread here. Whoever wants a result calls `advance`, and that serves every request.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 
@@ -17,13 +18,14 @@ from torch import Tensor
 from sash.cache.lease import Lease
 from sash.cache.plan import plan_reuse
 from sash.cache.trail import common_pages
-from sash.engine.request import Request
-from sash.engine.runner import Runner, not_finite
+from sash.engine.request import Odds, Request
+from sash.engine.runner import Runner, likeliest, not_finite
 from sash.errors import SashError
 from sash.kernels.interface import PAGE_SIZE
 from sash.model.step import Piece
 
 MAX_RUNNING = 64
+TERM = 1024
 _LOOK_AHEAD = 64  # waiting requests that a step considers
 _POLL_SECONDS = 0.005
 
@@ -43,7 +45,7 @@ class Scheduler:
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
             request.submitted = perf_counter()
-        self.waiting.extend(requests)
+        self.waiting.extend([request for request in requests if not request.finished])
 
     def advance(self) -> None:
         """Runs one step, or waits a moment while another thread does."""
@@ -114,14 +116,18 @@ class Scheduler:
             request: own for request, own in zip(pieces, rows, strict=True) if own is not None
         }
         scores = {
-            request: self._runner.score(own, request.tokens, pieces[request].start + 1)
+            request: self._runner.score(
+                own[: request.unscored],
+                request.tokens[pieces[request].start + 1 : pieces[request].stop + 1],
+                request.top,
+            )
             for request, own in wanted.items()
-            if not request.sampler
+            if request.unscored
         }
-        drawing = [request for request in wanted if request.sampler]
+        drawing = [r for r in wanted if r.sampler and pieces[r].stop == len(r.tokens)]
         logits: dict[Request, tuple[Tensor, float]] = {}
         if drawing:
-            block, sums = self._runner.decoder.head(torch.cat([wanted[r] for r in drawing]))
+            block, sums = self._runner.decoder.head(torch.cat([wanted[r][-1:] for r in drawing]))
             logits = dict(zip(drawing, zip(block, sums.tolist(), strict=True), strict=True))
 
         with self.bookkeeping():
@@ -129,47 +135,57 @@ class Scheduler:
                 self.running[request].advance(piece.stop, request.tokens)
                 if request in scores:
                     self._record_scores(request, scores[request])
-                elif request in logits:
+                if request in logits and not request.finished:
                     self._record_token(request, *logits[request], started)
             self._sweep()
 
     def _schedule(self) -> dict[Request, Piece]:
-        """Every decoding request gets its row, and the prompts share one chunk, oldest first."""
-        pieces, room = {}, self._runner.chunk_size
-        admitted = self._admissions()
-        queue = iter(list(self.running))
-        while request := next(queue, None) or (next(admitted, None) if room else None):
-            lease = self.running[request]
-            count = 1
-            if lease.position < request.prompt_rows:
-                count = min(room, request.prompt_rows - lease.position)
-                room -= count
-            if count:
+        """Every decoding request gets its row, and the prompts share one chunk."""
+        for request, lease in list(self.running.items()):
+            if lease.position == lease.length:
+                self._renew(request, lease)
+        self._admit()
+        counts = dict.fromkeys(self.running, 1)
+        unread = {r: lease.unread for r, lease in self.running.items() if lease.unread}
+        counts |= _shares(unread, self._runner.chunk_size)
+        pieces = {}
+        for request, lease in self.running.items():
+            if count := counts[request]:
                 lease.grow(lease.position + count)
+                request.peak_bytes = max(request.peak_bytes, lease.peak_bytes)
                 tokens = request.tokens[lease.position : lease.position + count]
                 pieces[request] = Piece(tokens, lease.position, lease.cone, lease.tables)
         return pieces
 
-    def _admissions(self) -> Iterator[Request]:
+    def _renew(self, request: Request, lease: Lease) -> None:
+        lease.length = min(request.final_rows, lease.length + TERM)
+        if self.unpromised_bytes < 0:
+            self.waiting.insert(0, request)
+            lease.close()
+            del self.running[request]
+
+    def _admit(self) -> None:
         for request in self.waiting[:_LOOK_AHEAD]:
             if len(self.running) == MAX_RUNNING:
                 return
             if self._follows_another(request):
                 continue
             # Room comes only when a request ends or starts to decode, and planning takes time.
-            state = [request, *((r, r.logprobs == []) for r in self.running)]
+            state = [request, *((lease, lease.unread > 0) for lease in self.running.values())]
             if state == self._no_room_in:
                 return
-            lease = cold = self._runner.cold_lease(
-                request.prompt_rows, request.final_rows, all_rows=not request.sampler
-            )
-            chunk_size = self._runner.chunk_size
-            if self.reuse and request.sampler:
+            rows, chunk_size = request.rows, self._runner.chunk_size
+            length = min(request.final_rows, rows - 1 + TERM)
+            lease = cold = self._runner.cold_lease(rows, length, all_rows=request.unscored > 0)
+            if self.reuse and not request.unscored:
                 coming = [
-                    other.text for other in self.waiting[:_LOOK_AHEAD] if other is not request
+                    other.text
+                    for other in self.waiting[:_LOOK_AHEAD]
+                    if other is not request and other.salt == request.salt
                 ]
-                plan = plan_reuse(self._cache.topology, self._cache.trails, request.tokens, coming)
-                warm = Lease(self._cache, plan, request.prompt_rows, request.final_rows)
+                topology, trails = self._cache.topology, self._cache.trails
+                plan = plan_reuse(topology, trails, request.tokens, coming, request.salt)
+                warm = Lease(self._cache, plan, rows, length)
                 # Windows to retain widen the cone, and only the bare one is known to fit.
                 if self._cache.bytes_needed([warm], chunk_size) <= self._cache.budget:
                     lease = warm
@@ -179,38 +195,42 @@ class Scheduler:
                 return
             self.running[request] = request.lease = lease
             self.waiting.remove(request)
-            request.reused_tokens = max(0, lease.start - cold.start)
+            if not request.drawn:
+                request.reused_tokens = max(0, lease.start - cold.start)
             lease.open()
-            yield request
 
     def _follows_another(self, request: Request) -> bool:
         """Whether a running request is about to compute a prefix of this one."""
-        for other, lease in self.running.items():
-            if lease.trail and lease.position < other.prompt_rows:
+        for lease in self.running.values():
+            if lease.unread and lease.trail and lease.trail.salt == request.salt:
                 shared = common_pages(lease.trail.text, request.text)
                 if shared * PAGE_SIZE > lease.position:
                     lease.retain(shared)
                     return True
         return False
 
-    def _record_scores(self, request: Request, scores: list[float]) -> None:
-        request.error = not_finite(scores)
-        request.logprobs += scores
-        if request.error or len(request.logprobs) == request.prompt_rows:
+    def _record_scores(self, request: Request, scores: list[Odds]) -> None:
+        request.error = not_finite(odds.logprob for odds in scores)
+        request.scores += scores
+        if request.error or not (request.unscored or request.sampler):
             self._finish(request)
 
     def _record_token(
         self, request: Request, logits: Tensor, log_sum_exp: float, started: float
     ) -> None:
         assert request.sampler
-        if error := not_finite([log_sum_exp]):
+        try:
+            if error := not_finite([log_sum_exp]):
+                raise error
+            token = request.sampler.choose(logits)
+        except SashError as error:
             request.error = error
             return self._finish(request)
-        token = request.sampler.choose(logits)
         request.tokens.append(token)
         request.seconds.append(perf_counter() - (started if request.seconds else request.submitted))
-        request.logprobs.append(logits[token].item() - log_sum_exp)
-        if token in request.end_tokens or len(request.logprobs) == request.max_tokens:
+        top = likeliest(logits, log_sum_exp, request.top)
+        request.drawn.append(Odds(logits[token].item() - log_sum_exp, top))
+        if token in request.end_tokens or len(request.drawn) == request.max_tokens:
             self._finish(request)
         return None
 
@@ -228,3 +248,16 @@ class Scheduler:
         self.running.pop(request, None)
         if not self._cache.used_bytes and not self.running:
             self._cache.reset()
+
+
+def _shares(unread: Mapping[Request, int], room: int) -> dict[Request, int]:
+    """The oldest prompt is sure of half. The rest goes to the shortest, so none waits for long."""
+    shares = dict.fromkeys(unread, 0)
+    if oldest := next(iter(unread), None):
+        shares[oldest] = min(unread[oldest], -(-room // 2))
+        room -= shares[oldest]
+    for request in sorted(unread, key=unread.__getitem__):
+        more = min(room, unread[request] - shares[request])
+        shares[request] += more
+        room -= more
+    return shares

@@ -13,8 +13,10 @@ _CONTEXT_TOKENS = 8
 class Detokenizer:
     """Holds back the bytes of an unfinished character."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
-        self._backend = tokenizer.backend
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int], keep_special: bool = False
+    ) -> None:
+        self._backend, self._skip_special = tokenizer.backend, not keep_special
         self._pending: list[int] = []
         self._continue_from(context)
 
@@ -22,10 +24,10 @@ class Detokenizer:
         """Primes the decoder with the shortest tail that is whole characters, if there is one."""
         tails = (list(context[-count:]) for count in range(1, _CONTEXT_TOKENS + 1))
         whole = (tail for tail in tails if (text := self._decode(tail)) and "\ufffd" not in text)
-        self._stream = DecodeStream(next(whole, []), skip_special_tokens=True)
+        self._stream = DecodeStream(next(whole, []), self._skip_special)
 
     def _decode(self, tokens: list[int]) -> str:
-        text: str = self._backend.decode(tokens, skip_special_tokens=True)
+        text: str = self._backend.decode(tokens, self._skip_special)
         return text
 
     def add(self, token: int) -> str:

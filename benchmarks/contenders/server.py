@@ -1,0 +1,133 @@
+"""A server in a child process on loopback, under clients that hold conversations."""
+
+import asyncio
+import json
+import random
+import socket
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.worker import Figures
+
+_MOVES = {"continue": 7, "regenerate": 1, "edit": 1, "hang up": 1}
+_HEARD_BEFORE_HANGING_UP = 4
+
+
+def start(command: list[str]) -> tuple[subprocess.Popen[bytes], str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    process = subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)])
+    url = f"http://127.0.0.1:{port}"
+    while process.poll() is None:
+        with suppress(httpx.TransportError):
+            if httpx.get(f"{url}/health", trust_env=False).is_success:
+                return process, url
+        time.sleep(0.5)
+    raise RuntimeError(f"{command} did not start")
+
+
+@dataclass
+class _Tally:
+    first: list[float] = field(default_factory=list)
+    gaps: list[float] = field(default_factory=list)
+    tokens: int = 0
+    lost: int = 0
+    prompt: int = 0
+    cached: int = 0
+
+
+def conversations(command: list[str], sash: bool) -> Callable[..., Figures]:
+    process, url = start(command)
+
+    def measure(seed: int, **load: int) -> Figures:
+        started, tally = time.perf_counter(), _Tally()
+        asyncio.run(_wave(url, tally, seed, **load))
+        seconds, server = time.perf_counter() - started, psutil.Process(process.pid)
+        figures = {
+            "throughput": tally.tokens / seconds,
+            "lost": tally.lost,
+            "cached": tally.cached / tally.prompt,
+            "resident": sum(p.memory_info().rss for p in (server, *server.children(True))),
+        }
+        for name, times in (("first", tally.first), ("gap", tally.gaps)):
+            percentiles = statistics.quantiles(times, n=100, method="inclusive")
+            figures |= {f"{name}_median": percentiles[49], f"{name}_p99": percentiles[98]}
+        if sash:
+            time.sleep(1)  # for the last hang-up
+            families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
+            gauges = {family.name: family.samples[0].value for family in families if family.samples}
+            figures["cache"] = gauges["sash_cache_used_bytes"]
+            figures["unaccounted"] = figures["cache"] - gauges["sash_cache_retained_bytes"]
+            figures["open"] = gauges["sash_running_sequences"] + gauges["sash_waiting_sequences"]
+        return figures
+
+    measure(seed=-1, clients=2, documents=1, document_tokens=200, turns=2, reply_tokens=8)
+    return measure
+
+
+async def _wave(
+    url: str,
+    tally: _Tally,
+    seed: int,
+    clients: int,
+    documents: int,
+    document_tokens: int,
+    turns: int,
+    reply_tokens: int,
+) -> None:
+    def words(rng: random.Random, count: int) -> str:
+        return " ".join(f"w{rng.randrange(10, 30_000)}" for _ in range(count))
+
+    async def converse(client: int) -> None:
+        rng = random.Random(f"{seed} {client}")
+        document = words(random.Random(f"{seed}.{client % documents}"), document_tokens)
+        messages = [{"role": "system", "content": document}]
+        for move in ["continue", *rng.choices(list(_MOVES), list(_MOVES.values()), k=turns - 1)]:
+            if move in ("regenerate", "edit"):
+                del messages[-1 if move == "regenerate" else -2 :]
+            if move != "regenerate":
+                messages.append({"role": "user", "content": words(rng, rng.randint(16, 32))})
+            heard = _HEARD_BEFORE_HANGING_UP if move == "hang up" else None
+            reply = await _ask(http, tally, messages, reply_tokens, heard)
+            messages.append({"role": "assistant", "content": reply})
+
+    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
+        await asyncio.gather(*map(converse, range(clients)))
+
+
+async def _ask(
+    http: httpx.AsyncClient, tally: _Tally, messages: object, count: int, heard: int | None
+) -> str:
+    body = {"messages": messages, "max_tokens": count, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    times, words, usage = [time.perf_counter()], list[str](), None
+    async with http.stream("POST", "/v1/chat/completions", json=body) as response:
+        async for line in response.aiter_lines():
+            if not line.startswith("data: {"):
+                continue
+            chunk = json.loads(line.removeprefix("data: "))
+            usage = chunk.get("usage")
+            for choice in chunk.get("choices", ()):
+                new = (choice["delta"].get("content") or "").split()
+                words += new
+                times += [time.perf_counter()] * len(new)
+            if heard and len(words) >= heard:
+                break
+    waits = [later - earlier for earlier, later in pairwise(times)]
+    tally.first += waits[:1]
+    tally.gaps += waits[1:]
+    tally.tokens += len(words)
+    if usage:
+        tally.prompt += usage["prompt_tokens"]
+        tally.cached += (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    tally.lost += len(words) < heard if heard else not usage or usage["completion_tokens"] != count
+    return " ".join(words)

@@ -1,0 +1,1 @@
+"""The OpenAI protocol, over a backend that it is handed."""

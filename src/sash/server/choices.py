@@ -1,0 +1,106 @@
+"""A job's choices as engine requests, and their progress as deltas."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from sash.engine.intake import Intake
+from sash.engine.reader import Reader
+from sash.engine.request import Odds
+from sash.engine.text import Detokenizer
+from sash.errors import SashError
+from sash.server.backend import Delta, Ending, Job, Scored
+
+
+class Choice:
+    """`echo` is the prompt's text, and `offsets` are those of its tokens if they are scored."""
+
+    def __init__(
+        self, intake: Intake, job: Job, index: int, reader: Reader, echo: str, offsets: list[int]
+    ) -> None:
+        self.reader = reader
+        self._index, self._echo, self._offsets = index, echo, offsets
+        self._vocabulary = intake.forms.vocabulary if job.logprobs else None
+        self._tokens_told = self._thoughts_told = 0
+
+    def news(self) -> Delta | None:
+        reader, request, told = self.reader, self.reader.request, self._tokens_told
+        delta = Delta(self._index, reader.read())
+        delta.tokens = len(reader.offsets) - told
+        if not delta.tokens and not reader.done:
+            return None
+        delta.reasoning = "".join(reader.reasoning[self._thoughts_told :])
+        self._tokens_told, self._thoughts_told = len(reader.offsets), len(reader.reasoning)
+        if not told:
+            delta.text = self._echo + delta.text
+            delta.scored += map(
+                self._scored, request.tokens, [None, *request.scores], self._offsets
+            )
+        if self._vocabulary:
+            for index in range(told, len(reader.offsets)):
+                token = request.tokens[request.prompt_length + index]
+                offset = len(self._echo) + reader.offsets[index]
+                delta.scored.append(self._scored(token, request.drawn[index], offset))
+        if reader.done:
+            delta.tool_calls = reader.tool_calls
+            delta.ending = Ending(
+                reader.finish_reason, request.prompt_length, request.reused_tokens
+            )
+        return delta
+
+    def _scored(self, token: int, odds: Odds | None, offset: int) -> Scored:
+        assert self._vocabulary
+        spell = self._vocabulary.decode_bytes
+        top = [(spell([other]), logprob) for other, logprob in odds.top] if odds else []
+        return Scored(spell([token]), odds.logprob if odds else None, top, offset)
+
+
+def prepare(intake: Intake, job: Job) -> list[Choice]:
+    """All the tokenising and compiling, which must hold up neither the engine nor the sockets."""
+    options = job.options.copy()
+    only_scores = options.get("max_tokens") == 0
+    if only_scores:
+        del options["max_tokens"]
+    if job.prompts:
+        settings, form = intake.for_text(options)
+        prompts = list(_prompts(intake, job))
+    else:
+        tokens, settings, form = intake.for_chat(job.messages, options)
+        prompts = [(tokens, "", [])]
+    if only_scores:
+        settings = replace(settings, max_tokens=0)
+
+    choices: list[Choice] = []
+    for tokens, echo, offsets in prompts:
+        for draw in range(job.n):
+            # Seeds have 64 bits, so no choice repeats that of another seed.
+            seed = None if settings.seed is None else settings.seed + (draw << 64)
+            reader = intake.reader(
+                tokens,
+                replace(settings, seed=seed),
+                form,
+                continues=bool(job.prompts),
+                score=bool(offsets),
+                salt=job.salt,
+            )
+            choices.append(Choice(intake, job, len(choices), reader, echo, offsets))
+    return choices
+
+
+def _prompts(intake: Intake, job: Job) -> Iterator[tuple[Sequence[int], str, list[int]]]:
+    for index, prompt in enumerate(job.prompts):
+        try:
+            tokens = intake.tokens(prompt)
+        except SashError as error:
+            raise (SashError(f"prompt {index}: {error}") if job.prompts[1:] else error) from None
+        echo, offsets = "", []
+        if job.echo:
+            tokenizer = intake.tokenizer("echo")
+            if isinstance(prompt, str):
+                echo, offsets = prompt, tokenizer.offsets(prompt)
+            else:
+                detokenizer = Detokenizer(tokenizer, (), keep_special=True)
+                pieces = list(map(detokenizer.add, prompt))
+                echo = "".join(pieces) + detokenizer.flush()
+                offsets = [0, *accumulate(map(len, pieces[:-1]))]
+        yield tokens, echo, offsets if job.logprobs else []

@@ -1,0 +1,101 @@
+"""Who may reach the routes, and with how large a body."""
+
+import hashlib
+import hmac
+import json
+from collections.abc import Mapping, Sequence
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sash.server.replies import error_body
+
+MAX_BODY_BYTES = 8 << 20
+_TOO_LARGE = f"the body is larger than {MAX_BODY_BYTES:,} bytes"
+
+
+def error_response(
+    status: int,
+    message: str,
+    code: str | None = None,
+    param: str | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> Response:
+    body = json.dumps(error_body(status, message, code, param))
+    return Response(body, status, headers, "application/json")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Guard:
+    """Leaves in the scope, under "owner", which key the caller gave.
+
+    A web page can send JSON to another origin only after a preflight, which nothing here answers.
+    It could still point its own name at this machine, so without a key the Host must be loopback.
+    """
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
+        # Digests have one length, so comparing them does not even tell a key's.
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (refusal := self._refusal(scope)):
+            return await refusal(scope, receive, send)
+        return await self._app(scope, _bounded(receive), send)
+
+    def _refusal(self, scope: Scope) -> Response | None:
+        headers = Headers(scope=scope)
+        scope["owner"] = self._owner(headers.get("authorization", ""))
+        if not self._digests:
+            if not _is_loopback(_host_name(headers.get("host", ""))):
+                return error_response(
+                    403, "without an API key, the Host must be a loopback address"
+                )
+        elif scope["owner"] is None and scope["path"] != "/health":
+            challenge = {"WWW-Authenticate": "Bearer"}
+            message = "the API key is missing or wrong"
+            return error_response(401, message, "invalid_api_key", headers=challenge)
+        if scope["method"] != "POST":
+            return None
+        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            return error_response(415, "the Content-Type must be application/json")
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            return error_response(413, _TOO_LARGE)
+        return None
+
+    def _owner(self, authorization: str) -> int | None:
+        scheme, _, key = authorization.partition(" ")
+        given = hashlib.sha256(key.strip().encode("latin-1")).digest()
+        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
+        return matches.index(True) if any(matches) and scheme.lower() == "bearer" else None
+
+
+def _host_name(header: str) -> str:
+    try:
+        return urlsplit(f"//{header}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def _bounded(receive: Receive) -> Receive:
+    """A chunked body states no length beforehand."""
+    size = 0
+
+    async def counting() -> Message:
+        nonlocal size
+        message = await receive()
+        if (size := size + len(message.get("body", b""))) > MAX_BODY_BYTES:
+            raise HTTPException(413, _TOO_LARGE)
+        return message
+
+    return counting
