@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from sash.kernels.paths import choose_kernels
 
@@ -198,7 +198,7 @@ TEMPLATE = (
 )
 
 
-def with_tokenizer(folder, target, template=TEMPLATE):
+def with_tokenizer(folder, target, template=TEMPLATE, added=(), extra_special=()):
     """A copy with a tokenizer like Mistral's: a start token, word marks and byte fallback."""
     shutil.copytree(folder, target, dirs_exist_ok=True)
     special = ["<unk>", "<s>", "</s>", "<turn>"]
@@ -209,6 +209,8 @@ def with_tokenizer(folder, target, template=TEMPLATE):
         models.BPE({p: i for i, p in enumerate(pieces)}, merges, byte_fallback=True)
     )
     backend.add_special_tokens(special)
+    backend.add_special_tokens(list(extra_special))
+    backend.add_tokens([AddedToken(text, normalized=False) for text in added])
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     backend.decoder = decoders.Sequence(

@@ -44,7 +44,7 @@ def run(monkeypatch, capsys, tmp_path):
     return call
 
 
-@pytest.mark.parametrize("arguments", [[], ["generate"], ["chat"]], ids=str)
+@pytest.mark.parametrize("arguments", [[], ["generate"], ["chat"], ["serve"]], ids=str)
 def test_help_does_not_import_torch(arguments):
     command = [sys.executable, "-X", "importtime", SASH, *arguments, "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

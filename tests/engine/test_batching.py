@@ -59,6 +59,28 @@ def test_requests_wait_for_room_in_order_of_arrival(tiny, steps):
     assert results(outputs) == results(alone.generate(prompt, **SAMPLED) for prompt in PROMPTS)
 
 
+@pytest.mark.parametrize("reuse", [True, False])
+@pytest.mark.parametrize("layout", ["G", "LG", "GLL"])
+def test_a_request_that_outgrows_its_room_resumes_with_the_same_bits(
+    tiny, steps, monkeypatch, layout, reuse
+):
+    folder, options = tiny("gemma2", layout=layout), SAMPLED | {"max_tokens": 330}
+    prompts, alone = [PROMPTS[i] for i in (1, 3, 5)], sash.LLM(folder, reuse=False)
+    expected = [alone.generate(prompt, **options) for prompt in prompts]
+    monkeypatch.setattr("sash.engine.scheduler.TERM", 40)
+    steps.clear()
+    llm = sash.LLM(folder, reuse=reuse, kv_budget=alone.cache.full_attention_bytes(450))
+    assert results(llm.generate_many(prompts, **options)) == results(expected)
+    assert len(steps[0]) == 3  # though their whole lengths do not fit together
+    assert any(max(step) > 1 for step in steps[1:])  # one was read again
+    assert_pages_conserved(llm.cache)
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one(tiny, steps):
+    sash.LLM(tiny("llama"), chunk_size=20).generate_many(PROMPTS[2:5], max_tokens=2)
+    assert steps[:4] == [[10, 8, 2], [13, 1, 7], [20, 1], [20]]
+
+
 def test_a_stream_that_nobody_reads_does_not_block_the_others(tiny, tmp_path):
     folder = with_tokenizer(tiny("llama"), tmp_path)
     llm = sash.LLM(folder, kv_budget=sash.LLM(folder).cache.full_attention_bytes(370))

@@ -61,3 +61,19 @@ def test_an_end_token_stops_unless_ignored(tiny, tmp_path):
 def test_a_default_that_would_change_the_output_is_refused(tiny, tmp_path):
     with pytest.raises(sash.SashError, match="no_repeat_ngram_size=3 is not supported"):
         tokens(configured(tiny, tmp_path, no_repeat_ngram_size=3))
+
+
+def test_penalties_and_biases_follow_openai_s_formula(path, tiny):
+    llm, model = sash.LLM(tiny("mistral")), load_transformers(tiny("mistral"))
+    options = {"presence_penalty": 0.4, "frequency_penalty": -0.9, "logit_bias": {7: 2.5, 9: -100}}
+    out = llm.generate(PROMPT, max_tokens=12, ignore_eos=True, top_logprobs=3, **options)
+    expected = support.log_probs(model, PROMPT + out.tokens)[11:-1]
+    for step, row in enumerate(expected):
+        counts = torch.tensor(out.tokens[:step], dtype=torch.int64).bincount(minlength=len(row))
+        adjusted = row - 0.4 * (counts > 0) + 0.9 * counts
+        adjusted[[7, 9]] += torch.tensor([2.5, -100])
+        assert out.tokens[step] == adjusted.argmax()
+        top_tokens, top_logprobs = zip(*out.top_logprobs[step], strict=True)
+        assert list(top_tokens) == row.topk(3).indices.tolist()
+        assert top_logprobs == pytest.approx(row.topk(3).values.tolist(), abs=2e-5)
+    assert out.tokens != expected.argmax(1).tolist()

@@ -21,6 +21,7 @@ class Choice:
         self.reader = reader
         self._index, self._echo, self._offsets = index, echo, offsets
         self._vocabulary = intake.forms.vocabulary if job.logprobs else None
+        self._scores_the_end = bool(job.prompts)
         self._tokens_told = self._thoughts_told = 0
 
     def news(self) -> Delta | None:
@@ -40,7 +41,9 @@ class Choice:
             for index in range(told, len(reader.offsets)):
                 token = request.tokens[request.prompt_length + index]
                 offset = len(self._echo) + reader.offsets[index]
-                delta.scored.append(self._scored(token, request.drawn[index], offset))
+                # Harnesses count on one entry for each token drawn, and chat clients on the text's.
+                if self._scores_the_end or token not in request.end_tokens:
+                    delta.scored.append(self._scored(token, request.drawn[index], offset))
         if reader.done:
             delta.tool_calls = reader.tool_calls
             delta.ending = Ending(

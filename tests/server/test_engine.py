@@ -1,0 +1,142 @@
+"""The server over the real engine, with a tiny model."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+
+import sash
+import support
+from sash.engine.runner import Runner
+from sash.server.local import LocalBackend
+from serving import in_thread, metric, until
+from support import assert_pages_conserved, token_ids, with_tokenizer
+
+TEXT = "/v1/completions"
+
+
+@pytest.fixture
+def llm(tiny, tmp_path):
+    return sash.LLM(with_tokenizer(tiny("gemma2"), tmp_path), chunk_size=32)
+
+
+@pytest.fixture
+def backend(llm):
+    with closing(LocalBackend(llm)) as backend:
+        yield backend
+
+
+@pytest.fixture
+def client(backend):
+    with in_thread(backend) as client:
+        yield client
+
+
+def complete(client, prompt, **fields):
+    return client.post(TEXT, json={"prompt": prompt, **fields}).raise_for_status().json()
+
+
+@pytest.mark.parametrize("new_tokens", [0, 1, 5])
+def test_echo_scores_the_prompt_as_transformers_does(client, tiny, llm, new_tokens):
+    prompts, model = [token_ids(70), token_ids(1)], support.load_transformers(tiny("gemma2"))
+    fields = {"echo": True, "logprobs": 1, "temperature": 0, "ignore_eos": True}
+    choices = complete(client, prompts, max_tokens=new_tokens, **fields)["choices"]
+    for prompt, choice in zip(prompts, choices, strict=True):
+        tokens = prompt + llm.generate(prompt, max_tokens=5, ignore_eos=True).tokens[:new_tokens]
+        expected = support.log_probs(model, tokens)[:-1]
+        own, top = (choice["logprobs"][key] for key in ("token_logprobs", "top_logprobs"))
+        assert own[0] is top[0] is None
+        assert own[1:] == pytest.approx(expected[range(len(expected)), tokens[1:]].tolist(), abs=2e-5)
+        # As harnesses tell a greedy token.
+        greedy = [score == max(best.values()) for score, best in zip(own[1:], top[1:], strict=True)]
+        assert greedy == [row.argmax() == t for row, t in zip(expected, tokens[1:], strict=True)]
+
+
+def test_offsets_point_at_the_tokens(client):
+    bias = {str(token): 100 for token in range(261, 287)}  # letters
+    fields = {"echo": True, "logprobs": 0, "max_tokens": 4, "logit_bias": bias}
+    (choice,) = complete(client, "xy az", **fields)["choices"]
+    assert choice["logprobs"]["tokens"][:6] == ["<s>", " ", "x", "y", " a", "z"]
+    assert choice["logprobs"]["text_offset"] == [0, 0, 0, 1, 2, 4, 5, 6, 7, 8]
+    assert choice["text"] == "xy az" + "".join(choice["logprobs"]["tokens"][6:])
+
+
+def test_choices_differ_and_a_seed_repeats_them(client):
+    first, second, other = (complete(client, [5], n=3, seed=s)["choices"] for s in (1, 1, 2))
+    assert first == second
+    assert len({choice["text"] for choice in first + other}) == 6
+
+
+def test_prefixes_are_shared_only_under_one_salt(client):
+    def cached(salt):
+        reply = complete(client, token_ids(400), max_tokens=1, cache_salt=salt)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(salt) for salt in (None, "a", "b", "a", None)] == [0, 0, 0, 384, 384]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(cached, "cdef")) == [0] * 4
+
+
+@pytest.mark.parametrize("prompt", [[5], token_ids(3000)], ids=["decode", "prefill"])
+def test_a_hang_up_frees_its_work_within_a_step(client, backend, llm, monkeypatch, prompt):
+    steps, forward, free = [], Runner.forward, threading.Event()
+
+    def held(runner, pieces):
+        steps.append(pieces)
+        assert len(steps) < 3 or free.wait(30)
+        return forward(runner, pieces)
+
+    monkeypatch.setattr(Runner, "forward", held)
+    body = {"prompt": prompt, "max_tokens": 1000, "ignore_eos": True, "stream": True}
+    with client.stream("POST", TEXT, json=body):
+        until(lambda: len(steps) == 3)
+    until(lambda: not backend._orders.empty())  # the hang-up has been noticed
+    free.set()
+    assert metric(client, "sash_running_sequences") == 0
+    assert len(steps) == 3
+    assert_pages_conserved(llm.cache)
+
+
+def test_a_failed_step_fails_its_requests_and_not_the_server(client, llm, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "forward", lambda *_: 1 / 0)
+        assert client.post(TEXT, json={"prompt": [5]}).status_code == 503
+    assert complete(client, [5], ignore_eos=True)["usage"]["completion_tokens"] == 16
+    assert metric(client, "sash_cache_used_bytes") == metric(client, "sash_cache_retained_bytes")
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"prompt": [5], "max_tokens": 5000}, "leaves room for 4,096"),
+        ({"prompt": "a" * 7_000_000}, "7,000,000 characters is too long"),
+        ({"prompt": ["a", ""]}, "prompt 1: the prompt is empty"),
+        ({"prompt": "a", "logit_bias": {"301": 1}}, "the vocabulary has 301"),
+        ({"prompt": "a", "presence_penalty": 3}, "from -2 to 2"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_engine_s_refusals_are_400s(client, body, message):
+    response = client.post(TEXT, json=body | {"stream": True})
+    assert response.status_code == 400
+    assert message in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("path", [TEXT, "/v1/chat/completions"])
+@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
+def test_no_request_makes_a_500(tiny, tmp_path, path, mode):
+    llm = sash.LLM(with_tokenizer(tiny("gemma2", max_position_embeddings=64), tmp_path))
+    with closing(LocalBackend(llm)) as backend, in_thread(backend) as client:
+        operation = schemathesis.openapi.from_dict(client.get("/openapi.json").json())[path]["POST"]
+
+        @given(operation.as_strategy(generation_mode=mode))
+        @settings(max_examples=25, suppress_health_check=list(HealthCheck))
+        def check(case):
+            if isinstance(case.body, dict):
+                case.body.pop("model", None)  # or nearly all would end at a 404
+            assert case.call(base_url=str(client.base_url)).status_code < 500
+
+        check()

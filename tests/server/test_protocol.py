@@ -1,0 +1,258 @@
+"""The protocol, over a backend that plays a script. Replies must fit the openai package's types."""
+
+import asyncio
+import json
+import threading
+
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from sash.engine.calls import ToolCall
+from sash.errors import SashError
+from sash.server.backend import Delta, Ending, Load, Scored, Unavailable
+from sash.server.guard import MAX_BODY_BYTES
+from serving import in_thread, metric, until
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HELLO = {"messages": [{"role": "user", "content": "hello"}]}
+HALF = Scored(b"\xe2\x82", -1.5, [(b"a", -0.5), (b"a", -0.7)], 0)
+
+
+class Scripted:
+    """An item of the script is a step's deltas, an error, or an event to wait for."""
+
+    def __init__(self):
+        self.jobs, self.open, self.script, self.alive = [], 0, None, True
+
+    async def run(self, job):
+        self.jobs.append(job)
+        self.open += 1
+        ends = [Delta(i, "b", tokens=1, ending=Ending("stop", 7, 2)) for i in range(job.choices)]
+        starts = [Delta(i, f"{i}", tokens=1, scored=[HALF]) for i in range(job.choices)]
+        try:
+            for item in self.script or [[], starts, ends[::-1]]:
+                if isinstance(item, Exception):
+                    raise item
+                while isinstance(item, threading.Event) and not item.is_set():
+                    await asyncio.sleep(0.005)
+                if isinstance(item, list):
+                    yield item
+        finally:
+            self.open -= 1
+
+    async def loads(self):
+        return {"0": Load(1, 2, 3, 4, 5)}
+
+    def healthy(self):
+        return self.alive
+
+
+@pytest.fixture(scope="module")
+def running():
+    with in_thread(backend := Scripted(), max_queue=4, keep_alive_seconds=0.05) as client:
+        yield backend, client
+
+
+@pytest.fixture
+def backend(running):
+    until(lambda: not running[0].open)
+    running[0].__init__()
+    return running[0]
+
+
+@pytest.fixture
+def client(running, backend):
+    return running[1]
+
+
+def events(response):
+    *lines, last = [line[6:] for line in response.text.split("\n\n") if line.startswith("data: ")]
+    return [json.loads(line) for line in lines], last
+
+
+def assert_error(response, status, message):
+    assert response.status_code == status
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    assert message in response.json()["error"]["message"]
+
+
+def test_a_chat_reply(client):
+    raw = client.post(CHAT, json=HELLO | {"n": 2, "logprobs": True}).text
+    reply = ChatCompletion.model_validate_json(raw, strict=True)
+    assert [(c.index, c.message.content) for c in reply.choices] == [(0, "0b"), (1, "1b")]
+    (entry,) = reply.choices[0].logprobs.content
+    assert (entry.token, entry.bytes, entry.logprob) == (r"bytes:\xe2\x82", [0xE2, 0x82], -1.5)
+    usage = reply.usage
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (7, 4, 11)
+    assert usage.prompt_tokens_details.cached_tokens == 2
+
+
+@pytest.mark.parametrize("usage", [False, True])
+def test_a_chat_stream(client, backend, usage):
+    call = ToolCall("id", "clock", "{}")
+    last = Delta(0, tool_calls=[call, call], tokens=1, ending=Ending("tool_calls", 3, 0))
+    backend.script = [[], [Delta(0, reasoning="r")], [Delta(0, tokens=1)], [Delta(0, "a")], [last]]
+    body = HELLO | {"stream": True, "stream_options": {"include_usage": usage}}
+    chunks, end = events(client.post(CHAT, json=body))
+    chunks = [ChatCompletionChunk.model_validate(chunk, strict=True) for chunk in chunks]
+    role, thought, text, calls = (chunk.choices[0] for chunk in chunks[:4])
+    assert (role.delta.role, thought.delta.reasoning_content) == ("assistant", "r")
+    assert (text.delta.content, text.finish_reason) == ("a", None)
+    assert [call.index for call in calls.delta.tool_calls] == [0, 1]
+    assert (calls.finish_reason, end, len({c.id for c in chunks})) == ("tool_calls", "[DONE]", 1)
+    assert [(c.choices, c.usage.total_tokens) for c in chunks[4:]] == [([], 5)] * usage
+
+
+@pytest.mark.parametrize(
+    ("prompt", "prompts"),
+    [("a", ["a"]), ([1, 2], [[1, 2]]), (["a", "b"], ["a", "b"]), ([[1], [2]], [[1], [2]])],
+)
+def test_the_forms_of_a_prompt(client, backend, prompt, prompts):
+    raw = client.post(TEXT, json={"prompt": prompt, "n": 2, "logprobs": 0}).text
+    reply = Completion.model_validate_json(raw, strict=True)
+    assert (backend.jobs[0].prompts, backend.jobs[0].options["max_tokens"]) == (prompts, 16)
+    assert [choice.text for choice in reply.choices] == [f"{i}b" for i in range(2 * len(prompts))]
+    assert reply.choices[0].logprobs.top_logprobs == [{"a": -0.5, r"bytes:\xe2\x82": -1.5}]
+    assert reply.usage.prompt_tokens == 7 * len(prompts)
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"max_tokens": 3}, {"max_tokens": 3}),
+        ({"max_completion_tokens": 3, "max_tokens": None}, {"max_tokens": 3}),
+        ({"max_tokens": -1, "top_k": -1}, {"max_tokens": None, "top_k": 0}),
+        ({"logit_bias": {"5": -100}, "seed": -1}, {"logit_bias": {5: -100}, "seed": 2**64 - 1}),
+        ({"stop": "a", "temperature": 1}, {"stop": ["a"], "temperature": 1}),
+        ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, {"json_schema": {}}),
+        ({"user": "a", "store": True, "novel": 1, "min_tokens": 0, "audio": None}, {}),
+    ],
+)
+def test_fields_reach_the_engine(client, backend, fields, options):
+    assert client.post(CHAT, json=HELLO | fields).status_code == 200
+    assert options.items() <= backend.jobs[0].options.items()
+
+
+def past_call(arguments):
+    call = {"id": "a", "function": {"name": "a", "arguments": arguments}}
+    return {"messages": [{"role": "assistant", "tool_calls": [call]}]}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "message"),
+    [
+        (CHAT, {"messages": []}, "messages: List should have at least 1"),
+        (CHAT, {"messages": [{"role": "king"}]}, "messages.0.role"),
+        (CHAT, past_call("{"), "not JSON"),
+        (CHAT, past_call("[" * 100_000), "not JSON"),
+        (CHAT, {"temperature": "1"}, "temperature"),
+        (CHAT, {"n": 129}, "n: Input should be less than or equal to 128"),
+        (CHAT, {"stop": ["a"] * 33}, "stop"),
+        (CHAT, {"logit_bias": {"a": 1}}, "logit_bias"),
+        (CHAT, {"max_tokens": 0}, "at least 1"),
+        (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
+        (CHAT, {"top_logprobs": 2}, "needs logprobs"),
+        (CHAT, {"modalities": ["audio"]}, "modalities is not supported"),
+        (CHAT, {"min_tokens": 5}, "min_tokens is not supported"),
+        (CHAT, {"functions": [{}]}, "functions is not supported"),
+        (CHAT, {"echo": True}, "echo is not supported"),
+        (CHAT, {"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs.a"),
+        (CHAT, {"tools": [{"a": json.loads("[" * 70 + "]" * 70)}]}, "nested more than 64 deep"),
+        (TEXT, {"suffix": "a"}, "suffix is not supported"),
+        (TEXT, {"best_of": 3}, "best_of"),
+        (TEXT, {"prompt": ["a"] * 65, "n": 2}, "the limit is 128"),
+        (TEXT, {"prompt": [1, "a"]}, "prompt"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_fields_are_named(client, backend, path, fields, message):
+    body = (HELLO if path == CHAT else {"prompt": "a"}) | fields
+    assert_error(client.post(path, json=body), 400, message)
+    assert not backend.jobs
+
+
+def test_other_errors_have_the_same_shape(client, backend):
+    as_json = {"headers": {"content-type": "application/json"}}
+    assert_error(client.post(CHAT, content="{", **as_json), 400, "not JSON")
+    assert_error(client.post(CHAT, content="[" * 100_000, **as_json), 400, "body")
+    assert_error(client.post(TEXT, content='{"prompt": "a", "top_p": NaN}', **as_json), 400, "top_p")
+    assert_error(client.post(CHAT, json=HELLO | {"model": "gpt"}), 404, "this server has model")
+    assert_error(client.get("/v1/embeddings"), 404, "Not Found")
+    assert_error(client.get(CHAT), 405, "Not Allowed")
+    for error, status in ((SashError("cause"), 400), (Unavailable("cause"), 503)):
+        backend.script = [error]
+        assert_error(client.post(CHAT, json=HELLO | {"stream": True}), status, "cause")
+        backend.script = [[], error]
+        assert_error(client.post(CHAT, json=HELLO), status, "cause")
+        _, last = events(client.post(CHAT, json=HELLO | {"stream": True}))
+        assert json.loads(last)["error"]["message"] == "cause"
+
+
+def test_models_health_and_metrics(client, backend):
+    (card,) = client.get("/v1/models").json()["data"]
+    assert client.get("/v1/models/model").json() == card
+    assert client.get("/health").status_code == 200
+    backend.alive = False
+    assert_error(client.get("/health"), 503, "no engine")
+    before = metric(client, "sash_tokens_total", kind="completion")
+    client.post(CHAT, json=HELLO)
+    until(lambda: metric(client, "sash_tokens_total", kind="completion") == before + 2)
+    assert metric(client, "sash_waiting_sequences") == 2
+
+
+def test_a_silent_stream_is_kept_alive_and_a_full_queue_refuses(client, backend):
+    backend.script = [[], threading.Event()]
+    with client.stream("POST", CHAT, json=HELLO | {"stream": True, "n": 4}) as stream:
+        lines = stream.iter_lines()
+        assert ": keep-alive" in lines
+        refusal = client.post(CHAT, json=HELLO)
+        assert_error(refusal, 429, "queue of 4")
+        assert refusal.headers["retry-after"] == "1"
+    until(lambda: not backend.open)
+    backend.script = None
+    until(lambda: client.post(CHAT, json=HELLO).status_code == 200)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_hanging_up_before_the_first_byte_cancels(client, backend, stream):
+    backend.script = [threading.Event()]
+    with pytest.raises(Exception, match="timed out"):
+        client.post(CHAT, json=HELLO | {"stream": stream}, timeout=0.2)
+    until(lambda: backend.jobs and not backend.open)
+
+
+def test_a_web_page_cannot_drive_it(client, backend):
+    for kind in ("text/plain", "text/plain; application/json", "multipart/form-data", None):
+        headers = {"content-type": kind} if kind else {}
+        assert_error(client.post(CHAT, content=json.dumps(HELLO), headers=headers), 415, "json")
+    for host in ("evil.example", "127.0.0.1.evil.example", "localhost.evil.example:80", "[", ""):
+        assert_error(client.post(CHAT, json=HELLO, headers={"host": host}), 403, "Host")
+    asking = {"origin": "https://evil.example", "access-control-request-method": "POST"}
+    assert "access-control-allow-origin" not in client.options(CHAT, headers=asking).headers
+    assert not backend.jobs
+    for host in ("localhost:1", "[::1]:8000", "127.0.0.1"):
+        assert client.post(CHAT, json=HELLO, headers={"host": host}).status_code == 200
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_large_body_is_refused(client, chunked):
+    body = b" " * (MAX_BODY_BYTES + 1)
+    headers = {"content-type": "application/json"}
+    response = client.post(CHAT, content=iter([body]) if chunked else body, headers=headers)
+    assert_error(response, 413, "8,388,608 bytes")
+
+
+def test_keys_guard_the_routes_and_part_the_cache():
+    with in_thread(backend := Scripted(), keys=["one", "two"]) as client:
+        for given in ("", "Bearer", "Bearer on", "Bearer onee", "Basic one", "one"):
+            for path in ("/v1/models", "/metrics", "/openapi.json"):
+                assert_error(client.get(path, headers={"authorization": given}), 401, "API key")
+        assert client.get("/health").status_code == 200
+        for key, salt in (("one", None), ("one", None), ("two", None), ("one", "a"), ("two", "a")):
+            headers = {"authorization": f"Bearer {key}", "host": "any.example"}
+            client.post(CHAT, json=HELLO | {"cache_salt": salt}, headers=headers).raise_for_status()
+    first, again, *others = (job.salt for job in backend.jobs)
+    assert first == again
+    assert len({first, *others}) == 4
