@@ -43,7 +43,8 @@ def as_process(log, *arguments, **environment):
         process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | environment)
     try:
         until(lambda: process.poll() is not None or "/v1\n" in log.read_text(), seconds=180)
-        assert (found := re.search(r"at (http://\S+)/v1", log.read_text())), log.read_text()
+        found = re.search(r"at (http://\S+)/v1", log.read_text())
+        assert found, log.read_text()
         yield process, found[1]
     finally:
         process.terminate()

@@ -17,8 +17,8 @@ from sash.kernels.paths import available_paths
 from sash.model.source import Source
 
 LOAD = {"clients": 32, "documents": 4, "document_tokens": 2048, "turns": 4, "reply_tokens": 32}
-WAVES = 6
-CACHE_BYTES = int(VLLM_ENVIRONMENT["VLLM_CPU_KVCACHE_SPACE"]) << 30
+WAVES = 7
+CACHE_BYTES = 640 << 20  # under a third of vLLM's, so that it fills within the run
 SASH = [str(Path(sys.executable).with_name("sash")), "serve"]
 
 
@@ -27,8 +27,8 @@ def load(race: Race) -> None:
     command = [*SASH, model, "--device", "cpu", "--kv-budget", str(CACHE_BYTES)]
     sash = Contender("Sash", "server:conversations", {"command": command, "sash": True})
     dtypes = ["bfloat16"] if "avx512_bf16" in available_paths() else ["float32", "bfloat16"]
-    vllm = [str(Path(PEER_PYTHON).with_name("vllm")), "serve", model, "--max-model-len", "4096"]
-    vllm += ["--enable-prompt-tokens-details", "--dtype"]
+    vllm = [PEER_PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
+    vllm += ["--max-model-len", "4096", "--enable-prompt-tokens-details", "--dtype"]
     peers = [
         Contender(
             f"vLLM, {dtype}",

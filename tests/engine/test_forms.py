@@ -157,8 +157,14 @@ def test_parallel_calls_and_calls_cut_short(load, scripted):
 @pytest.mark.parametrize(
     ("arguments", "reply"),
     [
-        ({"template": template(TAGGED, answer="<think></think>"), "added": TAGS}, "<think>\n{}</think>\n\n{}"),
-        ({"template": template(TAGGED, answer="</think>", prompt="<think>\n"), "added": TAGS}, "{}</think>{}"),
+        (
+            {"template": template(TAGGED, answer="<think></think>"), "added": TAGS},
+            "<think>\n{}</think>\n\n{}",
+        ),
+        (
+            {"template": template(TAGGED, answer="</think>", prompt="<think>\n"), "added": TAGS},
+            "{}</think>{}",
+        ),
         (
             STYLES["harmony"][0],
             "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>{}",

@@ -17,6 +17,8 @@ import support
 from serving import SASH, as_process, metric, until
 from support import token_ids, with_tokenizer
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls /completions
+
 ENDLESS = {"model": "", "max_tokens": 10**6, "extra_body": {"ignore_eos": True}, "stream": True}
 
 
@@ -26,7 +28,9 @@ def connect(url, key="none"):
 
 @pytest.fixture(scope="module")
 def model(tiny, tmp_path_factory):
-    return with_tokenizer(tiny("gemma2", max_position_embeddings=10**6), tmp_path_factory.mktemp("served"))
+    return with_tokenizer(
+        tiny("gemma2", max_position_embeddings=10**6), tmp_path_factory.mktemp("served")
+    )
 
 
 @pytest.mark.hub
@@ -37,11 +41,11 @@ def test_the_openai_client_on_a_trained_model(tmp_path):
         with pytest.raises(openai.AuthenticationError):
             connect(url).models.list()
 
-        prompt = "🪟窓é, " * 30
-        plain = {"model": name, "prompt": prompt, "temperature": 0, "max_tokens": 24}
+        line = "I saw a 🪟 and a door.\n"  # the window takes three tokens
+        plain = {"model": name, "prompt": line * 12, "temperature": 0, "max_tokens": 24}
         whole = client.completions.create(**plain).choices[0].text
-        assert whole.startswith("🪟窓é, 🪟")
-        for stop, expected in ((None, whole), ("é, 🪟", "🪟窓"), (["窓x", "窓é,"], "🪟")):
+        assert whole.startswith(line * 2)
+        for stop, expected in ((None, whole), ("w a 🪟 a", "I sa"), (["🪟!", "r.\nI"], line[:-3])):
             reply = client.completions.create(**plain, stop=stop)
             chunks = client.completions.create(**plain, stop=stop, stream=True)
             assert "".join(c.choices[0].text for c in chunks) == reply.choices[0].text == expected
@@ -55,7 +59,9 @@ def test_the_openai_client_on_a_trained_model(tmp_path):
         chat |= {"n": 2, "temperature": 0.3, "logprobs": True, "top_logprobs": 2}
         with client.chat.completions.stream(**chat) as stream:
             streamed = stream.until_done().current_completion_snapshot.choices
-        for one, other in zip(client.chat.completions.create(**chat).choices, streamed, strict=True):
+        for one, other in zip(
+            client.chat.completions.create(**chat).choices, streamed, strict=True
+        ):
             assert "Lima" in one.message.content == other.message.content
             assert one.logprobs.model_dump() == other.logprobs.model_dump()
             assert "".join(own.token for own in one.logprobs.content) == one.message.content
@@ -70,7 +76,9 @@ def test_the_openai_client_on_a_trained_model(tmp_path):
             client.chat.completions.create(**chat, tools=[openai.pydantic_function_tool(City)])
         image = {"type": "image_url", "image_url": {"url": f"{url}/health"}}
         with pytest.raises(openai.BadRequestError, match="reads only text"):
-            client.chat.completions.create(model=name, messages=[{"role": "user", "content": [image]}])
+            client.chat.completions.create(
+                model=name, messages=[{"role": "user", "content": [image]}]
+            )
     assert (tmp_path / "log").read_text() == f"serving {name} at {url}/v1\n"  # and so no prompt
 
 
@@ -91,7 +99,9 @@ def test_a_bad_address_or_key_is_refused_before_the_model_loads():
             (["--api-key", ""], "and not empty"),
             (["--port", str(taken.getsockname()[1])], "already in use"),
         ):
-            done = subprocess.run([SASH, "serve", "/none", *arguments], capture_output=True, text=True)
+            done = subprocess.run(
+                [SASH, "serve", "/none", *arguments], capture_output=True, text=True
+            )
             assert (done.returncode, message in done.stderr) == (1, True), done.stderr
 
 

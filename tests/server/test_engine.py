@@ -49,7 +49,9 @@ def test_echo_scores_the_prompt_as_transformers_does(client, tiny, llm, new_toke
         expected = support.log_probs(model, tokens)[:-1]
         own, top = (choice["logprobs"][key] for key in ("token_logprobs", "top_logprobs"))
         assert own[0] is top[0] is None
-        assert own[1:] == pytest.approx(expected[range(len(expected)), tokens[1:]].tolist(), abs=2e-5)
+        assert own[1:] == pytest.approx(
+            expected[range(len(expected)), tokens[1:]].tolist(), abs=2e-5
+        )
         # As harnesses tell a greedy token.
         greedy = [score == max(best.values()) for score, best in zip(own[1:], top[1:], strict=True)]
         assert greedy == [row.argmax() == t for row, t in zip(expected, tokens[1:], strict=True)]

@@ -126,7 +126,10 @@ def test_the_forms_of_a_prompt(client, backend, prompt, prompts):
         ({"logit_bias": {"5": -100}, "seed": -1}, {"logit_bias": {5: -100}, "seed": 2**64 - 1}),
         ({"stop": "a", "temperature": 1}, {"stop": ["a"], "temperature": 1}),
         ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
-        ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, {"json_schema": {}}),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}},
+            {"json_schema": {}},
+        ),
         ({"user": "a", "store": True, "novel": 1, "min_tokens": 0, "audio": None}, {}),
     ],
 )
@@ -177,7 +180,9 @@ def test_other_errors_have_the_same_shape(client, backend):
     as_json = {"headers": {"content-type": "application/json"}}
     assert_error(client.post(CHAT, content="{", **as_json), 400, "not JSON")
     assert_error(client.post(CHAT, content="[" * 100_000, **as_json), 400, "body")
-    assert_error(client.post(TEXT, content='{"prompt": "a", "top_p": NaN}', **as_json), 400, "top_p")
+    assert_error(
+        client.post(TEXT, content='{"prompt": "a", "top_p": NaN}', **as_json), 400, "top_p"
+    )
     assert_error(client.post(CHAT, json=HELLO | {"model": "gpt"}), 404, "this server has model")
     assert_error(client.get("/v1/embeddings"), 404, "Not Found")
     assert_error(client.get(CHAT), 405, "Not Allowed")

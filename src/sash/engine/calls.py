@@ -7,7 +7,7 @@ the syntax. So there is no parser for each family.
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,8 +38,8 @@ class CallSyntax:
     between: str | None  # None if a reply has at most one call
     after: str
 
-    def rules(self, tokenizer: Tokenizer, schemas: Mapping[str, str], several: bool) -> str:
-        """In Lark, the rule `calls` for all that follows the marker."""
+    def grammar(self, tokenizer: Tokenizer, schemas: Mapping[str, str], several: bool) -> str:
+        """In Lark, for all that follows the marker."""
 
         def literal(text: str) -> str:
             pieces = (_lark_text(tokenizer, piece) for piece in text.split(_ID))
@@ -48,7 +48,7 @@ class CallSyntax:
         more = f"({literal(self.between)} call)*" if several and self.between else ""
         calls = (f"{literal(name + self.middle)} %json {s}" for name, s in schemas.items())
         return (
-            f"calls: {literal(self.before)} call {more} {literal(self.after)}\n"
+            f"start: {literal(self.before)} call {more} {literal(self.after)}\n"
             f"call: {' | '.join(calls)}\n"
         )
 
@@ -115,14 +115,10 @@ def learn_syntax(tokenizer: Tokenizer, dialect: Dialect, ends: frozenset[int]) -
     return CallSyntax(marker, before, middle, two[2] if two else None, after.rstrip())
 
 
-def lark_tokens(tokens: Sequence[int]) -> str:
-    return " ".join(f"<[{token}]>" for token in tokens)
-
-
 def _lark_text(tokenizer: Tokenizer, text: str) -> str:
     """Added tokens by number, since no text in a grammar matches a special one."""
     pieces = tokenizer.split_at_added(text)
-    return " ".join(lark_tokens([p]) if isinstance(p, int) else json.dumps(p) for p in pieces)
+    return " ".join(f"<[{p}]>" if isinstance(p, int) else json.dumps(p) for p in pieces)
 
 
 def _pattern(text: str) -> str:

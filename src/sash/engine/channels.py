@@ -49,7 +49,7 @@ class Channels:
     def __init__(self, dialect: Dialect, calls: Marker, start: Channel) -> None:
         self.current = start
         self._held: Marker = ()
-        self._calls = calls
+        self._calls, self._reasoning_end = calls, dialect.reasoning_end
         self._markers: Mapping[Channel, Mapping[Marker, Channel]] = {
             "reasoning": {dialect.reasoning_end: "content"},
             "content": {
@@ -76,6 +76,11 @@ class Channels:
     def flush(self) -> list[int]:
         held, self._held = self._held, ()
         return list(held)
+
+    @property
+    def reasoning_closer(self) -> int | None:
+        """While reasoning: the next token of its end marker, if that has begun."""
+        return self._reasoning_end[len(self._held)] if self._held else None
 
     @property
     def call_opener(self) -> int | None:

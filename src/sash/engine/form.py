@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from sash.engine.calls import NAME_PATTERN, CallSyntax, lark_tokens, learn_syntax
+from sash.engine.calls import NAME_PATTERN, CallSyntax, learn_syntax
 from sash.engine.channels import Channel, Channels, Dialect, read_dialect
-from sash.engine.constraint import Constraint, compile_grammar, read_vocabulary, schema_text
+from sash.engine.constraint import Constraint, Rules, compile_grammar, read_vocabulary, schema_text
 from sash.engine.options import ChatOptions
 from sash.engine.tokenizer import Tokenizer
 from sash.errors import SashError
@@ -27,16 +27,13 @@ class Form:
     dialect: Dialect = field(default_factory=Dialect)
     start: Channel = "content"
     syntax: CallSyntax | None = None
-    matcher: LLMatcher | None = None
-    when: Literal["always", "calls"] = "always"
+    rules: Rules | None = None
 
     def channels(self) -> Channels:
         return Channels(self.dialect, self.syntax.marker if self.syntax else (), self.start)
 
     def constraint(self) -> Constraint | None:
-        if not self.matcher and not self.syntax:
-            return None
-        return Constraint(self.matcher and self.matcher.deep_copy(), self.channels(), self.when)
+        return Constraint(self.rules, self.channels()) if self.rules else None
 
 
 class Forms:
@@ -58,45 +55,38 @@ class Forms:
     def _syntax(self) -> CallSyntax:
         return learn_syntax(self._tokenizer, self._dialect, self._ends)
 
-    def of_text(self, schema: Mapping[str, Any] | None) -> Form:
-        if schema is None:
-            return Form()
-        return Form(matcher=self._compile(f"start: %json {schema_text(schema, strict=True)}"))
+    def of_text(self, schema: Mapping[str, Any]) -> Form:
+        return Form(rules=Rules(self._json(schema), openers=frozenset([()])))
 
     def of_chat(self, prompt: Sequence[int], options: ChatOptions) -> Form:
         dialect, schema = self._dialect, options.get("json_schema")
         channels = Channels(dialect, (), "content")
         for token in prompt[-_PROMPT_TAIL:]:
             channels.add(token)
-        start = channels.current
         schemas, required = _callable_tools(options)
         syntax = self._syntax if options.get("tools") else None
-        content = f"%json {schema_text(schema, strict=True)}" if schema is not None else None
+        if schema is None and not syntax:
+            return Form(dialect, channels.current)
 
-        rules, ways = "", []
-        if syntax and schemas:
-            several = options.get("parallel_tool_calls") is not False and required != "one"
-            rules = syntax.rules(self._tokenizer, schemas, several)
-            ways.append(f"{lark_tokens(syntax.marker)} calls")
+        content, calls, openers = None if schema is None else self._json(schema), None, set()
         if content and syntax and self._tokenizer.spell(syntax.marker).startswith(("{", "[{")):
             raise SashError("this model's tool calls look like JSON, so give tools or a schema")
-        if not (required or content or (syntax and dialect.content)):
-            matcher = self._compile(f"start: calls\n{rules}") if rules else None
-            return Form(dialect, start, syntax, matcher, "calls")
+        if syntax and schemas:
+            several = options.get("parallel_tool_calls") is not False and required != "one"
+            calls = self._compile(syntax.grammar(self._tokenizer, schemas, several))
+        if required or content or dialect.content:
+            if syntax and calls:
+                openers.add(syntax.marker)
+            if not required:
+                openers.add(dialect.content)
+            if dialect.reasoning and channels.current != "reasoning":
+                openers.add(dialect.reasoning)
+        line_breaks = {self._tokenizer.encode_piece(text)[0] for text in ("\n", "\n\n")}
+        rules = Rules(content, calls, frozenset(openers), self._ends, frozenset(line_breaks))
+        return Form(dialect, channels.current, syntax, rules)
 
-        if not required:
-            ways.append(f"{lark_tokens(dialect.content)} {content or self._anything_but(())}")
-        thought = ""
-        if end := dialect.reasoning_end:
-            thought = rf"{self._anything_but(end[:1])} {lark_tokens(end)} /\n/{{0,2}}"
-            if start != "reasoning":
-                thought = f"({lark_tokens(dialect.reasoning)} {thought})?"
-        grammar = f"start: {thought} reply\nreply: {' | '.join(ways)}\n{rules}"
-        return Form(dialect, start, syntax, self._compile(grammar))
-
-    def _anything_but(self, tokens: Sequence[int]) -> str:
-        banned = {*tokens, *self._ends, *self._dialect.reasoning[:1]}
-        return f"<[^{','.join(map(str, sorted(banned)))}]>*"
+    def _json(self, schema: Mapping[str, Any]) -> LLMatcher:
+        return self._compile(f"start: %json {schema_text(schema, strict=True)}")
 
     def _compile(self, lark: str) -> LLMatcher:
         if not self._ends:

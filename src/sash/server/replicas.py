@@ -129,9 +129,9 @@ def replicated(
             request_router_config={"request_router_class": _ROUTER},
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )(Replica)
-        if local:
-            serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
-        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        logging.getLogger("ray.serve").disabled = True  # here, it tells only of routing
+        # On a cluster that serves already, this changes nothing.
+        serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
         threads = max(1, int(resources["num_cpus"]))
         handle = serve.run(deployment.bind(model, options, threads), name=name, route_prefix=None)
         for refusal in handle.broadcast("refusal").results():
