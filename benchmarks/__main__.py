@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.race import Race
-from benchmarks.suites import attention, gpu, length, model, reuse, serve, window
+from benchmarks.suites import attention, drop_in, gpu, length, model, quality, reuse, serve, window
 from benchmarks.worker import RESULTS
 from sash.kernels.paths import choose_device, choose_kernels
 
@@ -26,6 +26,10 @@ SUITES = {
     "batch": reuse.batch,
     "serve": serve.load,
     "harness": serve.harness,
+    "drop-in": drop_in.transformers,
+    "training": drop_in.training,
+    "longformer": drop_in.longformer,
+    "streaming": quality.streaming,
 }
 GPU_SUITES = {"gpu-attention": gpu.attention, "gpu-decode": gpu.decode, "gpu-model": gpu.model}
 

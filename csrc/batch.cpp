@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <limits>
 #include <numbers>
 #include <stdexcept>
 #include <utility>
@@ -30,33 +31,79 @@ void fill_rotation(double position, const double* frequencies, Index pairs, floa
 
 }  // namespace
 
+Batch::Batch(std::vector<Span> given, std::vector<Bounds> seen)
+    : spans(std::move(given)), bounds(std::move(seen)) {
+  number_rows();
+  if (std::ssize(bounds) != rows) throw std::invalid_argument("each row needs its bounds");
+  for (const Span& span : spans) {
+    Bounds last{0, 0};
+    for (Index row = span.first_row; row < span.first_row + span.count; last = bounds[row++]) {
+      const auto [begin, end] = bounds[row];
+      if (begin < last.begin || end < last.end || end < begin) {
+        throw std::invalid_argument("the bounds are negative, reversed or decreasing");
+      }
+    }
+  }
+}
+
 Batch::Batch(std::vector<Span> given, Index back, const std::vector<double>& frequencies)
-    : spans(std::move(given)), back(back), rotary_pairs(std::ssize(frequencies)) {
+    : spans(std::move(given)) {
+  number_rows();
+  if (back < 0) throw std::invalid_argument("the window is negative");
+  bounds.reserve(rows);
+  for (const Span& span : spans) {
+    for (Index at = span.position; at < span.end(); ++at) {
+      bounds.push_back({std::max<Index>(0, at - back), at + 1});
+    }
+  }
+  rotate(frequencies, std::numeric_limits<Index>::max());
+}
+
+void Batch::anchor(Index first, Index back, const std::vector<std::vector<Index>>& tables,
+                   const std::vector<double>& frequencies) {
+  std::vector<Span> own;
+  for (const Span& span : spans) {
+    own.push_back({0, span.position, span.count, 0, tables.at(own.size())});
+  }
+  std::vector<Bounds> left_behind;
+  for (const Bounds seen : bounds) left_behind.push_back({0, std::min(seen.begin, first)});
+  anchors = std::make_shared<Batch>(std::move(own), std::move(left_behind));
+  anchors->rotate(frequencies, first + back);
+}
+
+void Batch::number_rows() {
   for (Span& span : spans) {
-    if (span.position < 0 || span.count < 1 || back < 0) {
-      throw std::invalid_argument("a span is empty, or a position or window is negative");
+    if (span.position < 0 || span.count < 1) {
+      throw std::invalid_argument("a span is empty, or its position is negative");
     }
     span.first_row = rows;
     rows += span.count;
   }
+}
+
+void Batch::rotate(const std::vector<double>& frequencies, Index last_position) {
+  rotary_pairs = std::ssize(frequencies);
   if (rotary_pairs == 0) return;
   rotation.resize(rows * 2 * rotary_pairs);
   for (const Span& span : spans) {
     for (Index i = 0; i < span.count; ++i) {
-      fill_rotation(static_cast<double>(span.position + i), frequencies.data(), rotary_pairs,
+      fill_rotation(static_cast<double>(std::min(span.position + i, last_position)),
+                    frequencies.data(), rotary_pairs,
                     &rotation[(span.first_row + i) * 2 * rotary_pairs]);
     }
   }
 }
 
-void Batch::check(const Pages& pages, Index reach) const {
+void Batch::check(const Pages& pages, bool reading) const {
   if (rotary_pairs != 0 && 2 * rotary_pairs != pages.head_size) {
     throw std::invalid_argument("the rotary frequencies do not match the head size");
   }
+  if (reading && anchors) anchors->check(pages, true);
   for (const Span& span : spans) {
-    const Index first = std::max<Index>(0, span.position - reach) / kPage - span.first_page;
-    const Index end = ceil_div(span.end(), kPage) - span.first_page;
-    if (first < 0 || end > std::ssize(span.table)) {
+    const Index begin = reading ? bounds[span.first_row].begin : span.position;
+    const Index end = reading ? bounds[span.first_row + span.count - 1].end : span.end();
+    if (begin < end && (begin / kPage < span.first_page ||
+                        ceil_div(end, kPage) - span.first_page > std::ssize(span.table))) {
       throw std::invalid_argument("a page table does not cover the positions in use");
     }
     for (const Index page : span.table) {

@@ -1,10 +1,12 @@
 // The bindings: arrays in, records out, and a check of every shape that a kernel relies on.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
 #include <stdexcept>
 
 #include "paths.h"
@@ -40,8 +42,8 @@ Rows rows_of(const Floats<2>& x, Index width) {
   return {x.data(), size(x, 0), width};
 }
 
-Heads heads_of(const Array<3>& x, const Pages& pages, const Batch& batch, Index heads) {
-  require(dtype_of(x) == pages.dtype && size(x, 0) == batch.rows && size(x, 1) == heads &&
+Heads heads_of(const Array<3>& x, const Pages& pages, Index rows, Index heads) {
+  require(dtype_of(x) == pages.dtype && size(x, 0) == rows && size(x, 1) == heads &&
               size(x, 2) == pages.head_size && (x.stride(2) == 1 || pages.head_size == 1),
           "the heads do not match the batch and the pages");
   return {x.data(), heads, x.stride(0), x.stride(1)};
@@ -62,7 +64,7 @@ void check_queries(const Pages& pages, const Batch& batch, const Scoring& scorin
   require(heads > 0 && heads % pages.heads == 0, "the query heads do not form groups");
   require(scoring.sinks.empty() || std::ssize(scoring.sinks) == heads, "one sink for each head");
   require(batch.rows * heads <= UINT32_MAX, "too many queries for one call");
-  batch.check(pages, batch.back);
+  batch.check(pages, true);
 }
 
 // A record with the array that it points into.
@@ -103,15 +105,38 @@ void bind_storage(nb::module_& m) {
            })
       .def_ro("outputs", &OwnedMatrix::outputs)
       .def_ro("inputs", &OwnedMatrix::inputs);
-  using SpanFields = std::tuple<Index, Index, Index, std::vector<Index>>;
+}
+
+// Position, count, first page, table and the table of the first keys.
+using SpanFields = std::tuple<Index, Index, Index, std::vector<Index>, std::vector<Index>>;
+
+std::vector<Span> spans_of(std::vector<SpanFields>& fields) {
+  std::vector<Span> spans;
+  for (auto& [position, count, first_page, table, _] : fields) {
+    spans.push_back({0, position, count, first_page, std::move(table)});
+  }
+  return spans;
+}
+
+void bind_batch(nb::module_& m) {
   nb::class_<Batch>(m, "Batch")
-      .def("__init__", [](Batch* self, std::vector<SpanFields> fields, Index back,
-                          const std::vector<double>& frequencies) {
-        std::vector<Span> spans;
-        for (auto& [position, count, first_page, table] : fields) {
-          spans.push_back({0, position, count, first_page, std::move(table)});
-        }
-        new (self) Batch(std::move(spans), back, frequencies);
+      .def("__init__",
+           [](Batch* self, std::vector<SpanFields> fields, Index back, Index first,
+              const std::vector<double>& frequencies) {
+             Batch batch(spans_of(fields), back, frequencies);
+             if (first > 0) {
+               std::vector<std::vector<Index>> tables;
+               for (auto& own : fields) tables.push_back(std::move(std::get<4>(own)));
+               batch.anchor(first, back, tables, frequencies);
+             }
+             new (self) Batch(std::move(batch));
+           })
+      .def("__init__", [](Batch* self, std::vector<SpanFields> fields,
+                          const Array<2, Index, nb::c_contig>& given) {
+        require(size(given, 1) == 2, "bounds are pairs");
+        std::vector<Bounds> bounds(size(given, 0));
+        std::memcpy(bounds.data(), given.data(), given.nbytes());
+        new (self) Batch(spans_of(fields), std::move(bounds));
       });
 }
 
@@ -137,10 +162,10 @@ void bind_weights(nb::module_& m) {
 
 void write(const Path& path, int threads, const OwnedPages& pages, const Batch& batch,
            const Array<3>& keys, const Array<3>& values) {
-  batch.check(pages, 0);
+  batch.check(pages, false);
   path.operations(pages.dtype)
-      .write(threads, pages, batch, heads_of(keys, pages, batch, pages.heads),
-             heads_of(values, pages, batch, pages.heads));
+      .write(threads, pages, batch, heads_of(keys, pages, batch.rows, pages.heads),
+             heads_of(values, pages, batch.rows, pages.heads));
 }
 
 void attend(const Path& path, int threads, const OwnedPages& pages, const Batch& batch,
@@ -150,8 +175,35 @@ void attend(const Path& path, int threads, const OwnedPages& pages, const Batch&
   check_queries(pages, batch, scoring, heads);
   require(!log_sum_exp || rows_of(*log_sum_exp, heads).count == batch.rows, "one sum a query");
   path.operations(pages.dtype)
-      .attend(threads, pages, batch, scoring, heads_of(queries, pages, batch, heads),
-              heads_of(out, pages, batch, heads), log_sum_exp ? log_sum_exp->data() : nullptr);
+      .attend(threads, pages, batch, scoring, heads_of(queries, pages, batch.rows, heads),
+              heads_of(out, pages, batch.rows, heads), log_sum_exp ? log_sum_exp->data() : nullptr);
+}
+
+// `given` are the queries, the outputs and their gradients; `found` are the gradients to fill.
+void attend_backward(const Path& path, int threads, const OwnedPages& keys,
+                     const OwnedPages& values, const Batch& batch, const Scoring& scoring,
+                     const std::array<Array<3>, 3>& given, const Floats<2>& log_sum_exp,
+                     const std::array<Array<3>, 3>& found, const Floats<2>& products) {
+  const Index heads = size(given[0], 1), spans = std::ssize(batch.spans);
+  require(spans > 0 && keys.dtype == values.dtype && keys.heads == values.heads &&
+              keys.head_size == values.head_size && keys.count == values.count,
+          "the keys do not match the values");
+  check_queries(keys, batch, scoring, heads);
+  require(rows_of(log_sum_exp, heads).count == batch.rows &&
+              rows_of(products, heads).count == batch.rows,
+          "one sum and one product a query");
+  const Index length = size(found[1], 0) / spans;
+  const auto by_query = [&](const Array<3>& x) { return heads_of(x, keys, batch.rows, heads); };
+  const auto by_key = [&](const Array<3>& x) {
+    return heads_of(x, keys, spans * length, keys.heads);
+  };
+  path.operations(keys.dtype)
+      .attend_backward(
+          threads,
+          {keys, values, by_query(given[0]), by_query(given[1]), by_query(given[2]),
+           log_sum_exp.data()},
+          batch, scoring,
+          {by_query(found[0]), by_key(found[1]), by_key(found[2]), length, products.data()});
 }
 
 void pack(const Path& path, int threads, const OwnedMatrix& matrix, Index first,
@@ -177,7 +229,7 @@ void store_keys(const Path& path, const KeyWeights& weights, int threads, const 
   check_matrix(*weights.key, pages.dtype, pages.heads * pages.head_size, width);
   check_matrix(*weights.value, pages.dtype, pages.heads * pages.head_size, width);
   check_norm(weights.per_head, pages.head_size);
-  batch.check(pages, 0);
+  batch.check(pages, false);
   path.operations(pages.dtype).store_keys(threads, weights, rows_of(x, width), pages, batch);
 }
 
@@ -229,6 +281,7 @@ void bind_paths(nb::module_& m) {
       .def("write", write, unlocked)
       .def("attend", attend, "threads"_a, "pages"_a, "batch"_a, "scoring"_a, "queries"_a, "out"_a,
            "log_sum_exp"_a.none(), unlocked)
+      .def("attend_backward", attend_backward, unlocked)
       .def("pack", pack, unlocked)
       .def("embed", embed, unlocked)
       .def("store_keys", store_keys, unlocked)
@@ -244,6 +297,7 @@ void bind_paths(nb::module_& m) {
 
 NB_MODULE(_native, m) {
   sash::bind_storage(m);
+  sash::bind_batch(m);
   sash::bind_weights(m);
   sash::bind_paths(m);
 }

@@ -13,6 +13,8 @@ struct Operations {
   virtual void write(int threads, const Pages&, const Batch&, Heads keys, Heads values) const = 0;
   virtual void attend(int threads, const Pages&, const Batch&, const Scoring&, Heads queries,
                       Heads out, float* log_sum_exp) const = 0;
+  virtual void attend_backward(int threads, const BackwardInputs&, const Batch&, const Scoring&,
+                               const Gradients&) const = 0;
   virtual void pack(int threads, const Matrix&, Index first_output, const void* rows,
                     Index count) const = 0;
   virtual void embed(const Matrix&, const std::vector<Index>& tokens, Rows out) const = 0;

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <type_traits>
 #include <vector>
 
@@ -79,17 +80,45 @@ struct Span {
   Index end() const { return position + count; }
 };
 
+// The keys [begin, end) that a query sees. Within a span, neither ever decreases.
+struct Bounds {
+  Index begin, end;
+};
+
 struct Batch {
+  Batch(std::vector<Span> spans, std::vector<Bounds> bounds);
+  // Each row sees the key at its own position, and `back` before it.
   Batch(std::vector<Span> spans, Index back, const std::vector<double>& frequencies);
-  // Throws unless the tables name real pages for every row and the `reach` positions before it.
-  void check(const Pages& pages, Index reach) const;
-  Index first_visible(Index position) const { return position > back ? position - back : 0; }
+  // Lets each row also see those of the `first` keys that its window has left behind. `tables` are
+  // their pages, and for them a query turns as if nothing lay between them and its window.
+  void anchor(Index first, Index back, const std::vector<std::vector<Index>>& tables,
+              const std::vector<double>& frequencies);
+  // Throws unless the tables name real pages for the keys seen, or else for the rows themselves.
+  void check(const Pages& pages, bool reading) const;
 
   std::vector<Span> spans;
   Index rows = 0;
-  Index back;                   // how many keys a query sees before its own
-  Index rotary_pairs;           // 0 without rotary positions
-  std::vector<float> rotation;  // [rows][cos, sin][rotary_pairs]
+  std::vector<Bounds> bounds;
+  Index rotary_pairs = 0;          // 0 without rotary positions
+  std::vector<float> rotation;     // [rows][cos, sin][rotary_pairs]
+  std::shared_ptr<Batch> anchors;  // the same rows, over the first keys; may be null
+
+ private:
+  void number_rows();
+  void rotate(const std::vector<double>& frequencies, Index last_position);
+};
+
+// For the backward pass, keys are packed as keys and as values, and values as keys.
+struct BackwardInputs {
+  Pages keys, values;
+  Heads queries, outs, grads;
+  const float* log_sum_exp;
+};
+
+struct Gradients {
+  Heads queries, keys, values;
+  Index keys_in_span;
+  float* products;  // of each output and its gradient
 };
 
 struct Scoring {

@@ -26,14 +26,16 @@ transformers.logging.disable_progress_bar()
 def dense_attention(
     q, k, v, window=None, scale=None, softcap=None, sinks=None, dtype=torch.float64
 ):
-    """Attention under a dense mask, with every step in `dtype`."""
+    """Attention under a dense mask, which `window` may be itself, with every step in `dtype`."""
     q, k, v = (x.to(dtype) for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     length = k.shape[2]
-    mask = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
+    mask = window
+    if not isinstance(window, torch.Tensor):
+        mask = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
     scores = scores.masked_fill(~mask[length - q.shape[2] :], -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.to(dtype)[:, None, None].expand_as(scores[..., :1])], -1)
@@ -114,7 +116,6 @@ TINY["gemma3"] = {
 
 
 def save_tiny(folder, family, layout=None, dtype=torch.float32, shard="1GB", **overrides):
-    """Weights large enough that the window, the caps and every gain and bias show in the output."""
     if layout:
         overrides |= {
             "layer_types": [LAYER_TYPES[c] for c in layout],
@@ -123,17 +124,22 @@ def save_tiny(folder, family, layout=None, dtype=torch.float32, shard="1GB", **o
     config = transformers.AutoConfig.for_model(
         family, **json.loads(json.dumps(TINY[family] | overrides))
     )
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = randomized(transformers.AutoModelForCausalLM.from_config(config))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    return folder
+
+
+def randomized(model):
+    """Weights large enough that the window, the caps and every gain and bias show in the output."""
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for weight in model.parameters():
-            noise = torch.randn(weight.shape, generator=generator)
+            noise = torch.randn(weight.shape, generator=generator, device="cpu").to(weight.device)
             if weight.ndim == 1:
                 weight += 0.3 * noise
             else:
                 weight.copy_(noise * weight.shape[-1] ** -0.5)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-    return folder
+    return model
 
 
 def load_transformers(model, dtype=torch.float32):
@@ -229,7 +235,7 @@ def with_tokenizer(folder, target, template=TEMPLATE, added=(), extra_special=()
 
 def assert_pages_conserved(cache, leases=()):
     """Each page has exactly the holders that it counts, and no two pages share a byte."""
-    holdings = [page for lease in leases for table in lease.tables for page in table.pages]
+    holdings = [page for lease in leases for table in lease.tables for page in table.held]
     holdings += [p for trail in cache.trails.all for pages in trail.pages for p in pages.values()]
     holders = Counter(holdings)
     assert all(page.holders == count for page, count in holders.items())

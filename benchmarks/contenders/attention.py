@@ -17,8 +17,7 @@ Prepare = Callable[[Tensor, Tensor, Tensor, int | None], Call]
 
 
 def prefill(kind: str, device: str = "cpu") -> Callable[..., Figures]:
-    kinds: dict[str, Prepare] = {"sash": _sash, "flex": _flex, "sdpa": _sdpa, "vllm": _vllm}
-    prepare = (kinds | {"flash": _flash, "cudnn": _cudnn})[kind]
+    prepare = PREPARE[kind]
 
     @lru_cache(maxsize=1)
     def ready(
@@ -119,6 +118,16 @@ def _vllm(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
         return out.transpose(0, 1)[None]
 
     return call
+
+
+PREPARE: dict[str, Prepare] = {
+    "sash": _sash,
+    "flex": _flex,
+    "sdpa": _sdpa,
+    "vllm": _vllm,
+    "flash": _flash,
+    "cudnn": _cudnn,
+}
 
 
 def decode(sequences: int, device: str = "cpu") -> Callable[..., Figures]:

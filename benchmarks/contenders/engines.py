@@ -96,11 +96,20 @@ def _sash(model: str, positions: int, device: str = "cpu", reuse: bool = False) 
     return generate
 
 
-def _transformers(model: str, positions: int, dtype: str = "auto", device: str = "cpu") -> Generate:
+def _transformers(
+    model: str,
+    positions: int,
+    dtype: str = "auto",
+    device: str = "cpu",
+    chunked: bool = True,
+    drop_in: bool = False,
+) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM
 
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+    if drop_in:
+        importlib.import_module("sash.hf").enable(loaded)
 
     def generate(batch: list[list[int]], count: int) -> Timing:
         times = [perf_counter()]
@@ -115,7 +124,7 @@ def _transformers(model: str, positions: int, dtype: str = "auto", device: str =
             max_new_tokens=count,
             min_new_tokens=count,
             do_sample=False,
-            prefill_chunk_size=512 if device == "cpu" else 4096,
+            prefill_chunk_size=(512 if device == "cpu" else 4096) if chunked else None,
             logits_processor=[clock],
         )
         return Timing(times[1] - times[0], times[-1] - times[1])

@@ -41,6 +41,7 @@ class _Tally:
     gaps: list[float] = field(default_factory=list)
     tokens: int = 0
     lost: int = 0
+    silent: int = 0
     prompt: int = 0
     cached: int = 0
 
@@ -55,6 +56,7 @@ def conversations(command: list[str], sash: bool) -> Callable[..., Figures]:
         figures = {
             "throughput": tally.tokens / seconds,
             "lost": tally.lost,
+            "silent": tally.silent,
             "cached": tally.cached / tally.prompt,
             "resident": sum(p.memory_info().rss for p in (server, *server.children(True))),
         }
@@ -129,5 +131,7 @@ async def _ask(
     if usage:
         tally.prompt += usage["prompt_tokens"]
         tally.cached += (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-    tally.lost += len(words) < heard if heard else not usage or usage["completion_tokens"] != count
+    hung_up = heard is not None and len(words) >= heard
+    tally.lost += not hung_up and (not usage or usage["completion_tokens"] != count)
+    tally.silent += bool(usage) and len(words) < count  # random weights may choose special tokens
     return " ".join(words)

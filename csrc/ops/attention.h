@@ -53,7 +53,7 @@ class Attention {
         size_(pages.padded_size),
         query_stride_(size_ + 32) {}
 
-  // query(row, head, Operand*) supplies a query; result(row, head, const float*, log_sum_exp)
+  // query(row, head, Operand*) supplies a query; result(row, head, float*, log_sum_exp)
   // takes its output. Both are called from several threads, and `query` perhaps more than once.
   template <class Query, class Result>
   void run(int threads, const Query& query, const Result& result) const {
@@ -116,7 +116,6 @@ class Attention {
   Index token_of(const Block& block, Index r) const {
     return static_cast<std::uint32_t>(block.first + r) / static_cast<std::uint32_t>(group_);
   }
-  Index position_of(const Block& b, Index r) const { return b.span->position + token_of(b, r); }
   Index row_of(const Block& b, Index r) const { return b.span->first_row + token_of(b, r); }
   Index head_of(const Block& b, Index r) const {
     return (b.head - token_of(b, r)) * group_ + b.first + r;
@@ -130,8 +129,9 @@ class Attention {
       for (Index head = 0; head < pages_.heads; ++head) {
         for (Index first = 0; first < span.count * group_; first += size) {
           Block block{&span, head, first, std::min(size, span.count * group_ - first), 0, 0};
-          block.first_segment = batch_.first_visible(position_of(block, 0)) / kSegment;
-          block.segments = position_of(block, block.rows - 1) / kSegment + 1 - block.first_segment;
+          block.first_segment = batch_.bounds[row_of(block, 0)].begin / kSegment;
+          const Index end = batch_.bounds[row_of(block, block.rows - 1)].end;
+          block.segments = std::max<Index>(1, ceil_div(end, kSegment) - block.first_segment);
           blocks.push_back(block);
         }
       }
@@ -169,7 +169,10 @@ class Attention {
     for (Index r = 0; r < block.rows; ++r) {
       float* values = space.total_values + r * size_;
       const Vec inverse = splat(1 / space.totals[r].sum);
-      for (Index i = 0; i < size_; i += kLanes) store(values + i, load(values + i) * inverse);
+      const bool blind = space.totals[r].sum == 0;  // it saw no key, and its output is zero
+      for (Index i = 0; i < size_; i += kLanes) {
+        store(values + i, blind ? Vec{} : load(values + i) * inverse);
+      }
       result(row_of(block, r), head_of(block, r), values,
              [&] { return softmax_.log_sum_exp(space.totals[r]); });
     }
@@ -192,9 +195,9 @@ class Attention {
     const Index rows = std::min(kStrip, block.rows - first_row);
     Index begins[kStrip], ends[kStrip];
     for (Index r = 0; r < rows; ++r) {
-      const Index position = position_of(block, first_row + r);
-      begins[r] = std::clamp<Index>(batch_.first_visible(position) - base, 0, kSegment);
-      ends[r] = std::clamp<Index>(position + 1 - base, 0, kSegment);
+      const Bounds seen = batch_.bounds[row_of(block, first_row + r)];
+      begins[r] = std::clamp<Index>(seen.begin - base, 0, kSegment);
+      ends[r] = std::clamp<Index>(seen.end - base, 0, kSegment);
     }
     if (begins[0] >= ends[rows - 1]) return;
     const Index begin = round_down(begins[0], kKeyStep), end = round_up(ends[rows - 1], kKeyStep);
@@ -258,3 +261,34 @@ class Attention {
   const Index group_, size_;
   const Index query_stride_;  // padded, or a strip's rows would share a few cache sets
 };
+
+// Attention over a batch and its anchors, if it has any. As Attention::run, but `query` is also
+// given the batch by which to rotate.
+template <class T, class Query, class Result>
+void attend_batch(int threads, const Pages& pages, const Batch& batch, const Scoring& scoring,
+                  Index heads, const Query& query, const Result& result) {
+  const Index size = pages.padded_size, count = batch.anchors ? batch.rows * heads : 0;
+  const Scratch<float> first_values(count * size), first_sums(count);
+  const Scoring without_sinks{scoring.scale, scoring.softcap, {}};
+  const Softmax logits({1, 0, {}});
+  for (const Batch* own : {static_cast<const Batch*>(batch.anchors.get()), &batch}) {
+    if (!own) continue;
+    const auto place = [&](Index row, Index head, auto* to) { query(*own, row, head, to); };
+    const auto take = [&](Index row, Index head, float* values, auto log_sum_exp) {
+      if (count == 0) return result(row, head, values, log_sum_exp);
+      float* const kept = first_values.at((row * heads + head) * size);
+      float& kept_sum = *first_sums.at(row * heads + head);
+      if (own != &batch) {
+        std::copy_n(values, size, kept);
+        kept_sum = log_sum_exp();
+        return;
+      }
+      Partial total{log_sum_exp(), 1};
+      if (kept_sum != -kInfinity) logits.fold(total, values, {kept_sum, 1}, kept, size);
+      for (Index i = 0; i < size; i += kLanes) store(values + i, load(values + i) / total.sum);
+      result(row, head, values, [&] { return logits.log_sum_exp(total); });
+    };
+    Attention<T>(pages, *own, own == &batch ? scoring : without_sinks, heads)
+        .run(threads, place, take);
+  }
+}

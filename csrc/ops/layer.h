@@ -59,15 +59,14 @@ void run_attention(int threads, const AttentionWeights& weights, Rows x, const P
   const Rows queries{buffer.at(0), x.count, width};
   project_into(threads, inputs, *weights.query, queries);
   const Inputs<T> attended(x.count, *weights.output);
-  Attention<T>(pages, batch, weights.scoring, width / size)
-      .run(
-          threads,
-          [&](Index row, Index head, auto* query) {
-            place_head(weights.per_head, batch, row, queries[row] + head * size, query, size);
-          },
-          [&](Index row, Index head, const float* out, auto) {
-            convert(out, attended[row] + head * size, size);
-          });
+  attend_batch<T>(
+      threads, pages, batch, weights.scoring, width / size,
+      [&](const Batch& turned, Index row, Index head, auto* query) {
+        place_head(weights.per_head, turned, row, queries[row] + head * size, query, size);
+      },
+      [&](Index row, Index head, const float* out, auto) {
+        convert(out, attended[row] + head * size, size);
+      });
   add_projection(threads, attended, *weights.output, weights.after, x);
 }
 

@@ -4,6 +4,7 @@
 #include "ops/pack.h"
 #include "ops/softmax.h"
 #include "ops/attention.h"
+#include "ops/backward.h"
 #include "ops/project.h"
 #include "ops/layer.h"
 #include "ops/logits.h"
@@ -20,16 +21,19 @@ struct OperationsFor final : Operations {
   }
   void attend(int threads, const Pages& pages, const Batch& batch, const Scoring& scoring,
               Heads queries, Heads out, float* log_sum_exp) const override {
-    Attention<T>(pages, batch, scoring, queries.heads)
-        .run(
-            threads,
-            [&](Index row, Index head, auto* query) {
-              convert(queries.at<T>(row, head), query, pages.head_size);
-            },
-            [&](Index row, Index head, const float* values, auto get_log_sum_exp) {
-              convert(values, out.at<T>(row, head), pages.head_size);
-              if (log_sum_exp) log_sum_exp[row * out.heads + head] = get_log_sum_exp();
-            });
+    attend_batch<T>(
+        threads, pages, batch, scoring, queries.heads,
+        [&](const Batch&, Index row, Index head, auto* query) {
+          convert(queries.at<T>(row, head), query, pages.head_size);
+        },
+        [&](Index row, Index head, const float* values, auto get_log_sum_exp) {
+          convert(values, out.at<T>(row, head), pages.head_size);
+          if (log_sum_exp) log_sum_exp[row * out.heads + head] = get_log_sum_exp();
+        });
+  }
+  void attend_backward(int threads, const BackwardInputs& inputs, const Batch& batch,
+                       const Scoring& scoring, const Gradients& out) const override {
+    Backward<T>(inputs, batch, scoring).run(threads, out);
   }
   void pack(int threads, const Matrix& matrix, Index first_output, const void* rows,
             Index count) const override {

@@ -8,7 +8,9 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <memory>
 #include <numbers>
+#include <numeric>
 #include <span>
 
 #if defined(__x86_64__)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sash.window import Window
+from sash.window import ENDLESS, Window
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Topology:
     @property
     def worst_replay(self) -> int:
         """The most tokens that rebuild the local layers' windows, given the global keys."""
+        if any(shape.window.first for shape in self.shapes):
+            return ENDLESS  # a replay would need the first keys, which lie in those same pages
         return sum(shape.window.back for shape in self.shapes if not shape.window.is_global)
 
     def pairs(self, length: int) -> int:
@@ -81,8 +83,12 @@ class Topology:
             oldest = self.shapes[layer].window.visible(wanted).start
             oldest_needed[source] = min(oldest_needed[source], oldest)
             writes = oldest_needed[layer]
-            if held and writes in held[layer]:
-                writes = min(held[layer].stop, length)
+            own = held[layer] if held else range(0)
+            if writes in own:
+                writes = min(own.stop, length)
+            elif self.shapes[layer].window.first and source == layer:
+                # The first keys are needed as well, and the cone has no holes.
+                writes = own.stop if own and own.start <= writes else 0
             rows.append(LayerRows(wanted, writes))
             wanted = min(wanted, writes)
         return rows[::-1]

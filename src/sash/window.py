@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,49 +11,15 @@ from sash.errors import whole_number
 if TYPE_CHECKING:
     import torch
 
-_ENDLESS = 2**62
+ENDLESS = 2**62
 
 
-@dataclass(frozen=True)
-class Window:
-    """A causal window of `size` keys, the query's own among them.
+class Pattern(ABC):
+    """A rule for which keys a query sees."""
 
-    Query `i` sees keys `max(0, i - size + 1)` to `i`. Full attention is the window that no
-    sequence outgrows, `Window.of(None)`.
-    """
-
-    size: int
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "size", min(whole_number("window", self.size, 1), _ENDLESS))
-
-    @staticmethod
-    def of(window: Window | int | None) -> Window:
-        if isinstance(window, Window):
-            return window
-        return Window(_ENDLESS if window is None else window)
-
-    @property
-    def is_global(self) -> bool:
-        return self.size == _ENDLESS
-
-    @property
-    def back(self) -> int:
-        """How many keys a query sees before its own."""
-        return self.size - 1
-
-    def visible(self, query: int) -> range:
-        """The keys that `query` sees."""
-        return range(max(0, query - self.back), query + 1)
-
-    def live(self, length: int) -> range:
-        """The keys among the first `length` that a later query can still see."""
-        return range(self.visible(length).start, length)
-
-    def pairs(self, length: int) -> int:
-        """The visible (query, key) pairs among `length` tokens."""
-        width = min(self.size, length)
-        return length * width - width * (width - 1) // 2
+    @abstractmethod
+    def sees(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        """The rule on tensors of positions, which broadcast."""
 
     def mask(self, length: int) -> torch.Tensor:
         """Dense `[length, length]` booleans, true where the row's query sees the column's key."""
@@ -61,6 +28,83 @@ class Window:
         positions = torch.arange(length)
         return self.sees(positions[:, None], positions)
 
+
+@dataclass(frozen=True)
+class Window(Pattern):
+    """A window of `size` keys, the query's own among them.
+
+    Query `i` sees keys `max(0, i - size + 1)` to `i`. Full attention is the window that no
+    sequence outgrows, `Window.of(None)`.
+
+    Args:
+        ahead: how many later keys it sees too.
+        dilation: the step from one of its keys to the next.
+        first: how many keys at the start of the sequence stay visible once the window has passed.
+    """
+
+    size: int
+    ahead: int = 0
+    dilation: int = 1
+    first: int = 0
+
+    def __post_init__(self) -> None:
+        for field, least in (("size", 1), ("ahead", 0), ("dilation", 1), ("first", 0)):
+            value = whole_number(
+                "window" if field == "size" else field, getattr(self, field), least
+            )
+            object.__setattr__(self, field, min(value, ENDLESS))
+
+    @staticmethod
+    def of(window: Window | int | None) -> Window:
+        if isinstance(window, Window):
+            return window
+        return Window(ENDLESS if window is None else window)
+
+    @property
+    def is_global(self) -> bool:
+        return self.size == ENDLESS
+
+    @property
+    def rolls(self) -> bool:
+        """Whether a cache can serve it: it looks only back, and at consecutive keys."""
+        return not self.ahead and self.dilation == 1
+
+    @property
+    def back(self) -> int:
+        """How many keys a query sees before its own."""
+        return self.size - 1
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How far the window extends, back and ahead."""
+        return min(self.back * self.dilation, ENDLESS), min(self.ahead * self.dilation, ENDLESS)
+
+    def visible(self, query: int) -> range:
+        """The keys in the window of `query`, if the sequence goes on so far; not the `first`."""
+        step = self.dilation
+        start = query - min(self.back, query // step) * step
+        return range(start, query + self.ahead * step + 1, step)
+
+    def live(self, length: int) -> range:
+        """The keys among the first `length` from the oldest that a later window can still hold."""
+        return range(max(0, length - self.back * self.dilation), length)
+
+    def pairs(self, length: int) -> int:
+        """The visible (query, key) pairs among `length` tokens."""
+        step, first = self.dilation, min(self.first, length)
+        total = 0
+        for steps, own in ((self.back, 1), (self.ahead, 0)):
+            count = max(0, min(steps, (length - 1) // step))
+            total += (count + own) * length - step * count * (count + 1) // 2
+        for key in range(first):
+            # The queries that have reached this key, less those that have it in their window.
+            in_window = (
+                min(self.ahead, key // step) + 1 + min(self.back, (length - 1 - key) // step)
+            )
+            total += length - max(0, key - self.reach[1]) - in_window
+        return total
+
     def sees(self, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        """The rule on tensors of positions, which broadcast."""
-        return (keys <= queries) & (keys >= queries - self.back)
+        back, ahead = self.reach
+        within = (keys >= queries - back) & ((queries - keys) % self.dilation == 0)
+        return (keys <= queries + ahead) & (within | (keys < self.first))

@@ -84,7 +84,7 @@ def test_memory_is_flat(path):
     feed(cache, tensors, [4096])
     assert cache.nbytes == 3 * 64 * 2 * 2 * 16 * 4
     feed(cache, tensors, [1] * 200 + [1800])
-    held = [x.untyped_storage().nbytes() for x in vars(cache).values() if torch.is_tensor(x)]
+    held = [x.untyped_storage().nbytes() for x in vars(cache._ring).values() if torch.is_tensor(x)]
     assert sum(held) == cache.nbytes == 3 * 64 * 2 * 2 * 16 * 4
 
 
@@ -160,3 +160,9 @@ def test_bad_input_loses_nothing():
     with pytest.raises(sash.SashError, match="take back"):
         cache.rewind(-1)
     assert_exact(feed(cache, (q, k, v), [2]), q[:, :, 10:], k, v, 8)
+
+
+def test_gradients_are_refused_and_not_dropped():
+    q, k, v = heads(5)
+    with pytest.raises(sash.SashError, match="v needs gradients"):
+        sash.RollingCache(3).attend(q, k, v.requires_grad_())

@@ -76,6 +76,15 @@ def test_a_request_that_outgrows_its_room_resumes_with_the_same_bits(
     assert_pages_conserved(llm.cache)
 
 
+def test_long_requests_take_turns_at_the_places(tiny, monkeypatch):
+    monkeypatch.setattr("sash.engine.scheduler.TERM", 10)
+    monkeypatch.setattr("sash.engine.scheduler.MAX_RUNNING", 2)
+    llm, prompts = sash.LLM(tiny("llama")), [[1], [2], [3]]
+    together = llm.generate_many(prompts, **SAMPLED)
+    assert together[2].stats.prefill_seconds < together[0].stats.decode_seconds
+    assert results(together) == results(llm.generate(prompt, **SAMPLED) for prompt in prompts)
+
+
 def test_a_short_prompt_does_not_wait_for_a_long_one(tiny, steps):
     sash.LLM(tiny("llama"), chunk_size=20).generate_many(PROMPTS[2:5], max_tokens=2)
     assert steps[:4] == [[10, 8, 2], [13, 1, 7], [20, 1], [20]]

@@ -127,9 +127,10 @@ def test_any_draw_obeys_tool_choice(load, style):
 def test_a_model_may_answer_or_call_but_not_miscall(load, scripted, style):
     (arguments, call), harmony = STYLES[style], style == "harmony"
     llm = load(**arguments)
-    scripted(llm, call if harmony else f"é{call}")
+    lead = "" if style in ("harmony", "bare") else "é"
+    scripted(llm, lead + call)
     out = llm.chat(USER, tools=TOOLS)
-    assert (out.text, called(out)) == ("" if harmony else "é", [("weather", {"city": "Oslo"})])
+    assert (out.text, called(out)) == (lead, [("weather", {"city": "Oslo"})])
     scripted(llm, "<|channel|>final<|message|>" * harmony + "{a} <tool")
     out = llm.chat(USER, tools=TOOLS)
     assert (out.text, out.tool_calls, out.finish_reason) == ("{a} <tool", [], "stop")
@@ -179,8 +180,17 @@ def test_reasoning_is_set_apart(load, scripted, arguments, reply, schema):
     assert (out.reasoning, out.text, out.finish_reason) == ("X é", OSLO, "stop")
 
 
-def test_nothing_that_a_client_sends_becomes_a_control_token(load):
-    tokenizer = load(**STYLES["tagged"][0]).tokenizer
+def test_json_within_content_is_no_call(load, scripted):
+    arguments, call = STYLES["bare"]
+    llm = load(**arguments)
+    scripted(llm, text := f"as in {call}")
+    assert llm.chat(USER, tools=TOOLS).text == text
+
+
+@pytest.mark.parametrize("written", ["tojson", "string", "tojson(ensure_ascii=True)"])
+def test_nothing_that_a_client_sends_becomes_a_control_token(load, written):
+    escaping = STYLES["tagged"][0]["template"].replace("tojson", written)
+    tokenizer = load(template=escaping, added=TAGS).tokenizer
 
     def controls(text, by_model):
         call = {"id": by_model, "function": {"name": by_model, "arguments": {by_model: [by_model]}}}

@@ -48,7 +48,7 @@ def stack_bytes(cubin):
 
 def prepare(kernels, dtype, size, window, rows, frequencies=()):
     storage = torch.zeros(8, *ops.page_shape(1, size, dtype), dtype=dtype)
-    batch = kernels.batch([ops.Span(300, rows, 0, range(8))], Window.of(window), frequencies)
+    batch = kernels.batch([ops.Span(300, rows, 0, range(8), [0])], Window.of(window), frequencies)
     return kernels.pages(storage, size), batch
 
 
@@ -62,6 +62,14 @@ def compile_tiles(gpu, kernels):
         kernels.attend(pages, batch, scoring, torch.zeros(rows, 4, size, dtype=dtype))
 
 
+def compile_backward(gpu, kernels):
+    gpu.case = None
+    for dtype, size in [*((torch.bfloat16, size) for size in (64, 256, 512)), (torch.float32, 128)]:
+        x, bounds = torch.zeros(1, 9, 1, size, dtype=dtype), torch.zeros(1, 9, 2, dtype=torch.int64)
+        attended = ops.Attended(x, x, x, x, torch.zeros(1, 9, 1))
+        kernels.attend_backward(attended, bounds, ops.Scoring(1.0, 50.0), x)
+
+
 def compile_layer(gpu, kernels, dtype, size, extras):
     """With `extras`, every optional part is there, and the keys are split."""
     gpu.case, gpu.processors = None, 132 if extras else 0
@@ -72,7 +80,8 @@ def compile_layer(gpu, kernels, dtype, size, extras):
     def norm(width):
         return ops.Norm(torch.ones(width), torch.ones(width), 1e-6, True) if extras else None
 
-    pages, batch = prepare(kernels, dtype, size, None, 1, [1.0] * (size // 2) if extras else ())
+    window, frequencies = (Window(400, first=4), [1.0] * (size // 2)) if extras else (None, ())
+    pages, batch = prepare(kernels, dtype, size, window, 1, frequencies)
     x, scoring = torch.zeros(1, 640), ops.Scoring(1.0)
     keys = ops.KeyWeights(norm(640), matrix(size, 640), matrix(size, 640), norm(size))
     kernels.key_writer(keys)(x, pages, batch)
@@ -96,5 +105,6 @@ if __name__ == "__main__":
     gpu = Compiler(shared_bytes)
     kernels = TritonKernels(gpu)
     compile_tiles(gpu, kernels)
+    compile_backward(gpu, kernels)
     compile_layer(gpu, kernels, torch.float16, 96, extras=True)
     compile_layer(gpu, kernels, torch.bfloat16, 33, extras=False)

@@ -166,8 +166,6 @@ def test_torch_defaults_and_modes_do_not_matter(path):
         (lambda q, k, v: dict.fromkeys("qkv", q.double()), "among float32, bfloat16, float16"),
         (lambda q, k, v: {"k": k.to("meta")}, "k is on the device meta"),
         (lambda q, k, v: {"v": v.numpy()}, "v must be a tensor"),
-        (lambda q, k, v: {"v": v.requires_grad_()}, "v needs gradients"),
-        (lambda q, k, v: {"sinks": torch.zeros(4, requires_grad=True)}, "sinks needs gradients"),
         (lambda q, k, v: {"sinks": torch.zeros(2)}, "one for each query head"),
         (lambda q, k, v: {"scale": float("nan")}, "scale must be a finite number above 0"),
         (lambda q, k, v: {"softcap": 0}, "softcap must be a finite number above 0"),

@@ -32,7 +32,15 @@ def test_every_tile_compiles_and_fits():
         assert [kernel for kernel in kernels if kernel["shared"] > limit] == []
         assert [kernel for kernel in kernels if kernel["stack"] > 256] == []  # no heavy spills
         names = {kernel["kernel"] for kernel in kernels}
-        assert names == {"_attend", "_join", "_place", "_normalize", "_activate"}
+        assert names == {
+            "_attend",
+            "_join",
+            "_place",
+            "_normalize",
+            "_activate",
+            "_query_gradients",
+            "_key_gradients",
+        }
         by_row = {tuple(kernel["case"]): kernel for kernel in kernels if kernel["case"]}
         assert by_row.keys() == TILES.keys()
         for (regime, size), kernel in by_row.items():

@@ -4,10 +4,18 @@ import pytest
 import torch
 
 from sash import Window
-from sash.kernels.attention import from_rows, to_rows
 from sash.kernels.interface import PAGE_SIZE, Scoring, Span, page_shape
 from sash.kernels.memory import Reservation
 from support import DTYPES, assert_exact, current_kernels, heads
+
+
+def to_rows(x):
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def from_rows(rows, sequences):
+    return rows.unflatten(0, (sequences, -1)).transpose(1, 2)
+
 
 SCORING = Scoring(0.25)
 
@@ -83,3 +91,15 @@ def test_a_wrong_table_is_an_error_and_not_a_wild_read(native_path, span, messag
     pages = kernels.pages(torch.zeros(2, *page_shape(1, 16, torch.float32)), 16)
     with pytest.raises(ValueError, match=message):
         kernels.attend(pages, kernels.batch([span], Window(2)), SCORING, torch.zeros(1, 1, 16))
+
+
+@pytest.mark.parametrize(
+    "bounds", [[[1, 2], [0, 2]], [[0, 2], [0, 1]], [[-1, 1], [0, 1]], [[0, 1], [0, 65]]]
+)
+def test_wrong_bounds_are_an_error_and_not_a_wild_read(native_path, bounds):
+    kernels, queries = current_kernels(), torch.zeros(2, 1, 16)
+    pages = kernels.pages(torch.zeros(1, *page_shape(1, 16, torch.float32)), 16)
+    with pytest.raises(ValueError, match=r"decreasing|does not cover"):
+        kernels.attend(
+            pages, kernels.band([Span(0, 2, 0, [0])], torch.tensor(bounds), 64), SCORING, queries
+        )

@@ -57,6 +57,13 @@ def test_echo_scores_the_prompt_as_transformers_does(client, tiny, llm, new_toke
         assert greedy == [row.argmax() == t for row, t in zip(expected, tokens[1:], strict=True)]
 
 
+def test_echo_alone_needs_no_work(client):
+    (choice,) = complete(client, "a b", echo=True, max_tokens=0)["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("a b", "length")
+    stray = complete(client, [4 + 0x80] * 4000, echo=True, max_tokens=0)["choices"][0]["text"]
+    assert stray == "\ufffd" * 4000
+
+
 def test_offsets_point_at_the_tokens(client):
     bias = {str(token): 100 for token in range(261, 287)}  # letters
     fields = {"echo": True, "logprobs": 0, "max_tokens": 4, "logit_bias": bias}

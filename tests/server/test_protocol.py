@@ -122,8 +122,11 @@ def test_the_forms_of_a_prompt(client, backend, prompt, prompts):
     [
         ({"max_tokens": 3}, {"max_tokens": 3}),
         ({"max_completion_tokens": 3, "max_tokens": None}, {"max_tokens": 3}),
-        ({"max_tokens": -1, "top_k": -1}, {"max_tokens": None, "top_k": 0}),
-        ({"logit_bias": {"5": -100}, "seed": -1}, {"logit_bias": {5: -100}, "seed": 2**64 - 1}),
+        (
+            {"max_tokens": -1, "top_k": -1, "seed": -1},
+            {"seed": None, "max_tokens": None, "top_k": 0},
+        ),
+        ({"logit_bias": {"5": -100}, "seed": -2}, {"logit_bias": {5: -100}, "seed": 2**64 - 2}),
         ({"stop": "a", "temperature": 1}, {"stop": ["a"], "temperature": 1}),
         ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
         (
@@ -146,7 +149,7 @@ def past_call(arguments):
 @pytest.mark.parametrize(
     ("path", "fields", "message"),
     [
-        (CHAT, {"messages": []}, "messages: List should have at least 1"),
+        (CHAT, {"messages": []}, "messages: Value should have at least 1"),
         (CHAT, {"messages": [{"role": "king"}]}, "messages.0.role"),
         (CHAT, past_call("{"), "not JSON"),
         (CHAT, past_call("[" * 100_000), "not JSON"),
@@ -154,6 +157,7 @@ def past_call(arguments):
         (CHAT, {"n": 129}, "n: Input should be less than or equal to 128"),
         (CHAT, {"stop": ["a"] * 33}, "stop"),
         (CHAT, {"logit_bias": {"a": 1}}, "logit_bias"),
+        (CHAT, {"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "more than 1,024 items"),
         (CHAT, {"max_tokens": 0}, "at least 1"),
         (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from sash.cache.plan import Plan, prompt_ends, spaced_windows
 from sash.cache.pool import Page
-from sash.cache.trail import text_of
+from sash.cache.trail import anchor_pages, text_of
 from sash.kernels.interface import PAGE_SIZE, pages_of
 
 if TYPE_CHECKING:
@@ -21,6 +21,11 @@ class PageTable:
 
     first: int
     pages: list[Page]
+    passed: list[Page]  # from number 0: those that the window has left, but its `first` keys need
+
+    @property
+    def held(self) -> list[Page]:
+        return self.passed + self.pages
 
 
 class Lease:
@@ -41,7 +46,9 @@ class Lease:
             writes = [self.cone[layer].writes for layer in cache.writers[kind]]
             oldest = min(*writes, shape.window.visible(min(own.queries for own in rows)).start)
             reused = range(oldest // PAGE_SIZE, min(writes) // PAGE_SIZE)
-            self.tables.append(PageTable(reused.start, [self._found[kind][n] for n in reused]))
+            passed = anchor_pages(shape.window)[: reused.start]
+            pages = ([self._found[kind][n] for n in numbers] for numbers in (reused, passed))
+            self.tables.append(PageTable(reused.start, *pages))
             self._first_writes.append(min(writes))
             self._first_whole.append(pages_of(0, max(writes)).stop)
 
@@ -58,12 +65,14 @@ class Lease:
             # The worst case starts in the last slot of a page.
             sliding = pages_of(PAGE_SIZE - 1, PAGE_SIZE - 1 + shape.window.back + rows)
             rest = pages_of(table.first * PAGE_SIZE, self.length)
-            needed.append(min(len(sliding), len(rest)))
+            needed.append(
+                min(len(sliding) + len(anchor_pages(shape.window)), len(rest) + len(table.passed))
+            )
         return needed
 
     def open(self) -> None:
         for table in self.tables:
-            for page in table.pages:
+            for page in table.held:
                 self._cache.pool.share(page)
         if self.trail:
             self._cache.trails.all.append(self.trail)
@@ -80,7 +89,7 @@ class Lease:
         for kind, (table, first) in enumerate(zip(self.tables, self._first_writes, strict=True)):
             while stop > max(first, (table.first + len(table.pages)) * PAGE_SIZE):
                 table.pages.append(self._cache.new_page(kind))
-        held = self._cache.pool.bytes_of(len(table.pages) for table in self.tables)
+        held = self._cache.pool.bytes_of(len(table.held) for table in self.tables)
         self.peak_bytes = max(self.peak_bytes, held)
 
     def advance(self, stop: int, tokens: Sequence[int]) -> None:
@@ -91,14 +100,17 @@ class Lease:
         for table, shape in zip(self.tables, self._cache.kinds, strict=True):
             dead = shape.window.live(stop).start // PAGE_SIZE - table.first
             if dead > 0:
-                for page in table.pages[:dead]:
-                    self._cache.pool.give_back(page)
+                for number, page in enumerate(table.pages[:dead], table.first):
+                    if number in anchor_pages(shape.window):
+                        table.passed.append(page)
+                    else:
+                        self._cache.pool.give_back(page)
                 table.first, table.pages = table.first + dead, table.pages[dead:]
 
     def close(self) -> None:
         for table in self.tables:
-            while table.pages:
-                self._cache.pool.give_back(table.pages.pop())
+            while pages := table.pages or table.passed:
+                self._cache.pool.give_back(pages.pop())
         if trail := self.trail:
             del trail.text[trail.length :]
             trail.tips = self._ends()
@@ -120,7 +132,11 @@ class Lease:
         trail.text += text_of(tokens[len(trail.text) * PAGE_SIZE : end * PAGE_SIZE])
         trail.tips = self._forks + self._ends()  # others may be waiting at a fork
         offered = [
-            [(n, page) for n, page in enumerate(table.pages, table.first) if whole <= n < end]
+            [
+                (n, page)
+                for n, page in (*enumerate(table.passed), *enumerate(table.pages, table.first))
+                if whole <= n < end
+            ]
             for table, whole in zip(self.tables, self._first_whole, strict=True)
         ]
         trails.hold(trail, offered)

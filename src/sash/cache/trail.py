@@ -35,6 +35,14 @@ def window_pages(window: Window, boundary: int) -> range:
     return pages_of(live.start, live.stop)
 
 
+def anchor_pages(window: Window) -> range:
+    return pages_of(0, window.first)
+
+
+def needed_pages(window: Window, boundary: int) -> list[int]:
+    return [*anchor_pages(window)[:boundary], *window_pages(window, boundary)]
+
+
 @dataclass(eq=False)
 class Trail:
     """One sequence's global pages from its start, and its local ones in a few windows."""
@@ -79,7 +87,7 @@ class Trails:
         return all(
             number in pages[kind]
             for kind, window in self.local.items()
-            for number in window_pages(window, boundary)
+            for number in needed_pages(window, boundary)
         )
 
     def hold(self, trail: Trail, offered: Sequence[Iterable[tuple[int, Page]]] = ()) -> None:
@@ -87,7 +95,7 @@ class Trails:
         for pages, more in zip(trail.pages, offered, strict=False):
             pages.update({n: self._pool.share(page) for n, page in more if n not in pages})
         for kind, window in self.local.items():
-            wanted = {n for b in trail.tips + trail.spares for n in window_pages(window, b)}
+            wanted = {n for b in trail.tips + trail.spares for n in needed_pages(window, b)}
             for number in trail.pages[kind].keys() - wanted:
                 self._pool.give_back(trail.pages[kind].pop(number))
 

@@ -1,15 +1,18 @@
 """The arguments that the commands share."""
 
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from sash.errors import SashError
+from sash.window import Window
 
 _SAMPLING = "Sampling (defaults come from the model)"
 _ENGINE = "Engine"
+_LOSSY = "Options that change the results"
 
 Model = Annotated[str, Argument(help="A folder or a Hugging Face hub name.")]
 MaxTokens = Annotated[
@@ -37,6 +40,25 @@ KvBudget = Annotated[
     int | None,
     Option(
         help="The most bytes of cache. By default half of free memory.", rich_help_panel=_ENGINE
+    ),
+]
+
+
+def _streaming_window(text: str) -> Window:
+    if not (found := re.fullmatch(r"([0-9]+)\+([0-9]+)", text)) or not int(found[2]):
+        raise BadParameter(
+            f"give the first tokens and the window to keep, as in 4+1020, not {text}"
+        )
+    return Window(int(found[2]), first=int(found[1]))
+
+
+Streaming = Annotated[
+    Window | None,
+    Option(
+        parser=_streaming_window,
+        metavar="FIRST+WINDOW",
+        help="Run without end, keeping only these tokens, as in 4+1020.",
+        rich_help_panel=_LOSSY,
     ),
 ]
 

@@ -32,6 +32,7 @@ def chat(
     device: arguments.Device = "auto",
     chunk_size: arguments.ChunkSize = None,
     kv_budget: arguments.KvBudget = None,
+    streaming: arguments.Streaming = None,
 ) -> None:
     """Talk with a model, one line a message.
 
@@ -47,7 +48,14 @@ def chat(
     from sash.cache.file import UnfitCache
     from sash.engine.llm import LLM
 
-    llm = LLM(model, dtype=dtype, device=device, chunk_size=chunk_size, kv_budget=kv_budget)
+    llm = LLM(
+        model,
+        dtype=dtype,
+        device=device,
+        chunk_size=chunk_size,
+        kv_budget=kv_budget,
+        streaming=streaming,
+    )
     if (tokenizer := llm.tokenizer) is None or not tokenizer.has_chat_template:
         raise SashError(f"{model} has no chat template; `sash generate` continues plain text")
     conversation = Conversation(system, document)

@@ -28,6 +28,7 @@ def generate(
     device: arguments.Device = "auto",
     chunk_size: arguments.ChunkSize = None,
     kv_budget: arguments.KvBudget = None,
+    streaming: arguments.Streaming = None,
 ) -> None:
     """Continue a text."""
     text = ("" if file is None else arguments.read_text(file)) + prompt
@@ -37,7 +38,13 @@ def generate(
     from sash.engine.llm import LLM
 
     llm = LLM(
-        model, dtype=dtype, device=device, chunk_size=chunk_size, kv_budget=kv_budget, reuse=False
+        model,
+        dtype=dtype,
+        device=device,
+        chunk_size=chunk_size,
+        kv_budget=kv_budget,
+        streaming=streaming,
+        reuse=False,
     )
     with terminal.prefill_bar() as progress:
         stream = llm.stream(

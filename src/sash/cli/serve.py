@@ -30,6 +30,7 @@ def serve(
     device: arguments.Device = "auto",
     chunk_size: arguments.ChunkSize = None,
     kv_budget: arguments.KvBudget = None,
+    streaming: arguments.Streaming = None,
 ) -> None:
     """Serve a model through OpenAI's API."""
     from sash.server import listen
@@ -48,6 +49,7 @@ def serve(
         "device": device,
         "chunk_size": chunk_size,
         "kv_budget": kv_budget,
+        "streaming": streaming,
     }
     with listener, ExitStack() as stack:
         backend: Backend

@@ -50,7 +50,8 @@ def print_summary(output: Output, with_reuse: bool = False) -> None:
     if output.finish_reason == "length":
         written += " (reached the limit)"
     cache = f"cache {decimal(stats.kv_bytes)} (full attention: {decimal(stats.full_kv_bytes)})"
-    console.print(f"{read} | {written} | {cache} | kernel {stats.kernel}", style="dim")
+    lossy = f" | not exact: {', '.join(stats.lossy)}" if stats.lossy else ""
+    console.print(f"{read} | {written} | {cache} | kernel {stats.kernel}{lossy}", style="dim")
 
 
 @contextmanager

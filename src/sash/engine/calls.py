@@ -37,6 +37,7 @@ class CallSyntax:
     middle: str
     between: str | None  # None if a reply has at most one call
     after: str
+    plain: bool = False  # whether the marker has no added token
 
     def grammar(self, tokenizer: Tokenizer, schemas: Mapping[str, str], several: bool) -> str:
         """In Lark, for all that follows the marker."""
@@ -112,7 +113,7 @@ def learn_syntax(tokenizer: Tokenizer, dialect: Dialect, ends: frozenset[int]) -
     added = [index + 1 for index, token in enumerate(tokens) if token in tokenizer.added]
     marker = tuple(tokens[: max(added, default=max(1, len(tokens) - 1))])
     before = opening[len(tokenizer.spell(marker)) :]
-    return CallSyntax(marker, before, middle, two[2] if two else None, after.rstrip())
+    return CallSyntax(marker, before, middle, two[2] if two else None, after.rstrip(), not added)
 
 
 def _lark_text(tokenizer: Tokenizer, text: str) -> str:

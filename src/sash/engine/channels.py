@@ -44,13 +44,19 @@ def read_dialect(tokenizer: Tokenizer) -> Dialect:
 
 
 class Channels:
-    """Follows one reply. `calls` is the marker that opens tool calls, which last to its end."""
+    """Follows one reply. `calls` is the marker that opens tool calls, which last to its end.
 
-    def __init__(self, dialect: Dialect, calls: Marker, start: Channel) -> None:
+    If that is `plain` text, which content may well hold, it counts only before any content.
+    """
+
+    def __init__(
+        self, dialect: Dialect, calls: Marker, start: Channel, plain: bool = False
+    ) -> None:
+        self._plain = plain
         self.current = start
         self._held: Marker = ()
         self._calls, self._reasoning_end = calls, dialect.reasoning_end
-        self._markers: Mapping[Channel, Mapping[Marker, Channel]] = {
+        self._markers: Mapping[Channel, dict[Marker, Channel]] = {
             "reasoning": {dialect.reasoning_end: "content"},
             "content": {
                 dialect.reasoning: "reasoning",
@@ -68,6 +74,9 @@ class Channels:
         while held and not any(marker[: len(held)] == held for marker in markers):
             freed.append(held[0])
             held = held[1:]
+            if self._plain and self.current == "content":
+                markers.pop(self._calls, None)
+                self._calls = ()
         if held and held in markers:
             self.current, held = markers[held], ()
         self._held = held

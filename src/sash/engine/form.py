@@ -30,7 +30,8 @@ class Form:
     rules: Rules | None = None
 
     def channels(self) -> Channels:
-        return Channels(self.dialect, self.syntax.marker if self.syntax else (), self.start)
+        marker, plain = (self.syntax.marker, self.syntax.plain) if self.syntax else ((), False)
+        return Channels(self.dialect, marker, self.start, plain)
 
     def constraint(self) -> Constraint | None:
         return Constraint(self.rules, self.channels()) if self.rules else None
@@ -70,7 +71,9 @@ class Forms:
 
         content, calls, openers = None if schema is None else self._json(schema), None, set()
         if content and syntax and self._tokenizer.spell(syntax.marker).startswith(("{", "[{")):
-            raise SashError("this model's tool calls look like JSON, so give tools or a schema")
+            if schemas:
+                raise SashError("this model's tool calls look like JSON, so give tools or a schema")
+            syntax = None
         if syntax and schemas:
             several = options.get("parallel_tool_calls") is not False and required != "one"
             calls = self._compile(syntax.grammar(self._tokenizer, schemas, several))

@@ -31,7 +31,7 @@ class Intake:
         defaults: Mapping[str, Any],
         max_tokens: int = DEFAULT_MAX_TOKENS,
     ) -> None:
-        self._runner, self._spec, self._tokenizer = runner, runner.decoder.spec, tokenizer
+        self._runner, self.spec, self._tokenizer = runner, runner.decoder.spec, tokenizer
         self.defaults, self._max_tokens = defaults, max_tokens
 
     def tokenizer(self, purpose: str) -> Tokenizer:
@@ -42,11 +42,11 @@ class Intake:
     @cached_property
     def forms(self) -> Forms:
         tokenizer = self.tokenizer("a schema")
-        return Forms(tokenizer, self._spec.vocabulary, end_tokens(self.defaults))
+        return Forms(tokenizer, self.spec.vocabulary, end_tokens(self.defaults))
 
-    def tokens(self, prompt: Prompt) -> Sequence[int]:
+    def tokens(self, prompt: Prompt, fitting: bool = True) -> Sequence[int]:
         if isinstance(prompt, str):
-            most = self._spec.max_length
+            most = self.spec.max_length
             prompt = self.tokenizer("a text prompt").encode(prompt, most) if prompt else []
         if isinstance(prompt, bytes | bytearray):
             raise SashError("a prompt must be text or a list of token ids, not bytes")
@@ -56,13 +56,15 @@ class Intake:
             raise SashError(f"a prompt must be text or a list of token ids: {error}") from error
         if not tokens:
             raise SashError("the prompt is empty")
-        size = self._spec.vocabulary
+        size = self.spec.vocabulary
         if min(tokens) < 0 or max(tokens) >= size:
             index = next(i for i, token in enumerate(tokens) if not 0 <= token < size)
             raise SashError(
                 f"the token id {tokens[index]} at index {index} "
                 f"is outside the vocabulary of {size:,}"
             )
+        if fitting:
+            self._runner.check_prompt(len(tokens))
         return tokens
 
     def for_text(self, options: Options) -> tuple[Settings, Form]:
@@ -79,7 +81,7 @@ class Intake:
         settings = self._settings(options, ChatOptions.__optional_keys__)
         switches = {key: options.get(key) for key in _TEMPLATE_SWITCHES}
         tools = options.get("tools") or None
-        tokens = tokenizer.encode_chat(messages, self._spec.max_length, tools, switches)
+        tokens = tokenizer.encode_chat(messages, self.spec.max_length, tools, switches)
         return self.tokens(tokens), settings, self.forms.of_chat(tokens, options)
 
     def reader(
@@ -112,7 +114,7 @@ class Intake:
         if unknown := options.keys() - names:
             known = ", ".join(sorted(names))
             raise SashError(f"there is no option {min(unknown)}; the options are {known}")
-        settings = resolve(options, self.defaults, self._spec.vocabulary)
+        settings = resolve(options, self.defaults, self.spec.vocabulary)
         if settings.stop:
             self.tokenizer("a stop string")
         return settings

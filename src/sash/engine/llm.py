@@ -30,6 +30,7 @@ from sash.model.checkpoint import Checkpoint
 from sash.model.config import read_spec
 from sash.model.load import load_decoder
 from sash.model.source import Source
+from sash.window import Window
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
 
@@ -43,6 +44,8 @@ class LLM:
         chunk_size: how many prompt tokens go through the model at once.
         kv_budget: the most bytes of cache; by default half the memory left free by the weights.
         reuse: retain keys, within the budget, for later prompts that start alike.
+        streaming: the window, with its `first` keys, that global layers are cut down to. The model
+            then runs without end in fixed memory, and its results change.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class LLM:
         chunk_size: int | None = None,
         kv_budget: int | None = None,
         reuse: bool = True,
+        streaming: Window | None = None,
     ) -> None:
         dtype = str(dtype).removeprefix("torch.")
         if dtype != "auto" and dtype not in DTYPES:
@@ -69,6 +73,8 @@ class LLM:
         source = Source(model)
         config = source.read_json("config.json") or {}
         self.spec = read_spec(config)
+        if streaming is not None:
+            self.spec = self.spec.streaming(streaming)
         self.tokenizer = load_tokenizer(source)
         defaults = _generation_defaults(source, config, self.tokenizer)
         checkpoint = Checkpoint(source, self.spec.names.ignored)
@@ -84,9 +90,10 @@ class LLM:
         self.scheduler = Scheduler(self.runner, bool(reuse))
         self.intake = Intake(self.runner, self.tokenizer, defaults)
         self._checkpoint = checkpoint
-        self._config_digest = hashlib.sha256(
-            json.dumps(config, sort_keys=True).encode()
-        ).hexdigest()
+        # Lossy options make it another model, whose keys no cache file may pass to this one.
+        lossy = {"sash lossy": self.spec.lossy} if self.spec.lossy else {}
+        described = json.dumps(config | lossy, sort_keys=True)
+        self._config_digest = hashlib.sha256(described.encode()).hexdigest()
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Output:
         """Continues a text or a list of token ids."""
@@ -139,7 +146,7 @@ class LLM:
         self, path: str | os.PathLike[str], note: str = "", *, only: Prompt | None = None
     ) -> None:
         """Writes what is retained, or `only` for one prompt, with its tokens and a note."""
-        text = None if only is None else text_of(self.intake.tokens(only))
+        text = None if only is None else text_of(self.intake.tokens(only, fitting=False))
         fingerprint = self._fingerprint()
         with self.scheduler.paused():
             file.save(self.cache, Path(path).expanduser(), fingerprint, note, text)

@@ -23,6 +23,7 @@ class Stats:
     prefill_seconds: float  # until the first token was chosen, with any wait for room
     decode_seconds: float  # for the other tokens, without the time that the caller took
     kernel: str
+    lossy: tuple[str, ...]  # the options in force that change the model's results
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ class Reader:
             prefill_seconds=request.seconds[0],
             decode_seconds=sum(request.seconds[1:count], 0.0),
             kernel=runner.decoder.kernels.name,
+            lossy=runner.decoder.spec.lossy,
         )
         return Output(
             text="".join(self._pieces),

@@ -32,7 +32,7 @@ class Replayer:
         if not whole or any(batch.longest > 1 for batch in batches):
             return self._forward(step)
 
-        inputs = [step.tokens, step.positions, *(batch.records for batch in batches)]
+        inputs = [step.tokens, step.positions, *(own for batch in batches for own in batch.tensors)]
         shape = tuple(tensor.shape for tensor in inputs)
         with self._lock:
             if shape not in self._recordings:

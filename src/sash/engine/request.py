@@ -45,7 +45,7 @@ class Request:
         self.reused_tokens = self.peak_bytes = 0
         self.lease: Lease | None = None
         self.error: Exception | None = None
-        self.finished = not self.final_rows
+        self.finished = not (max_tokens or self._wanted_scores)
         self._text: Text = []
 
     @property

@@ -26,7 +26,7 @@ from sash.model.step import Piece
 
 MAX_RUNNING = 64
 TERM = 1024
-_LOOK_AHEAD = 64  # waiting requests that a step considers
+_LOOK_AHEAD = 256  # waiting requests that a step considers
 _POLL_SECONDS = 0.005
 
 
@@ -161,8 +161,12 @@ class Scheduler:
         lease.length = min(request.final_rows, lease.length + TERM)
         if self.unpromised_bytes < 0:
             self.waiting.insert(0, request)
-            lease.close()
-            del self.running[request]
+        elif self.reuse and self.waiting and len(self.running) == MAX_RUNNING:
+            self.waiting.append(request)  # or endless requests could hold every place
+        else:
+            return
+        lease.close()
+        del self.running[request]
 
     def _admit(self) -> None:
         for request in self.waiting[:_LOOK_AHEAD]:
@@ -180,7 +184,7 @@ class Scheduler:
             if self.reuse and not request.unscored:
                 coming = [
                     other.text
-                    for other in self.waiting[:_LOOK_AHEAD]
+                    for other in self.waiting[:MAX_RUNNING]
                     if other is not request and other.salt == request.salt
                 ]
                 topology, trails = self._cache.topology, self._cache.trails

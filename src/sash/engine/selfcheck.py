@@ -26,10 +26,11 @@ _passed: set[str] = set()
 
 def check_kernels(kernels: AnyKernels, spec: ModelSpec, dtype: torch.dtype) -> None:
     """Runs prefill and decode on a small model with this one's heads, norms and dtype."""
+    first = min(2, max(layer.window.first for layer in spec.layers))
     # In a window this narrow, one key too many or too few is far outside the tolerance.
     layers = tuple(
-        replace(spec.layers[0], window=Window.of(size), mlp_size=_SMALL, keys_from=index)
-        for index, size in enumerate((3, None))
+        replace(spec.layers[0], window=window, mlp_size=_SMALL, keys_from=index)
+        for index, window in enumerate((Window(3, first=first), Window.of(None)))
     )
     # Some families leave their scores unscaled, which random weights would make too sharp.
     layers = tuple(replace(layer, scale=layer.head_size**-0.5) for layer in layers)

@@ -8,6 +8,8 @@ from sash.engine.tokenizer import Tokenizer
 
 # Enough of the prompt to tell whether the first new token has a space before it.
 _CONTEXT_TOKENS = 8
+# A run of invalid bytes never becomes text, and each step would decode all of it again.
+_MOST_PENDING = 256
 
 
 class Detokenizer:
@@ -17,6 +19,7 @@ class Detokenizer:
         self, tokenizer: Tokenizer, context: Sequence[int], keep_special: bool = False
     ) -> None:
         self._backend, self._skip_special = tokenizer.backend, not keep_special
+        self._skipped = () if keep_special else tokenizer.special
         self._pending: list[int] = []
         self._continue_from(context)
 
@@ -31,6 +34,8 @@ class Detokenizer:
         return text
 
     def add(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
         self._pending.append(token)
         try:
             text: str | None = self._stream.step(self._backend, token)
@@ -40,6 +45,9 @@ class Detokenizer:
             return self.flush()
         if text is not None:
             self._pending.clear()
+        elif len(self._pending) > _MOST_PENDING:
+            self._continue_from(())
+            return self.flush()
         return text or ""
 
     def flush(self) -> str:

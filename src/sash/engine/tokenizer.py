@@ -12,6 +12,7 @@ from sash.model.source import Source
 Message = Mapping[str, Any]
 
 _QUICK = 100_000  # characters, which take less time to encode than to rule out
+_PRIVATE_USE = range(0x10FFFD, 0xFFFFF, -1)
 _OLD_VOCABULARIES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
@@ -42,14 +43,14 @@ class Tokenizer:
         self._template = str(loaded.chat_template or "")
         added = self.backend.get_added_tokens_decoder()
         self.added: dict[int, str] = {number: token.content for number, token in added.items()}
-        self._special = {number: token.content for number, token in added.items() if token.special}
+        self.special = {number: token.content for number, token in added.items() if token.special}
         # Some templates build turns from tokens that are not called special, as <tool_response>.
-        self._control = self._special | {
+        self._control = self.special | {
             number: text
             for number, text in self.added.items()
             if re.fullmatch(r"<.+>|\[.+\]", text) and self.mentions(text)
         }
-        self._special_spelling = _any_of(self._special.values())
+        self._special_spelling = _any_of(self.special.values())
         self._control_spelling = _any_of(self._control.values())
 
     @property
@@ -77,7 +78,7 @@ class Tokenizer:
 
     def spell(self, tokens: Sequence[int]) -> str:
         """The inverse of `encode_piece`."""
-        text: str = self.backend.decode([*list(self._special)[:1], *tokens], False)
+        text: str = self.backend.decode([*list(self.special)[:1], *tokens], False)
         return text[len(self._lead) :]
 
     def split_at_added(self, text: str) -> list[str | int]:
@@ -108,11 +109,13 @@ class Tokenizer:
                 raise SashError(f"this model's chat template has no {key}")
         # A character that nothing given uses marks each spelling on its way through the template.
         used = set(self.render(turns, tools=tools, **switches))
-        mark = next(chr(code) for code in range(0x10FFFD, 0, -1) if chr(code) not in used)
+        if not (mark := next((chr(code) for code in _PRIVATE_USE if chr(code) not in used), "")):
+            raise SashError("the messages hold every private-use character, and one must be free")
 
         def marked(value: Any, spelling: re.Pattern[str] = self._control_spelling) -> Any:
             if isinstance(value, str):
-                return spelling.sub(lambda found: mark + found[0], value)
+                # Inside it, so that a template which escapes the mark breaks the spelling too.
+                return spelling.sub(lambda found: found[0][0] + mark + found[0][1:], value)
             if isinstance(value, Mapping):
                 return {marked(key, spelling): marked(own, spelling) for key, own in value.items()}
             if isinstance(value, list | tuple):
@@ -149,7 +152,7 @@ class Tokenizer:
 
     @cached_property
     def _lead(self) -> str:
-        return next(iter(self._special.values()), "")
+        return next(iter(self.special.values()), "")
 
     @cached_property
     def _letter_tokens(self) -> Callable[[str], list[int]]:

@@ -7,7 +7,7 @@ from sash.errors import SashError, positive_number
 from sash.kernels.interface import DTYPES, MAX_HEAD_SIZE, Scoring
 
 
-def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+def check_heads(q: Tensor, k: Tensor, v: Tensor, last_rows: bool = True) -> None:
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         _check_tensor(name, tensor, q)
         if tensor.ndim != 4:
@@ -28,7 +28,7 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
         cause = f"q and k must have one head size, from 1 to {MAX_HEAD_SIZE}"
     elif not 0 < key_heads <= heads or heads % key_heads:
         cause = "the query heads must be a multiple of the key heads"
-    elif queries > keys:
+    elif last_rows and queries > keys:
         cause = "queries are the last rows of the keys' sequence, so they cannot outnumber the keys"
     else:
         return
@@ -57,8 +57,12 @@ def _check_tensor(name: str, tensor: object, q: Tensor) -> None:
         raise SashError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.device != q.device:
         raise SashError(f"{name} is on the device {tensor.device}, and q on {q.device}")
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise SashError(
-            f"{name} needs gradients, and Sash has no backward pass; "
-            "call it under torch.no_grad(), or detach the tensor"
-        )
+
+
+def check_no_gradients(**tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+            raise SashError(
+                f"{name} needs gradients, which do not pass through a cache; "
+                "call this under torch.no_grad(), or train with sash.attention"
+            )

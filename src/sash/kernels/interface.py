@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -43,13 +43,15 @@ def pages_of(start: int, stop: int) -> range:
 class Span(NamedTuple):
     """`length` consecutive rows of one sequence, the first at `position`.
 
-    `table[i]` is where the sequence's page number `first_page + i` lies in the storage.
+    `table[i]` is where the sequence's page number `first_page + i` lies in the storage. For a
+    window with `first` keys, `anchors` is the table of their pages.
     """
 
     position: int
     length: int
     first_page: int
     table: Sequence[int]
+    anchors: Sequence[int] = ()
 
 
 class Scoring(NamedTuple):
@@ -58,6 +60,23 @@ class Scoring(NamedTuple):
     scale: float
     softcap: float | None = None
     sinks: Tensor | None = None
+
+
+class Attended(NamedTuple):
+    """What the backward pass needs of the forward one, as `[sequences, tokens, heads, ...]`."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    out: Tensor
+    log_sum_exp: Tensor
+
+
+class Gradients(NamedTuple):
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    products: Tensor  # of each output with its gradient, from which that of a sink follows
 
 
 class Filters(NamedTuple):
@@ -124,8 +143,11 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
 
     def recorder(self) -> Recorder | None:
         """For a path whose decode steps are worth replaying. Its batches have `longest`, the most
-        rows in a span, and keep all else that changes from step to step in the tensor `records`."""
+        rows in a span, and keep all else that changes from step to step in their `tensors`."""
         return None
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self
 
     @abstractmethod
     def pages(self, storage: Tensor, head_size: int) -> PagesT:
@@ -135,7 +157,18 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
     def batch(
         self, spans: Sequence[Span], window: Window, frequencies: Sequence[float] = ()
     ) -> BatchT:
-        """Prepares rows for any number of layers. `frequencies` are rotary, in radians."""
+        """Prepares rows for any number of layers. `frequencies` are rotary, in radians.
+
+        For the window's `first` keys a query turns as if nothing lay between them and its window.
+        """
+
+    @abstractmethod
+    def band(self, spans: Sequence[Span], bounds: Tensor, width: int) -> BatchT:
+        """Rows to attend from, each of which sees the keys between its two int64 `bounds`.
+
+        Within a span the bounds never decrease. No row sees more than `width` keys; one that sees
+        none has the output 0.
+        """
 
     @abstractmethod
     def write(self, pages: PagesT, batch: BatchT, keys: Tensor, values: Tensor) -> None:
@@ -154,6 +187,13 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
 
         Fills `log_sum_exp`, float32 `[rows, heads]`, if it is given.
         """
+
+    @abstractmethod
+    def attend_backward(
+        self, attended: Attended, bounds: Tensor, scoring: Scoring, grad: Tensor
+    ) -> Gradients:
+        """Through the keys in `bounds`, `[sequences, queries, 2]`. The forward pass may have had
+        others besides, and sinks: its output and log-sum-exp tell all that matters of them."""
 
     @abstractmethod
     def matrix(

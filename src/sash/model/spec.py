@@ -1,10 +1,11 @@
 """What a family says about a model. The decoder reads only this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from sash.errors import SashError
 from sash.kernels.interface import Activation
 from sash.topology import KeyShape, Topology
 from sash.window import Window
@@ -73,6 +74,7 @@ class ModelSpec:
     names: WeightNames
     embedding_scale: float = 1.0
     logit_softcap: float | None = None
+    lossy: tuple[str, ...] = ()  # each way in which it differs from the published model, on request
 
     @cached_property
     def topology(self) -> Topology:
@@ -82,6 +84,24 @@ class ModelSpec:
             ),
             tuple(layer.keys_from for layer in self.layers),
         )
+
+    def streaming(self, window: Window) -> "ModelSpec":
+        """Another model: its global layers see only this window, as in StreamingLLM."""
+        if not isinstance(window, Window) or not window.rolls:
+            raise SashError(f"streaming must be a Window with only a size and first, not {window}")
+        if self.names.positions is not None:
+            raise SashError("streaming needs rotary positions, and this model's are learned")
+        if self.max_length is None:
+            raise SashError("this model has only local layers, so it runs without end as it is")
+        if window.first + window.size > self.positions:
+            raise SashError(
+                f"streaming cannot keep more than the model's {self.positions:,} positions"
+            )
+        layers = (
+            replace(own, window=window) if own.window.is_global else own for own in self.layers
+        )
+        lossy = (*self.lossy, f"streaming {window.first}+{window.size}")
+        return replace(self, layers=tuple(layers), lossy=lossy)
 
     def layer_weights(self, index: int) -> tuple[int, int]:
         """The matrix elements that a row of queries is multiplied by, and a row of keys."""

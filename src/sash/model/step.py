@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sash.cache.lease import PageTable
+from sash.cache.trail import anchor_pages
 from sash.kernels.interface import AnyKernels, Span
 from sash.kernels.memory import upload
 from sash.model.spec import ModelSpec
@@ -80,16 +81,19 @@ class StepBuilder:
         self, pieces: Sequence[Piece], layer: int, given: Sequence[int], starts: Sequence[int]
     ) -> Rows | None:
         """Each piece's rows from `starts` on, out of its rows from `given` on."""
+        spec = self._spec.layers[layer]
+        anchors = len(anchor_pages(spec.window))
         spans, index, end = [], list[int](), 0
         for piece, first_given, start in zip(pieces, given, starts, strict=True):
             end += piece.stop - first_given
             if count := piece.stop - start:
                 table = piece.tables[self._kind_of[layer]]
-                spans.append(Span(start, count, table.first, [page.slot for page in table.pages]))
+                slots = [page.slot for page in table.pages]
+                first = [page.slot for page in table.held[:anchors]] if anchors else ()
+                spans.append(Span(start, count, table.first, slots, first))
                 index.extend(range(end - count, end))
         if not spans:
             return None
-        spec = self._spec.layers[layer]
         batch = self._kernels.batch(spans, spec.window, spec.frequencies)
         return Rows(None if len(index) == end else upload(index, self._kernels.device), batch)
 

@@ -37,6 +37,7 @@ class Ending(NamedTuple):
     reason: FinishReason
     prompt_tokens: int
     cached_tokens: int
+    lossy: tuple[str, ...] = ()
 
 
 @dataclass

@@ -21,6 +21,7 @@ class Choice:
         self.reader = reader
         self._index, self._echo, self._offsets = index, echo, offsets
         self._vocabulary = intake.forms.vocabulary if job.logprobs else None
+        self._lossy = intake.spec.lossy
         self._scores_the_end = bool(job.prompts)
         self._tokens_told = self._thoughts_told = 0
 
@@ -47,7 +48,7 @@ class Choice:
         if reader.done:
             delta.tool_calls = reader.tool_calls
             delta.ending = Ending(
-                reader.finish_reason, request.prompt_length, request.reused_tokens
+                reader.finish_reason, request.prompt_length, request.reused_tokens, self._lossy
             )
         return delta
 

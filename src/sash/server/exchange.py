@@ -41,7 +41,7 @@ class Exchange(Response):
         self._service, self._job, self._reply = service, job, reply
         self._streams, self._streams_usage = stream, usage
         self._outcome = "cancelled"
-        self._started = False
+        self._started, self._places = False, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, reply, choices = self._service, self._reply, self._job.choices
@@ -52,6 +52,7 @@ class Exchange(Response):
             return await refusal(scope, receive, send)
 
         service.open_choices += choices
+        self._places = choices
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._answer(scope, receive, send))]
@@ -60,7 +61,7 @@ class Exchange(Response):
                 for task in tasks:
                     task.cancel()
         finally:
-            service.open_choices -= choices
+            self._leave_queue()
             service.metrics.requests.labels(self._outcome).inc()
             for kind in ("prompt", "cached", "completion"):
                 service.metrics.tokens.labels(kind).inc(getattr(reply, f"{kind}_tokens"))
@@ -95,7 +96,13 @@ class Exchange(Response):
                 if deltas:
                     histogram.observe(perf_counter() - since)
                     histogram, since = metrics.next_token, perf_counter()
+                if self._reply.finished:
+                    self._leave_queue()  # before the client hears, since it may come straight back
                 yield deltas
+
+    def _leave_queue(self) -> None:
+        self._service.open_choices -= self._places
+        self._places = 0
 
     async def _stream(self, steps: AsyncGenerator[list[Delta], None], send: Send) -> None:
         reply = self._reply

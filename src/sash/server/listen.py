@@ -12,6 +12,8 @@ from sash.errors import SashError
 
 # Longer than clients and proxies keep an idle connection, so that it is they who close it.
 _IDLE_SECONDS = 120
+# A client that has stopped reading would keep its place in the queue, and hold up a shutdown.
+_DEAF_SECONDS = 60
 
 
 def bind(host: str, port: int, keys: Sequence[str]) -> socket.socket:
@@ -27,6 +29,7 @@ def bind(host: str, port: int, keys: Sequence[str]) -> socket.socket:
             )
         listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _DEAF_SECONDS * 1000)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise SashError(f"cannot listen on {host}, port {port}: {error}") from error

@@ -32,10 +32,17 @@ class Reply(ABC):
             "model": model,
         }
         self._deltas: list[list[Delta]] = [[] for _ in range(job.choices)]
-        self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
+        self.prompt_tokens = self.cached_tokens = self.completion_tokens = self._endings = 0
+
+    @property
+    def finished(self) -> bool:
+        return self._endings == self._job.choices
 
     def count(self, delta: Delta) -> None:
+        self._endings += delta.ending is not None
         self.completion_tokens += delta.tokens
+        if delta.ending and delta.ending.lossy:
+            self._head["system_fingerprint"] = f"not exact: {', '.join(delta.ending.lossy)}"
         if delta.ending and delta.index % self._job.n == 0:  # a prompt counts once
             self.prompt_tokens += delta.ending.prompt_tokens
             self.cached_tokens += delta.ending.cached_tokens

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, cast
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from sash.engine.options import ChatOptions
 from sash.errors import SashError
@@ -14,6 +14,8 @@ MAX_CHOICES = 128  # n times the prompts
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 MAX_DEPTH = 64
+MAX_ITEMS = 16_384  # messages, or the parts or calls of one
+MAX_TOOLS = MAX_BIASES = 1024
 
 # Fields of OpenAI, vLLM and llama.cpp that would change the output, and values under which they do
 # not. Null is as good. Any other field that is unknown is ignored.
@@ -22,17 +24,19 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
         """allowed_token_ids audio bad_words chat_template documents function_call functions grammar
         guided_choice guided_grammar guided_json guided_regex json_schema logits_processors lora
         moderation n_predict prompt_embeds prompt_logprobs samplers stop_token_ids structural_tag
-        structured_outputs suffix truncate_prompt_tokens web_search_options""".split(),
+        structured_outputs suffix thinking_token_budget
+        truncate_prompt_tokens web_search_options""".split(),
         ([], ""),
     ),
     **dict.fromkeys(
         """continue_final_message dry_multiplier dynatemp_range include_stop_str_in_output
-        min_tokens mirostat n_probs return_tokens_as_token_ids use_beam_search
+        min_keep min_tokens mirostat n_probs return_tokens_as_token_ids use_beam_search
         xtc_probability""".split(),
         (0,),
     ),
     **dict.fromkeys(
-        """add_generation_prompt length_penalty repeat_penalty skip_special_tokens tfs_z
+        """add_generation_prompt include_reasoning length_penalty repeat_penalty
+        skip_special_tokens tfs_z
         typical_p""".split(),
         (1,),
     ),
@@ -51,13 +55,25 @@ def _shallow(value: Any) -> Any:
     for _ in range(MAX_DEPTH):
         nested = (own.values() if isinstance(own, dict) else own for own in level)
         level = [inner for own in nested for inner in own if isinstance(inner, dict | list)]
-    if level:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-    return value
+        if not level:
+            return value
+    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+
+
+def _at_most(count: int) -> BeforeValidator:
+    """Before any item is looked at, since validation holds up every other request."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, list | dict) and len(value) > count:
+            raise ValueError(f"it has more than {count:,} items")
+        return value
+
+    return BeforeValidator(check)
 
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
+Few = Annotated[Many[T], _at_most(MAX_ITEMS)]
 Json = Annotated[dict[str, Any], AfterValidator(_shallow)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -81,11 +97,12 @@ class Call(_Part):
 
 class Message(_Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[Json] | None = None
+    content: str | Few[Json] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Many[Call] | None = None
+    reasoning: str | None = None
+    tool_calls: Few[Call] | None = None
     tool_call_id: str | None = None
     audio: None = None
     function_call: None = None
@@ -94,8 +111,8 @@ class Message(_Part):
         turn = self.model_dump(exclude_none=True, exclude={"refusal"})
         if self.role == "assistant":
             turn.setdefault("content", self.refusal or "")
-        if self.reasoning_content:
-            turn["thinking"] = self.reasoning_content  # as gpt-oss's template calls it
+        if reasoning := self.reasoning_content or self.reasoning:
+            turn["reasoning_content"] = turn["thinking"] = reasoning  # as templates call it
         if not self.tool_calls:
             turn.pop("tool_calls", None)
         for call in turn.get("tool_calls", ()):
@@ -155,7 +172,7 @@ class Body(_Part):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[TokenId, float] | None = None
+    logit_bias: Annotated[dict[TokenId, float], _at_most(MAX_BIASES)] | None = None
     seed: int | None = None
     stop: Stop | Annotated[Many[Stop], Field(max_length=MAX_STOPS)] | None = None
     ignore_eos: bool | None = None
@@ -176,11 +193,12 @@ class Body(_Part):
         if len(limits) > 1:
             raise SashError("max_tokens and max_completion_tokens differ; give one")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        # Clients of vLLM and llama.cpp send -1 for none.
         options = self.model_dump(include=_SAMPLING) | {
-            "max_tokens": next(iter(limits - {-1}), None),  # llama.cpp's clients send -1 for none
+            "max_tokens": next(iter(limits - {-1}), None),
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "logit_bias": {int(token): bias for token, bias in (self.logit_bias or {}).items()},
-            "seed": None if self.seed is None else self.seed % 2**64,
+            "seed": None if self.seed is None or self.seed == -1 else self.seed % 2**64,
             "stop": stops and [stop for stop in stops if stop],
             "json_schema": self.response_format and self.response_format.wanted_schema(),
             "top_logprobs": top_logprobs,
@@ -189,10 +207,10 @@ class Body(_Part):
 
 
 class ChatBody(Body):
-    messages: Annotated[Many[Message], Field(min_length=1)]
+    messages: Annotated[Few[Message], Field(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: Top | None = None
-    tools: Many[Json] | None = None
+    tools: Annotated[Many[Json], _at_most(MAX_TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None

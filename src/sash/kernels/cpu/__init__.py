@@ -11,9 +11,11 @@ from sash.kernels.cpu import _native
 from sash.kernels.cpu._native import Batch, Matrix, Pages
 from sash.kernels.interface import (
     Activation,
+    Attended,
     AttentionWeights,
     FeedForwardWeights,
     Filters,
+    Gradients,
     HeadWeights,
     Kernels,
     KeyWeights,
@@ -23,6 +25,7 @@ from sash.kernels.interface import (
     padded_depth,
 )
 from sash.kernels.memory import Reservation, empty_like
+from sash.kernels.packed import Packed, to_rows
 from sash.window import Window
 
 NATIVE_PATHS = {path.name: path for path in _native.paths()}
@@ -44,7 +47,10 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
     def batch(
         self, spans: Sequence[Span], window: Window, frequencies: Sequence[float] = ()
     ) -> Batch:
-        return Batch(spans, window.back, frequencies)
+        return Batch(spans, window.back, window.first, frequencies)
+
+    def band(self, spans: Sequence[Span], bounds: Tensor, width: int) -> Batch:
+        return Batch(spans, to_dlpack(bounds.contiguous()))
 
     def write(self, pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
         self._path.write(torch.get_num_threads(), pages, batch, to_dlpack(keys), to_dlpack(values))
@@ -68,6 +74,26 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
             None if log_sum_exp is None else to_dlpack(log_sum_exp),
         )
         return out
+
+    def attend_backward(
+        self, attended: Attended, bounds: Tensor, scoring: Scoring, grad: Tensor
+    ) -> Gradients:
+        queries, keys, values, out, log_sum_exp = attended
+        packed_keys, packed_values = Packed(self, keys, keys), Packed(self, values, values)
+        found = [empty_like(x) for x in (queries, keys, values)]
+        products = log_sum_exp.new_empty(log_sum_exp.shape)
+        self._path.attend_backward(
+            torch.get_num_threads(),
+            packed_keys.pages,
+            packed_values.pages,
+            packed_keys.band(bounds, keys.shape[1]),
+            _scoring(scoring),
+            [to_dlpack(to_rows(x)) for x in (queries, out, grad)],
+            to_dlpack(log_sum_exp.flatten(0, 1).contiguous()),
+            [to_dlpack(x.flatten(0, 1)) for x in found],
+            to_dlpack(products.flatten(0, 1)),
+        )
+        return Gradients(found[0], found[1], found[2], products)
 
     def matrix(
         self,

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from enum import Enum
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 _Array: TypeAlias = object  # a DLPack capsule
 
@@ -16,14 +16,15 @@ class Matrix:
         self, storage: _Array, outputs: int, inputs: int, bias: list[float], /
     ) -> None: ...
 
+_Spans: TypeAlias = Sequence[tuple[int, int, int, Sequence[int], Sequence[int]]]
+
 class Batch:
+    @overload
     def __init__(
-        self,
-        spans: Sequence[tuple[int, int, int, Sequence[int]]],
-        back: int,
-        frequencies: Sequence[float],
-        /,
+        self, spans: _Spans, back: int, first: int, frequencies: Sequence[float], /
     ) -> None: ...
+    @overload
+    def __init__(self, spans: _Spans, bounds: _Array, /) -> None: ...
 
 class Scoring:
     def __init__(self, scale: float, softcap: float, sinks: list[float], /) -> None: ...
@@ -82,6 +83,19 @@ class Path:
         queries: _Array,
         out: _Array,
         log_sum_exp: _Array | None,
+        /,
+    ) -> None: ...
+    def attend_backward(
+        self,
+        threads: int,
+        keys: Pages,
+        values: Pages,
+        batch: Batch,
+        scoring: Scoring,
+        given: Sequence[_Array],
+        log_sum_exp: _Array,
+        found: Sequence[_Array],
+        products: _Array,
         /,
     ) -> None: ...
     def pack(self, threads: int, matrix: Matrix, first: int, rows: _Array, /) -> None: ...

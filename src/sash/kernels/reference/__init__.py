@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from sash.kernels.interface import (
+    Attended,
     AttentionWeights,
     FeedForwardWeights,
     Filters,
+    Gradients,
     HeadWeights,
     Kernels,
     KeyWeights,
     Scoring,
     Span,
 )
-from sash.kernels.reference import attention, layer, sampling
+from sash.kernels.reference import attention, backward, layer, sampling
 from sash.kernels.reference.attention import Batch
 from sash.kernels.reference.layer import Matrix
 from sash.window import Window
@@ -31,7 +33,10 @@ class ReferenceKernels(Kernels[Matrix, Tensor, Batch]):
     def batch(
         self, spans: Sequence[Span], window: Window, frequencies: Sequence[float] = ()
     ) -> Batch:
-        return Batch(spans, window, frequencies)
+        return attention.window_batch(spans, window, frequencies)
+
+    def band(self, spans: Sequence[Span], bounds: Tensor, width: int) -> Batch:
+        return Batch(spans, bounds)
 
     def write(self, pages: Tensor, batch: Batch, keys: Tensor, values: Tensor) -> None:
         attention.write(pages, batch, keys, values)
@@ -44,10 +49,15 @@ class ReferenceKernels(Kernels[Matrix, Tensor, Batch]):
         queries: Tensor,
         log_sum_exp: Tensor | None = None,
     ) -> Tensor:
-        out, sums = attention.attend(pages, batch, scoring, queries)
+        out, sums = attention.attend(pages, batch, scoring, lambda _: queries)
         if log_sum_exp is not None:
             log_sum_exp.copy_(sums)
         return out.to(queries.dtype).contiguous()
+
+    def attend_backward(
+        self, attended: Attended, bounds: Tensor, scoring: Scoring, grad: Tensor
+    ) -> Gradients:
+        return backward.attend_backward(attended, bounds, scoring, grad)
 
     def matrix(
         self,

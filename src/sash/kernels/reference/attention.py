@@ -1,31 +1,49 @@
 """Paged attention in plain PyTorch: gather the keys, mask, softmax."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from sash.kernels.interface import PAGE_SIZE, Scoring, Span
+from sash.kernels.merge import merge
 from sash.window import Window
 
 # Queries go a slice at a time, which keeps memory linear in the length.
-_SLICE = 256
+SLICE = 256
 
 
 @dataclass(frozen=True)
 class Batch:
     spans: Sequence[Span]
-    window: Window
-    frequencies: Sequence[float]
+    bounds: Tensor
+    angles: Tensor | None = None  # [rows, pairs]
+    anchors: "Batch | None" = None  # the same rows, over the first keys
 
     def slices(self) -> Iterator[tuple[Span, slice, Tensor]]:
         """Each slice's span, its rows in the batch and its positions."""
         row = 0
         for span in self.spans:
-            for positions in torch.arange(span.position, span.position + span.length).split(_SLICE):
+            for positions in torch.arange(span.position, span.position + span.length).split(SLICE):
                 yield span, slice(row, row + len(positions)), positions
                 row += len(positions)
+
+
+def window_batch(spans: Sequence[Span], window: Window, frequencies: Sequence[float]) -> Batch:
+    def angles(positions: Tensor) -> Tensor | None:
+        radians = torch.tensor(frequencies, dtype=torch.float64)
+        return positions[:, None] * radians if frequencies else None
+
+    positions = torch.cat([torch.arange(s.position, s.position + s.length) for s in spans])
+    begins, anchors = (positions - window.back).clamp(min=0), None
+    if window.first:
+        anchors = Batch(
+            [span._replace(first_page=0, table=span.anchors) for span in spans],
+            torch.stack([begins * 0, begins.clamp(max=window.first)], dim=1),
+            angles(positions.clamp(max=window.first + window.back)),
+        )
+    return Batch(spans, torch.stack([begins, positions + 1], dim=1), angles(positions), anchors)
 
 
 def view_pages(storage: Tensor, head_size: int) -> Tensor:
@@ -39,30 +57,43 @@ def write(pages: Tensor, batch: Batch, keys: Tensor, values: Tensor) -> None:
         pages[_slots(span, positions)] = entries[rows]
 
 
-def attend(pages: Tensor, batch: Batch, scoring: Scoring, queries: Tensor) -> tuple[Tensor, Tensor]:
-    """The outputs and each query's log-sum-exp, in float32."""
-    outputs, sums = [], []
-    for span, rows, positions in batch.slices():
-        oldest = batch.window.visible(int(positions[0])).start
-        key_positions = torch.arange(oldest, int(positions[-1]) + 1)
-        entries = pages[_slots(span, key_positions)].float()
+def attend(
+    pages: Tensor, batch: Batch, scoring: Scoring, queries_for: Callable[[Batch], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The outputs and each query's log-sum-exp, in float32. Queries turn by the batch given."""
+    outputs, sums, queries = [], [], queries_for(batch)
+    for span, rows, _ in batch.slices():
+        keys_seen, visible = seen(batch.bounds[rows])
+        entries = pages[_slots(span, keys_seen)].float()
         group = queries.shape[1] // entries.shape[2]
         keys, values = entries.repeat_interleave(group, dim=2).unbind(1)
-
-        scores = torch.einsum("qhd,khd->qhk", queries[rows].float(), keys) * scoring.scale
-        if scoring.softcap is not None:
-            scores = scoring.softcap * torch.tanh(scores / scoring.softcap)
-        visible = batch.window.sees(positions[:, None, None], key_positions)
-        scores = scores.masked_fill(~visible, -torch.inf)
+        scores = scores_of(queries[rows].float(), keys, scoring).masked_fill(~visible, -torch.inf)
         if scoring.sinks is not None:
-            sinks = scoring.sinks.float()[None, :, None].expand(len(positions), -1, 1)
+            sinks = scoring.sinks.float()[None, :, None].expand(len(scores), -1, 1)
             scores = torch.cat([scores, sinks], dim=2)
-        weights = scores.softmax(dim=2)[:, :, : len(key_positions)]
+        weights = scores.softmax(dim=2)[:, :, : len(keys)].masked_fill(~visible, 0)
         outputs.append(torch.einsum("qhk,khd->qhd", weights, values))
         sums.append(scores.logsumexp(dim=2))
-    return torch.cat(outputs), torch.cat(sums)
+    out, log_sum_exp = torch.cat(outputs), torch.cat(sums)
+    if batch.anchors is None:
+        return out, log_sum_exp
+    first = attend(pages, batch.anchors, scoring._replace(sinks=None), queries_for)
+    return merge(out, log_sum_exp, *first)
+
+
+def seen(bounds: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys that some row sees, and which rows do, as `[rows, 1, keys]`."""
+    keys = torch.arange(int(bounds[0, 0]), int(bounds[-1, 1]))
+    return keys, (bounds[:, :1, None] <= keys) & (keys < bounds[:, 1:, None])
+
+
+def scores_of(queries: Tensor, keys: Tensor, scoring: Scoring) -> Tensor:
+    scores = torch.einsum("qhd,khd->qhk", queries, keys) * scoring.scale
+    if scoring.softcap is None:
+        return scores
+    return scoring.softcap * torch.tanh(scores / scoring.softcap)
 
 
 def _slots(span: Span, positions: Tensor) -> tuple[Tensor, Tensor]:
-    table = torch.tensor(span.table)
+    table = torch.tensor(span.table, dtype=torch.int64)
     return table[positions // PAGE_SIZE - span.first_page], positions % PAGE_SIZE

@@ -1,5 +1,6 @@
 """A decoder layer and the output head in plain PyTorch, computed in float32."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -34,7 +35,7 @@ def add_attention(
 ) -> None:
     queries = _project(_normalize(x, weights.before), weights.query)
     queries = _normalize(queries.unflatten(1, (-1, pages.shape[-1])), weights.per_head)
-    attended, _ = attend(pages, batch, weights.scoring, _rotate(queries, batch))
+    attended, _ = attend(pages, batch, weights.scoring, partial(_rotate, queries))
     x += _normalize(_project(attended.flatten(1), weights.output), weights.after)
 
 
@@ -73,10 +74,8 @@ def _activate(x: Tensor, activation: Activation) -> Tensor:
 
 
 def _rotate(heads: Tensor, batch: Batch) -> Tensor:
-    if not batch.frequencies:
+    if batch.angles is None:
         return heads
-    positions = torch.cat([positions for _, _, positions in batch.slices()])
-    angles = positions[:, None, None] * torch.tensor(batch.frequencies, dtype=torch.float64)
-    cos, sin = angles.cos().float(), angles.sin().float()
+    cos, sin = batch.angles.cos().float()[:, None], batch.angles.sin().float()[:, None]
     low, high = heads.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)

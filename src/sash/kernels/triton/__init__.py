@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from sash.kernels.interface import (
+    Attended,
     AttentionWeights,
     FeedForwardWeights,
     Filters,
+    Gradients,
     HeadWeights,
     Kernels,
     KeyWeights,
@@ -25,6 +27,7 @@ from sash.kernels.reference import sampling
 from sash.kernels.reference.layer import Matrix
 from sash.kernels.triton import heads, rows
 from sash.kernels.triton.attention import attend
+from sash.kernels.triton.backward import attend_backward
 from sash.kernels.triton.gpu import Gpu
 from sash.kernels.triton.paging import Batch, Pages, make_batch
 from sash.window import Window
@@ -49,6 +52,10 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
     ) -> Batch:
         return make_batch(spans, window, frequencies, self.device)
 
+    def band(self, spans: Sequence[Span], bounds: Tensor, width: int) -> Batch:
+        batch = make_batch(spans, Window(width), (), self.device)
+        return replace(batch, bounds=bounds.contiguous())
+
     def write(self, pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
         heads.write(self._gpu, pages, replace(batch, phase_steps=None), keys, values, None)
 
@@ -60,7 +67,12 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
         queries: Tensor,
         log_sum_exp: Tensor | None = None,
     ) -> Tensor:
-        return attend(self._gpu, pages, batch, scoring, queries, log_sum_exp)
+        return attend(self._gpu, pages, batch, scoring, lambda _: queries, log_sum_exp)
+
+    def attend_backward(
+        self, attended: Attended, bounds: Tensor, scoring: Scoring, grad: Tensor
+    ) -> Gradients:
+        return attend_backward(self._gpu, attended, bounds, scoring, grad)
 
     def matrix(
         self,
@@ -98,8 +110,11 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
 
         def run(x: Tensor, pages: Pages, batch: Batch) -> None:
             queries = self._project_normalized(x, before, query).view(len(x), -1, pages.head_size)
-            queries = heads.place_queries(gpu, batch, queries, per_head, pages.storage.dtype)
-            attended = attend(gpu, pages, batch, scoring, queries).flatten(1)
+
+            def placed(by: Batch) -> Tensor:
+                return heads.place_queries(gpu, by, queries, per_head, pages.storage.dtype)
+
+            attended = attend(gpu, pages, batch, scoring, placed).flatten(1)
             rows.add_normalized(gpu, self._project(attended, output), after, x)
 
         return run

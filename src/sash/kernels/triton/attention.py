@@ -6,6 +6,7 @@ their results.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import triton
@@ -13,11 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from sash.kernels.interface import Scoring
+from sash.kernels.merge import merge
 from sash.kernels.triton.gpu import Gpu
 from sash.kernels.triton.paging import (
     COUNT,
     FIRST_ROW,
     PAGE,
+    POSITION,
     START,
     Batch,
     Pages,
@@ -35,6 +38,28 @@ _PROGRAMS_PER_PROCESSOR = 2
 
 
 def attend(
+    gpu: Gpu,
+    pages: Pages,
+    batch: Batch,
+    scoring: Scoring,
+    queries_for: Callable[[Batch], Tensor],
+    log_sum_exp: Tensor | None = None,
+) -> Tensor:
+    """Queries turn by the batch given, which is this one or its anchors."""
+    queries = queries_for(batch)
+    if batch.anchors is None:
+        return _launch(gpu, pages, batch, scoring, queries, log_sum_exp)
+    sums, first_sums = queries.new_empty((2, *queries.shape[:2]), dtype=torch.float32)
+    out = _launch(gpu, pages, batch, scoring, queries, sums)
+    scoring, queries = scoring._replace(sinks=None), queries_for(batch.anchors)
+    first = _launch(gpu, pages, batch.anchors, scoring, queries, first_sums)
+    out, sums = merge(out, sums, first, first_sums)
+    if log_sum_exp is not None:
+        log_sum_exp.copy_(sums)
+    return out.to(queries.dtype)
+
+
+def _launch(
     gpu: Gpu,
     pages: Pages,
     batch: Batch,
@@ -72,6 +97,7 @@ def attend(
         pages.heads,
         group,
         batch.most_keys - 1,
+        batch.bounds,
         scoring.scale / scoring.softcap if scoring.softcap else None,
         (scoring.softcap or scoring.scale) * LOG2_E.value,
         None if scoring.sinks is None else scoring.sinks.detach().float().contiguous(),
@@ -95,7 +121,7 @@ def attend(
 
 
 @triton.jit
-def _tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+def tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     y = 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1)
     if PRECISE:
         # That cancels near 0, and a soft cap multiplies the error by the cap.
@@ -103,6 +129,22 @@ def _tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
         series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
         y = tl.where(square < 0.09, x + x * square * series, y)
     return y
+
+
+@triton.jit
+def _bounds_of(
+    record: tl.tensor, bounds: tl.tensor, token: tl.tensor, back: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Counted from the table's first page."""
+    start = tl.load(record + START)
+    if bounds is None:
+        high = start.to(tl.int32) + token + 1
+        low = tl.maximum(high - 1 - back, 0)
+    else:
+        pair = bounds + 2 * (tl.load(record + FIRST_ROW) + token)
+        origin = tl.load(record + POSITION) - start
+        low, high = (tl.load(pair) - origin).to(tl.int32), (tl.load(pair + 1) - origin).to(tl.int32)
+    return low, high
 
 
 @triton.jit(do_not_specialize=["record_size", "tiles", "key_heads", "group", "back"])
@@ -118,6 +160,7 @@ def _attend(
     key_heads: tl.tensor,
     group: tl.tensor,
     back: tl.tensor,
+    bounds: tl.tensor,
     to_tanh: tl.tensor,
     to_exponent: tl.tensor,
     sinks: tl.tensor,
@@ -142,17 +185,20 @@ def _attend(
     query = first + tl.arange(0, ROWS)
     real = query < count
     query = tl.minimum(query, count - 1)
-    start = tl.load(record + START).to(tl.int32)
-    position = start + query // group
     row = tl.load(record + FIRST_ROW) + query // group
     head = key_head * group + query % group
     feature = tl.arange(0, WIDTH)[None, :]
     offset = row * row_stride + head.to(tl.int64) * head_stride
     q = tl.load(queries + offset[:, None] + feature, feature < SIZE, other=0.0)
 
-    earliest = start + first // group
-    latest = start + (tl.minimum(first + ROWS, count) - 1) // group
-    begin, end = tl.maximum(earliest - back, 0) // KEYS, latest // KEYS + 1
+    # Each row sees keys `low` to `high`. Bounds never decrease, so the first and last rows tell
+    # which keys some row sees, and which all do.
+    last = (tl.minimum(first + ROWS, count) - 1) // group
+    low, high = _bounds_of(record, bounds, query // group, back)
+    first_low, first_high = _bounds_of(record, bounds, first // group, back)
+    last_low, last_high = _bounds_of(record, bounds, last, back)
+    begin = first_low // KEYS
+    end = tl.where(last_high > first_low, (last_high + KEYS - 1) // KEYS, begin)
     share = (end - begin + splits - 1) // splits
     begin += split * share
     end = tl.minimum(end, begin + share)
@@ -171,10 +217,10 @@ def _attend(
         k = tl.load(keys, feature < SIZE, other=0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if to_tanh is not None:
-            scores = _tanh(scores * to_tanh, q.dtype == tl.float32)
-        if (at < latest - back) | (at + KEYS - 1 > earliest):
-            distance = position[:, None] - (at + tl.arange(0, KEYS))[None, :]
-            scores = tl.where((distance >= 0) & (distance <= back), scores, float("-inf"))
+            scores = tanh(scores * to_tanh, q.dtype == tl.float32)
+        if (at < last_low) | (at + KEYS > first_high):
+            key = (at + tl.arange(0, KEYS))[None, :]
+            scores = tl.where((key >= low[:, None]) & (key < high[:, None]), scores, float("-inf"))
         raised = tl.maximum(largest, tl.max(scores, 1) * to_exponent)
         base = tl.where(raised == float("-inf"), 0.0, raised)  # a row may have seen no key yet
         weights = tl.exp2(scores * to_exponent - base[:, None])
@@ -208,13 +254,14 @@ def _join(
     slot = tl.minimum(query, count - 1)[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :]
     exponents = tl.load(part_softmax + 2 * slot)
     largest = tl.max(exponents, 1)
-    weights = tl.load(part_softmax + 2 * slot + 1) * tl.exp2(exponents - largest[:, None])
+    base = tl.where(largest == float("-inf"), 0.0, largest)  # a row may see no key
+    weights = tl.load(part_softmax + 2 * slot + 1) * tl.exp2(exponents - base[:, None])
     total = tl.sum(weights, 1)
 
     feature = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     deep = feature[None, None, :]
     values = tl.load(parts + slot[:, :, None] * SIZE + deep, deep < SIZE, other=0.0)
-    result = tl.sum(values * (weights / total[:, None])[:, :, None], 1)
+    result = tl.sum(values * (weights / tl.where(total == 0, 1.0, total)[:, None])[:, :, None], 1)
     stored = real[:, None] & (feature < SIZE)[None, :]
     tl.store(out + query[:, None] * SIZE + feature[None, :], result, stored)
     if softmax is not None:

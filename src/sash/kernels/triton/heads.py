@@ -59,6 +59,7 @@ def _run(
         tiles,
         heads,
         batch.phase_steps,
+        batch.last_position,
         *norm_arguments(norm),
         *paging,
         SIZE=size,
@@ -78,6 +79,7 @@ def _place(
     tiles: tl.tensor,
     heads: tl.tensor,
     phase_steps: tl.tensor,
+    last_position: tl.tensor,
     gain: tl.tensor,
     bias: tl.tensor,
     epsilon: tl.tensor,
@@ -108,6 +110,8 @@ def _place(
         other = tl.where(feature < SIZE, (feature + SIZE // 2) % SIZE, feature)
         partner = load_normalized(starts, other, gain, bias, epsilon, CENTERED, SIZE)
         position = tl.load(record + POSITION) + token
+        if last_position is not None:
+            position = tl.minimum(position, last_position)
         phase = position[:, None] * tl.load(phase_steps + feature % (SIZE // 2))
         angle = phase.to(tl.float32) * RADIANS_PER_STEP
         x = x * tl.cos(angle) + tl.where(feature < SIZE // 2, -partner, partner) * tl.sin(angle)

@@ -8,8 +8,9 @@ but addresses and angles fit 32 bits.
 import math
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -43,13 +44,21 @@ class Pages(NamedTuple):
 class Batch:
     records: Tensor
     longest: int  # the most rows in a span
-    window: Window
+    window: Window  # with `bounds`, only a limit on the keys that a query sees
     phase_steps: Tensor | None  # each frequency in 2^-64 turns; None without rotary positions
+    bounds: Tensor | None = None  # [rows, 2] absolute positions, in place of the window
+    last_position: int | None = None  # later rows turn no further
+    anchors: "Batch | None" = None  # the same rows, over the first keys
 
     @property
     def most_keys(self) -> int:
         """A bound on the keys that a query sees, which depends on no number inside `records`."""
         return min(self.window.size, (self.records.shape[1] - int(TABLE.value)) * PAGE_SIZE)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        own = [self.records] if self.bounds is None else [self.records, self.bounds]
+        return own + (self.anchors.tensors if self.anchors else [])
 
 
 def make_batch(
@@ -58,7 +67,7 @@ def make_batch(
     # Tables are padded, so that a growing sequence seldom changes the records' shape.
     width = power_of_two(max(len(span.table) for span in spans))
     records, row = array("q"), 0
-    for position, length, first_page, table in spans:
+    for position, length, first_page, table, _ in spans:
         records.extend((row, length, position - first_page * PAGE_SIZE, position, *table))
         records.frombytes(bytes(records.itemsize * (width - len(table))))
         row += length
@@ -67,6 +76,20 @@ def make_batch(
         max(span.length for span in spans),
         window,
         _phase_steps(tuple(frequencies), device) if frequencies else None,
+        anchors=_anchors(spans, window, frequencies, device) if window.first else None,
+    )
+
+
+def _anchors(
+    spans: Sequence[Span], window: Window, frequencies: Sequence[float], device: torch.device
+) -> Batch:
+    own = [span._replace(first_page=0, table=span.anchors) for span in spans]
+    positions = (p for span in spans for p in range(span.position, span.position + span.length))
+    pairs = ((0, min(window.first, window.visible(position).start)) for position in positions)
+    return replace(
+        make_batch(own, Window(window.first), frequencies, device),
+        bounds=upload(chain.from_iterable(pairs), device).view(-1, 2),
+        last_position=window.first + window.back,
     )
 
 

@@ -62,3 +62,10 @@ def choose_tile(
         regime = "narrow" if window.size <= NARROW_WINDOW else "wide"
     size = min(size for _, size in TILES if size >= head_size)
     return TILES[regime, size][shared_bytes >= LARGE_SHARED_BYTES]
+
+
+def backward_tile(dtype: torch.dtype, head_size: int) -> Tile:
+    """The keys' kernel holds two sums and four operands, so these tiles are small."""
+    width = max(64, head_size) * dtype.itemsize // 2
+    side = 64 if width <= 64 else 32 if width <= 256 else 16
+    return Tile(side, side, 8, 2 if width <= 256 else 1)

@@ -1,0 +1,111 @@
+"""A page table that wraps, for a batch of sequences that move together."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sash.errors import SashError, whole_number
+from sash.kernels.interface import PAGE_SIZE, AnyKernels, Span, page_shape, pages_of
+from sash.kernels.memory import Reservation, upload
+from sash.kernels.packed import to_rows
+from sash.kernels.paths import choose_kernels
+from sash.window import Window
+
+
+class Ring:
+    """Tensors are `[sequences, tokens, heads, size]`. The first `fit` fixes all but the tokens.
+
+    The pages of the window's `first` keys stay where they are, and the ring comes after them.
+    """
+
+    def __init__(self, window: Window) -> None:
+        self.window = window
+        self.position = self.capacity = 0  # the capacity is in pages
+        self.kernels: AnyKernels
+        self.storage = torch.empty(0, 0)  # [sequences, pages, *page_shape]
+        self._pinned = len(pages_of(0, window.first))
+        self._oldest_page = self._head_size = 0
+
+    @property
+    def pages(self) -> object:
+        return self.kernels.pages(self.storage.flatten(0, 1), self._head_size)
+
+    def fit(self, keys: Tensor, capacity: int) -> None:
+        """Checks `keys` against earlier ones, and resizes the ring. The newest pages stay."""
+        sequences, _, heads, size = keys.shape
+        old, given = self.storage, (sequences, heads, size, keys.dtype, keys.device)
+        if not self.capacity:
+            self.kernels = choose_kernels(keys.device)
+        elif given != (held := (len(old), old.shape[2], self._head_size, old.dtype, old.device)):
+            raise SashError(
+                f"this cache holds (batch, key heads, head size, dtype, device) = {held}, "
+                f"not {given}"
+            )
+        if capacity == self.capacity:
+            return
+        end = pages_of(0, self.position).stop
+        shape = (sequences, self._pinned + capacity, *page_shape(heads, size, keys.dtype))
+        storage = Reservation(shape, keys.dtype, keys.device).tensor
+        oldest = max(self._oldest_page, end - capacity)
+        for number in {*range(min(self._pinned, end)), *range(oldest, end)}:
+            storage[:, self._slot(number, capacity)] = old[:, self._slot(number, self.capacity)]
+        self.storage, self.capacity = storage, capacity
+        self._oldest_page, self._head_size = oldest, size
+
+    def skip_to(self, position: int) -> None:
+        """Of an empty ring: the keys before this page boundary are never written."""
+        self.position, self._oldest_page = position, position // PAGE_SIZE
+
+    def write(self, keys: Tensor, values: Tensor) -> None:
+        """Over the oldest pages."""
+        start, stop = self.position, self.position + keys.shape[1]
+        for number in range(pages_of(0, start).stop, pages_of(0, stop).stop):
+            if number - self.capacity >= self._pinned:
+                self._oldest_page = max(self._oldest_page, number + 1 - self.capacity)
+            self.storage[:, self._slot(number, self.capacity)].zero_()
+        self._store(start, to_rows(keys), to_rows(values))
+        self.position = stop
+
+    def spans(self, start: int, count: int, oldest: int) -> list[Span]:
+        """Rows from `start`, with tables that reach back to the position `oldest`."""
+        numbers, width = pages_of(oldest, start + count), self.storage.shape[1]
+        slots = [self._slot(number, self.capacity) for number in numbers]
+        return [
+            Span(start, count, numbers.start, [at + s for s in slots], range(at, at + self._pinned))
+            for at in range(0, len(self.storage) * width, width)
+        ]
+
+    def rewind(self, tokens: int) -> None:
+        tokens = whole_number("the tokens to take back", tokens, 0)
+        oldest = self._oldest_page * PAGE_SIZE
+        limit = self.position - (oldest + self.window.back if oldest else 0)
+        if tokens > max(0, limit):
+            raise SashError(
+                f"cannot take back {tokens} tokens at position {self.position}: "
+                f"the cache holds the keys for taking back at most {limit}"
+            )
+        self.position -= tokens
+        # The rest of the page must not keep a NaN, which a zero weight would not mask.
+        if tokens and (rest := -self.position % PAGE_SIZE):
+            sequences, _, heads, *_ = self.storage.shape
+            zeros = self.storage.new_zeros(sequences * rest, heads, self._head_size)
+            self._store(self.position, zeros, zeros)
+
+    def select(self, rows: Sequence[int] | Tensor) -> None:
+        chosen = rows.tolist() if isinstance(rows, Tensor) else rows
+        chosen = [whole_number("a row", row, 0) for row in chosen]
+        if not chosen or max(chosen) >= len(self.storage):
+            raise SashError(f"cannot select rows {chosen} of a batch of {len(self.storage)}")
+        old = self.storage
+        storage = Reservation((len(chosen), *old.shape[1:]), old.dtype, old.device).tensor
+        self.storage = torch.index_select(old, 0, upload(chosen, old.device), out=storage)
+
+    def _store(self, start: int, keys: Tensor, values: Tensor) -> None:
+        spans = self.spans(start, len(keys) // len(self.storage), start)
+        self.kernels.write(self.pages, self.kernels.batch(spans, Window(1)), keys, values)
+
+    def _slot(self, number: int, capacity: int) -> int:
+        return (
+            number if number < self._pinned else self._pinned + (number - self._pinned) % capacity
+        )

@@ -1,0 +1,172 @@
+"""A transformers cache layer on a ring.
+
+transformers hands the cache its new keys, and attends to what comes back. After the first call,
+this layer gives back only the new keys, as `NewKeys`, which lead the attention to the ring.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import (
+    CacheLayerMixin,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+)
+
+from sash.cache.ring import Ring
+from sash.errors import SashError
+from sash.kernels.bands import Band
+from sash.kernels.checks import check_no_gradients
+from sash.kernels.interface import PAGE_SIZE, Scoring, pages_of
+from sash.kernels.merge import merge
+from sash.kernels.packed import to_rows
+from sash.window import Window
+
+_SPARE_PAGES = 2  # so that decoding never resizes a full ring
+
+
+def adopt_cache(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """A hook. Puts a ring in place of this layer's part of a default cache, if that is empty."""
+    own: Any = module
+    # Gradients do not pass through a ring, and they do through the default layers.
+    if own.config._attn_implementation != "sash" or torch.is_grad_enabled():
+        return
+    for cache in (*args, *kwargs.values()):
+        if type(cache) is DynamicCache and not cache.offloading:
+            for index, layer in enumerate(cache.layers):
+                default = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer)
+                if default and not layer.is_initialized:
+                    cache.layers[index] = RingLayer(getattr(layer, "sliding_window", None))
+                    cache.layers[index].record_past = getattr(layer, "record_past", False)
+
+
+class NewKeys(Tensor):
+    """A model that computed with these would miss all the older ones, so that is refused."""
+
+    layer: "RingLayer"
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if (name := getattr(func, "__name__", "")) in ("__get__", "contiguous", "size", "to"):
+            with torch._C.DisableTorchFunctionSubclass():
+                result = func(*args, **kwargs or {})
+            if not isinstance(result, Tensor) or result is args[0]:
+                return result
+        raise SashError(
+            f"this model computes with its cached keys ({name}) outside Sash's attention; "
+            "call sash.hf.enable(model, cache=False)"
+        )
+
+
+class RingLayer(CacheLayerMixin):
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, sliding_window: int | None) -> None:
+        super().__init__()
+        self.is_sliding = sliding_window is not None
+        self.record_past = False  # whether all since the last crop may be taken back
+        self._window = Window.of(sliding_window)
+        self.reset()
+
+    @property
+    def nbytes(self) -> int:
+        return self._ring.storage.nbytes
+
+    def reset(self) -> None:
+        self._ring = Ring(self._window)
+        self._settled = self._oldest_seen = 0
+        self.is_initialized = False
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.is_initialized = True
+
+    def activate_past_recording(self, **_: object) -> None:
+        self.record_past, self._settled = True, self._ring.position
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
+        if key_states.shape != value_states.shape:
+            raise SashError(
+                "this model's cached keys and values differ in shape; "
+                "call sash.hf.enable(model, cache=False)"
+            )
+        check_no_gradients(key=key_states, value=value_states)
+        self.lazy_initialization(key_states, value_states)
+        ring, start = self._ring, self._ring.position
+        stop = start + key_states.shape[2]
+        self._oldest_seen = self._window.live(start).start
+        # The first call attends to its own plain keys, so the ring needs only their tail.
+        needed_from = self._settled if self.record_past else start or stop
+        oldest = self._window.live(min(needed_from, start or stop)).start // PAGE_SIZE * PAGE_SIZE
+        needed, capacity = len(pages_of(oldest, stop)), ring.capacity
+        if not needed <= capacity <= 2 * (needed + _SPARE_PAGES):
+            capacity = needed + _SPARE_PAGES + (0 if self.is_sliding else needed // 8)
+        if not start:
+            ring.skip_to(oldest)
+        # Under autocast, rotary positions leave the keys wider than the values.
+        keys, values = (
+            x[:, :, ring.position - start :].transpose(1, 2).to(value_states.dtype)
+            for x in (key_states, value_states)
+        )
+        ring.fit(keys, capacity)
+        if keys.numel():
+            ring.write(keys, values)
+        if not start:
+            return key_states, value_states
+        new_keys = key_states.as_subclass(NewKeys)
+        new_keys.layer = self
+        return new_keys, value_states
+
+    @property
+    def key_count(self) -> int:
+        """How many keys the last update would have returned from a default layer."""
+        return self._ring.position - self._oldest_seen
+
+    def attend(self, queries: Tensor, bands: Sequence[Band], scoring: Scoring) -> Tensor:
+        """From `[batch, tokens, heads, size]`. Bounds count within the last `key_count` keys."""
+        ring, (sequences, count, heads, _) = self._ring, queries.shape
+        spans = ring.spans(ring.position - count, count, self._oldest_seen)
+        rows, parts = to_rows(queries.to(ring.storage.dtype)), []
+        for band in bands:
+            bounds = (band.bounds + self._oldest_seen).expand(sequences, -1, -1).flatten(0, 1)
+            sums = rows.new_empty((len(rows), heads), dtype=torch.float32)
+            batch = ring.kernels.band(spans, bounds, band.width)
+            parts.append((ring.kernels.attend(ring.pages, batch, scoring, rows, sums), sums))
+            scoring = scoring._replace(sinks=None)
+        out, _ = reduce(lambda first, second: merge(*first, *second), parts)
+        return out.view(queries.shape).to(rows.dtype)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        live = self._window.live(self._ring.position)
+        return len(live) + query_length, live.start
+
+    def get_seq_length(self) -> int:
+        return self._ring.position
+
+    def get_max_length(self) -> int:
+        return self._window.size if self.is_sliding else -1
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Takes a count that is 0 or negative."""
+        self._ring.rewind(-int(tokens_to_remove))
+        self._settled = self._ring.position
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.is_initialized:
+            storage = self._ring.storage
+            self._ring.select(torch.arange(len(storage), device=storage.device)[indices])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(len(self._ring.storage)).repeat_interleave(repeats))

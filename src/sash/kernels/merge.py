@@ -1,0 +1,13 @@
+"""Joins attention over disjoint sets of keys."""
+
+import torch
+from torch import Tensor
+
+
+def merge(
+    out: Tensor, log_sum_exp: Tensor, other: Tensor, other_log_sum_exp: Tensor
+) -> tuple[Tensor, Tensor]:
+    """In float32. A query that saw no key in a set has the output 0 and the sum -inf there."""
+    gap = torch.where(other_log_sum_exp == -torch.inf, -torch.inf, other_log_sum_exp - log_sum_exp)
+    merged = torch.lerp(out.float(), other.float(), gap.sigmoid()[..., None])
+    return merged, torch.logaddexp(log_sum_exp, other_log_sum_exp)

@@ -1,0 +1,37 @@
+"""Plain keys and values, packed into pages for the length of one call."""
+
+from typing import Any
+
+from torch import Tensor
+
+from sash.kernels.interface import AnyKernels, Span, page_shape, pages_of
+from sash.kernels.memory import Reservation
+from sash.window import Window
+
+
+class Packed:
+    """Takes `[sequences, tokens, heads, size]`. The first key is at the position `origin`."""
+
+    def __init__(self, kernels: AnyKernels, keys: Tensor, values: Tensor, origin: int = 0) -> None:
+        sequences, length, heads, size = keys.shape
+        numbers = pages_of(origin, origin + length)
+        shape = (sequences * len(numbers), *page_shape(heads, size, keys.dtype))
+        self._kernels, self._origin = kernels, origin
+        self._spans = [
+            Span(origin, length, numbers.start, range(i * len(numbers), (i + 1) * len(numbers)))
+            for i in range(sequences)
+        ]
+        self.pages = kernels.pages(Reservation(shape, keys.dtype, keys.device).tensor, size)
+        batch = kernels.batch(self._spans, Window(1))
+        kernels.write(self.pages, batch, to_rows(keys), to_rows(values))
+
+    def band(self, bounds: Tensor, width: int) -> Any:
+        """Of `[sequences, queries, 2]`, which count from the first key."""
+        spans = [span._replace(length=bounds.shape[1]) for span in self._spans]
+        return self._kernels.band(spans, (bounds + self._origin).flatten(0, 1), width)
+
+
+def to_rows(x: Tensor) -> Tensor:
+    """`[sequences, tokens, heads, size]` as `[rows, heads, size]`; a view wherever one will do."""
+    rows = x.detach().flatten(0, 1)
+    return rows if rows.stride(2) == 1 else rows.contiguous()
