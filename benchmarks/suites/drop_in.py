@@ -46,7 +46,7 @@ def training(race: Race) -> None:
             with race.heat():
                 # The dense mask is far behind, and would take minutes more.
                 medians = race.run(field[: 1 if race.alone else 2], shape._asdict())
-                if not race.alone and name == next(iter(SHAPES)):
+                if not race.alone and name == next(iter(SHAPES)) and dtype == "float32":
                     medians |= race.once(field[2:], shape._asdict())
             times = {who: 1e3 * own["seconds"] for who, own in medians.items() if own}
             peers = [time for who, time in times.items() if who != "Sash"]
