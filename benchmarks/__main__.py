@@ -8,7 +8,18 @@ from pathlib import Path
 import torch
 
 from benchmarks.race import Race
-from benchmarks.suites import attention, drop_in, gpu, length, model, quality, reuse, serve, window
+from benchmarks.suites import (
+    attention,
+    drop_in,
+    gpu,
+    length,
+    model,
+    quality,
+    quantized,
+    reuse,
+    serve,
+    window,
+)
 from benchmarks.worker import RESULTS
 from sash.kernels.paths import choose_device, choose_kernels
 
@@ -30,6 +41,9 @@ SUITES = {
     "training": drop_in.training,
     "longformer": drop_in.longformer,
     "streaming": quality.streaming,
+    "rounding": quality.rounding,
+    "quantized": quantized.against_llama_cpp,
+    "full-size": quantized.full_size,
 }
 GPU_SUITES = {"gpu-attention": gpu.attention, "gpu-decode": gpu.decode, "gpu-model": gpu.model}
 

@@ -43,7 +43,21 @@ SHAPES: dict[str, dict[str, Any]] = {
         "sliding_window": 4096,
         "max_position_embeddings": 32_768,
     },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "dtype": "bfloat16",
+        "quantization_config": {"quant_method": "mxfp4"},
+        "vocab_size": 201_088,
+        "num_hidden_layers": 24,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "num_local_experts": 32,
+    },
 }
+_SHARD_ELEMENTS = 1 << 30
 
 
 def checkpoint(name: str) -> Path:
@@ -64,11 +78,27 @@ def _saved(name: str, config: dict[str, Any]) -> Path:
         shapes, generator = _tensor_shapes(config), torch.Generator().manual_seed(0)
         longest = max(map(math.prod, shapes.values()))
         noise = (0.02 * torch.randn(longest + len(shapes), generator=generator)).bfloat16()
-        weights = {
-            key: noise[start : start + math.prod(shape)].view(shape).clone()
-            for start, (key, shape) in enumerate(shapes.items())
-        }
-        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        shards: list[list[str]] = [[]]
+        for key in shapes:
+            if sum(math.prod(shapes[own]) for own in shards[-1]) > _SHARD_ELEMENTS:
+                shards.append([])
+            shards[-1].append(key)
+
+        def tensor(key: str) -> torch.Tensor:
+            if key.endswith("_scales"):
+                return torch.full(shapes[key], 120, dtype=torch.uint8)
+            source = noise.view(torch.uint8) if key.endswith("_blocks") else noise
+            start = list(shapes).index(key)
+            return source[start : start + math.prod(shapes[key])].view(shapes[key]).clone()
+
+        files = {}
+        for index, keys in enumerate(shards):
+            file = f"model-{index}.safetensors" if shards[1:] else "model.safetensors"
+            save_file({key: tensor(key) for key in keys}, folder / file, {"format": "pt"})
+            files |= dict.fromkeys(keys, file)
+        if shards[1:]:
+            listing = json.dumps({"metadata": {}, "weight_map": files})
+            (folder / "model.safetensors.index.json").write_text(listing)
         (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -111,9 +141,12 @@ def with_words(name: str) -> Path:
     return folder
 
 
-def ensure_gguf(name: str) -> None:
-    if not Path(f"{checkpoint(name)}.gguf").exists():
-        subprocess.run([PEER_PYTHON, "-m", __name__, name], check=True)
+def ensure_gguf(name: str, kind: str = "BF16") -> Path:
+    """Gives the file's path without its suffix."""
+    stem = Path(f"{checkpoint(name)}" + ("" if kind == "BF16" else f"-{kind}"))
+    if not Path(f"{stem}.gguf").exists():
+        subprocess.run([PEER_PYTHON, "-m", __name__, name, kind, stem], check=True)
+    return stem
 
 
 def _tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -138,11 +171,28 @@ def _tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"layers.{index}.{key}": shape for key, shape in layer.items()}
     untied = {} if gemma else {"lm_head.weight": shapes["embed_tokens"]}
-    return {f"model.{key}.weight": shape for key, shape in shapes.items()} | untied
+    named = {f"model.{key}.weight": shape for key, shape in shapes.items()} | untied
+    if not (count := config.get("num_local_experts")):
+        return named
+    named = {key: shape for key, shape in named.items() if ".mlp." not in key}
+    extras = {f"{key}.bias": shape[:1] for key, shape in layer.items() if "self_attn" in key}
+    extras |= {"self_attn.sinks": (config["num_attention_heads"],), "mlp.router.bias": (count,)}
+    extras["mlp.router.weight"] = (count, hidden)
+    for part, outputs, inputs in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
+        for kind, rest in (
+            ("blocks", (inputs // 32, 16)),
+            ("scales", (inputs // 32,)),
+            ("bias", ()),
+        ):
+            extras[f"mlp.experts.{part}_proj_{kind}"] = (count, outputs, *rest)
+    layers = range(config["num_hidden_layers"])
+    return named | {
+        f"model.layers.{i}.{key}": shape for i in layers for key, shape in extras.items()
+    }
 
 
-def _write_gguf(name: str) -> None:
-    """The same bfloat16 weights for llama.cpp. Runs in the peers' environment."""
+def _write_gguf(name: str, kind: str, stem: str) -> None:
+    """The same weights for llama.cpp. Runs in the peers' environment."""
     import gguf
 
     config, folder = SHAPES[name], checkpoint(name)
@@ -169,6 +219,11 @@ def _write_gguf(name: str) -> None:
         target = names.get_name(key, try_suffixes=(".weight",))
         if weight.ndim == 1:
             writer.add_tensor(target, (weight.float() + 1).numpy())
+        elif kind != "BF16":
+            coding = gguf.GGMLQuantizationType[kind]
+            writer.add_tensor(
+                target, gguf.quantize(weight.float().numpy(), coding), raw_dtype=coding
+            )
         else:
             bits = weight.view(torch.int16).numpy()
             writer.add_tensor(target, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
@@ -176,8 +231,8 @@ def _write_gguf(name: str) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    partial.rename(f"{folder}.gguf")
+    partial.rename(f"{stem}.gguf")
 
 
 if __name__ == "__main__":
-    _write_gguf(sys.argv[1])
+    _write_gguf(*sys.argv[1:])

@@ -30,6 +30,7 @@ DType dtype_of(const auto& array) {
   using Code = nb::dlpack::dtype_code;
   const auto code = static_cast<Code>(array.dtype().code);
   const int bits = array.dtype().bits;
+  if (code == Code::Int && bits == 8) return DType::kInt8;
   if (code == Code::Bfloat && bits == 16) return DType::kBFloat16;
   require(code == Code::Float && (bits == 16 || bits == 32), "unsupported element type");
   return bits == 16 ? DType::kFloat16 : DType::kFloat32;
@@ -43,8 +44,9 @@ Rows rows_of(const Floats<2>& x, Index width) {
 }
 
 Heads heads_of(const Array<3>& x, const Pages& pages, Index rows, Index heads) {
-  require(dtype_of(x) == pages.dtype && size(x, 0) == rows && size(x, 1) == heads &&
-              size(x, 2) == pages.head_size && (x.stride(2) == 1 || pages.head_size == 1),
+  require(pages.dtype != DType::kInt8 && dtype_of(x) == pages.dtype && size(x, 0) == rows &&
+              size(x, 1) == heads && size(x, 2) == pages.head_size &&
+              (x.stride(2) == 1 || pages.head_size == 1),
           "the heads do not match the batch and the pages");
   return {x.data(), heads, x.stride(0), x.stride(1)};
 }
@@ -55,8 +57,19 @@ void check_norm(const Norm& norm, Index width) {
           "a norm has the wrong width");
 }
 
-void check_matrix(const Matrix& matrix, DType dtype, Index outputs, Index inputs) {
-  require(matrix.dtype == dtype && matrix.outputs == outputs && matrix.inputs == inputs,
+// One that spans all the heads is as good.
+void check_head_norm(const Norm& norm, Index heads, Index size) {
+  check_norm(norm, std::ssize(norm.gain) == size ? size : heads * size);
+}
+
+void check_pages(const Pages& pages, const Matrix& matrix) {
+  require(pages.dtype == matrix.dtype || pages.dtype == DType::kInt8,
+          "the pages have another type");
+}
+
+void check_matrix(const Matrix& matrix, const Matrix& like, Index outputs, Index inputs) {
+  require(matrix.dtype == like.dtype && matrix.coding == like.coding && matrix.outputs == outputs &&
+              matrix.inputs == inputs,
           "a matrix has the wrong shape or type");
 }
 
@@ -72,36 +85,55 @@ struct OwnedPages : Pages {
   Array<4> storage;
 };
 struct OwnedMatrix : Matrix {
-  Array<2, nb::c_contig> storage;
+  Array<1, std::uint8_t, nb::c_contig> storage;
 };
 
+Index depth_of(Index inputs, DType dtype, Coding coding) {
+  return coding == Coding::kPlain ? padded_depth(inputs, dtype) : round_up(inputs, kGroup);
+}
+
+Index matrix_bytes(Index outputs, Index inputs, DType dtype, Coding coding) {
+  const Index panels = ceil_div(outputs, kPanel), depth = depth_of(inputs, dtype, coding);
+  if (coding != Coding::kPlain) return panels * depth / kGroup * block_bytes(coding);
+  return panels * depth * kPanel * (dtype == DType::kFloat32 ? 4 : 2);
+}
+
 void bind_storage(nb::module_& m) {
-  m.attr("PANEL") = kPanel;
+  nb::enum_<DType>(m, "DType")
+      .value("float32", DType::kFloat32)
+      .value("bfloat16", DType::kBFloat16)
+      .value("float16", DType::kFloat16);
+  nb::enum_<Coding>(m, "Coding")
+      .value("plain", Coding::kPlain)
+      .value("int8", Coding::kInt8)
+      .value("int4", Coding::kInt4)
+      .value("mxfp4", Coding::kMxfp4);
+  m.def("matrix_bytes", matrix_bytes);
   nb::class_<OwnedPages>(m, "Pages")
       .def("__init__", [](OwnedPages* self, Array<4> storage, Index head_size) {
         const DType dtype = dtype_of(storage);
-        const Index padded = padded_depth(head_size, dtype), slab = kPage * padded;
+        const Index padded = padded_depth(head_size, dtype);
+        const Index slab = kPage * (padded + (dtype == DType::kInt8 ? sizeof(float) : 0));
         require(head_size > 0 && head_size <= kMaxHeadSize && size(storage, 1) > 0 &&
                     size(storage, 2) == 2 && size(storage, 3) == slab && storage.stride(3) == 1 &&
                     storage.stride(2) == slab &&
                     (storage.stride(1) == 2 * slab || size(storage, 1) == 1),
                 "the storage is not laid out as pages");
         new (self) OwnedPages{{storage.data(), dtype, size(storage, 0), storage.stride(0),
-                               size(storage, 1), head_size, padded},
+                               size(storage, 1), head_size, padded, slab},
                               storage};
       });
   nb::class_<OwnedMatrix>(m, "Matrix")
       .def("__init__",
-           [](OwnedMatrix* self, Array<2, nb::c_contig> storage, Index outputs, Index inputs,
-              std::vector<float> bias) {
-             const DType dtype = dtype_of(storage);
-             require(outputs > 0 && inputs > 0 && size(storage, 0) == round_up(outputs, kPanel) &&
-                         size(storage, 1) == padded_depth(inputs, dtype) &&
+           [](OwnedMatrix* self, Array<1, std::uint8_t, nb::c_contig> storage, Index outputs,
+              Index inputs, DType dtype, Coding coding, std::vector<float> bias) {
+             require(outputs > 0 && inputs > 0 &&
+                         size(storage, 0) == matrix_bytes(outputs, inputs, dtype, coding) &&
                          (bias.empty() || std::ssize(bias) == outputs),
                      "the storage does not match the matrix");
+             const Index depth = depth_of(inputs, dtype, coding);
              new (self) OwnedMatrix{
-                 {storage.data(), dtype, outputs, inputs, size(storage, 1), std::move(bias)},
-                 storage};
+                 {storage.data(), dtype, outputs, inputs, depth, std::move(bias), coding}, storage};
            })
       .def_ro("outputs", &OwnedMatrix::outputs)
       .def_ro("inputs", &OwnedMatrix::inputs);
@@ -146,9 +178,11 @@ void bind_weights(nb::module_& m) {
   nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>());
   nb::enum_<Activation>(m, "Activation")
       .value("silu", Activation::kSilu)
-      .value("gelu_tanh", Activation::kGeluTanh);
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("clamped_swiglu", Activation::kClampedSwiglu);
   nb::class_<KeyWeights>(m, "KeyWeights")
-      .def(nb::init<Norm, Given, Given, Norm>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
+      .def(nb::init<Norm, Given, Given, Norm, Norm>(), nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 4>());
   nb::class_<AttentionWeights>(m, "AttentionWeights")
       .def(nb::init<Norm, Given, Norm, Scoring, Given, Norm>(), nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 6>());
@@ -156,6 +190,10 @@ void bind_weights(nb::module_& m) {
       .def(nb::init<Norm, Given, Given, Activation, Given, Norm>(), "before"_a, "up"_a,
            "gate"_a.none(), "activation"_a, "down"_a, "after"_a, nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 4>(), nb::keep_alive<1, 6>());
+  nb::class_<MixtureWeights>(m, "MixtureWeights")
+      .def(nb::init<Norm, Given, Index, std::vector<float>, Norm,
+                    std::vector<const FeedForwardWeights*>, Norm>(),
+           nb::keep_alive<1, 3>(), nb::keep_alive<1, 7>());
   nb::class_<HeadWeights>(m, "HeadWeights")
       .def(nb::init<Norm, Given, float>(), nb::keep_alive<1, 3>());
 }
@@ -208,8 +246,11 @@ void attend_backward(const Path& path, int threads, const OwnedPages& keys,
 
 void pack(const Path& path, int threads, const OwnedMatrix& matrix, Index first,
           const Array<2, nb::c_contig>& rows) {
-  require(dtype_of(rows) == matrix.dtype && size(rows, 1) == matrix.inputs && first >= 0 &&
-              first + size(rows, 0) <= matrix.outputs,
+  const bool fits =
+      matrix.coding == Coding::kMxfp4
+          ? rows.itemsize() == 1 && size(rows, 1) == matrix.depth / kGroup * kMxfp4Bytes
+          : dtype_of(rows) == matrix.dtype && size(rows, 1) == matrix.inputs;
+  require(fits && first >= 0 && first + size(rows, 0) <= matrix.outputs,
           "the rows do not fit the matrix");
   path.operations(matrix.dtype).pack(threads, matrix, first, rows.data(), size(rows, 0));
 }
@@ -226,11 +267,13 @@ void store_keys(const Path& path, const KeyWeights& weights, int threads, const 
   const Index width = size(x, 1);
   require(size(x, 0) == batch.rows, "the rows do not match the batch");
   check_norm(weights.before, width);
-  check_matrix(*weights.key, pages.dtype, pages.heads * pages.head_size, width);
-  check_matrix(*weights.value, pages.dtype, pages.heads * pages.head_size, width);
-  check_norm(weights.per_head, pages.head_size);
+  check_pages(pages, *weights.key);
+  check_matrix(*weights.key, *weights.key, pages.heads * pages.head_size, width);
+  check_matrix(*weights.value, *weights.key, pages.heads * pages.head_size, width);
+  check_head_norm(weights.key_norm, pages.heads, pages.head_size);
+  check_norm(weights.value_norm, pages.head_size);
   batch.check(pages, false);
-  path.operations(pages.dtype).store_keys(threads, weights, rows_of(x, width), pages, batch);
+  path.operations(weights.key->dtype).store_keys(threads, weights, rows_of(x, width), pages, batch);
 }
 
 void add_attention(const Path& path, const AttentionWeights& weights, int threads,
@@ -238,22 +281,68 @@ void add_attention(const Path& path, const AttentionWeights& weights, int thread
   const Index width = size(x, 1), heads = weights.query->outputs / pages.head_size;
   require(size(x, 0) == batch.rows, "the rows do not match the batch");
   check_norm(weights.before, width);
-  check_matrix(*weights.query, pages.dtype, heads * pages.head_size, width);
-  check_norm(weights.per_head, pages.head_size);
-  check_matrix(*weights.output, pages.dtype, width, heads * pages.head_size);
+  check_pages(pages, *weights.query);
+  check_matrix(*weights.query, *weights.query, heads * pages.head_size, width);
+  check_head_norm(weights.query_norm, heads, pages.head_size);
+  check_matrix(*weights.output, *weights.query, width, heads * pages.head_size);
   check_norm(weights.after, width);
   check_queries(pages, batch, weights.scoring, heads);
-  path.operations(pages.dtype).add_attention(threads, weights, rows_of(x, width), pages, batch);
+  path.operations(weights.query->dtype)
+      .add_attention(threads, weights, rows_of(x, width), pages, batch);
+}
+
+Rows rows_like(const Floats<2>& x, const Floats<2>& other, Index width) {
+  require(size(x, 0) == size(other, 0), "the rows differ in number");
+  return rows_of(x, width);
+}
+
+void check_feed_forward(const FeedForwardWeights& weights, const Matrix& like) {
+  check_matrix(*weights.up, like, like.outputs, like.inputs);
+  if (weights.gate) check_matrix(*weights.gate, like, like.outputs, like.inputs);
+  check_matrix(*weights.down, like, like.inputs, like.outputs);
+  check_norm(weights.before, like.inputs);
+  check_norm(weights.after, like.inputs);
 }
 
 void add_feed_forward(const Path& path, const FeedForwardWeights& weights, int threads,
-                      const Floats<2>& x) {
+                      const Floats<2>& x, const Floats<2>& into,
+                      const std::optional<Floats<2>>& factors) {
   const Matrix& up = *weights.up;
-  check_norm(weights.before, up.inputs);
-  if (weights.gate) check_matrix(*weights.gate, up.dtype, up.outputs, up.inputs);
-  check_matrix(*weights.down, up.dtype, up.inputs, up.outputs);
-  check_norm(weights.after, up.inputs);
-  path.operations(up.dtype).add_feed_forward(threads, weights, rows_of(x, up.inputs));
+  check_feed_forward(weights, up);
+  path.operations(up.dtype).add_feed_forward(threads, weights, rows_of(x, up.inputs),
+                                             rows_like(into, x, up.inputs),
+                                             factors ? rows_like(*factors, x, up.outputs) : Rows{});
+}
+
+void add_experts(const Path& path, const MixtureWeights& weights, int threads, const Floats<2>& x,
+                 const Floats<2>& into) {
+  const Index count = std::ssize(weights.experts), width = size(x, 1);
+  require(0 < weights.top && weights.top <= count &&
+              (weights.gains.empty() || std::ssize(weights.gains) == count),
+          "too few experts or gains");
+  const Matrix& up = *weights.experts[0]->up;
+  for (const FeedForwardWeights* expert : weights.experts) check_feed_forward(*expert, up);
+  check_matrix(*weights.router, *weights.router, count, width);
+  require(weights.router->dtype == up.dtype, "the router has another type");
+  for (const Norm* norm : {&weights.before_router, &weights.before, &weights.after}) {
+    check_norm(*norm, width);
+  }
+  path.operations(up.dtype).add_experts(threads, weights, rows_of(x, up.inputs),
+                                        rows_like(into, x, width));
+}
+
+void linear(const Path& path, const OwnedMatrix& matrix, int threads, const Floats<2>& x,
+            const Floats<2>& out) {
+  path.operations(matrix.dtype)
+      .linear(threads, matrix, rows_of(x, matrix.inputs), rows_like(out, x, matrix.outputs));
+}
+
+void add_normalized(const Path& path, const Norm& norm, int threads, const Floats<2>& x,
+                    const Floats<2>& into) {
+  const Index width = size(x, 1);
+  check_norm(norm, width);
+  path.operations(DType::kFloat32)
+      .add_normalized(threads, norm, rows_of(x, width), rows_like(into, x, width));
 }
 
 void head(const Path& path, const HeadWeights& weights, int threads, const Floats<2>& x,
@@ -286,7 +375,11 @@ void bind_paths(nb::module_& m) {
       .def("embed", embed, unlocked)
       .def("store_keys", store_keys, unlocked)
       .def("add_attention", add_attention, unlocked)
-      .def("add_feed_forward", add_feed_forward, unlocked)
+      .def("add_feed_forward", add_feed_forward, "weights"_a, "threads"_a, "x"_a, "into"_a,
+           "factors"_a.none(), unlocked)
+      .def("add_experts", add_experts, unlocked)
+      .def("linear", linear, unlocked)
+      .def("add_normalized", add_normalized, unlocked)
       .def("head", head, unlocked)
       .def("draw", draw, unlocked);
   m.def("paths", paths, nb::rv_policy::copy);
@@ -296,6 +389,7 @@ void bind_paths(nb::module_& m) {
 }  // namespace sash
 
 NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // torch keeps its operators, and so this module, to the very end
   sash::bind_storage(m);
   sash::bind_batch(m);
   sash::bind_weights(m);

@@ -22,7 +22,10 @@ namespace {
 // These built-ins also ask whether the operating system saves the registers.
 bool has_avx2() { return __builtin_cpu_supports("x86-64-v3"); }
 bool has_avx512() { return __builtin_cpu_supports("x86-64-v4"); }
-bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+bool has_avx512_bf16() {
+  return has_avx512() && __builtin_cpu_supports("avx512bf16") &&
+         __builtin_cpu_supports("avx512vnni");
+}
 
 // Linux lets a process use the tiles only once it has asked, and may refuse.
 bool has_amx() {

@@ -22,7 +22,11 @@ struct Operations {
                           const Batch&) const = 0;
   virtual void add_attention(int threads, const AttentionWeights&, Rows x, const Pages&,
                              const Batch&) const = 0;
-  virtual void add_feed_forward(int threads, const FeedForwardWeights&, Rows x) const = 0;
+  virtual void add_feed_forward(int threads, const FeedForwardWeights&, Rows x, Rows into,
+                                Rows factors) const = 0;
+  virtual void add_experts(int threads, const MixtureWeights&, Rows x, Rows into) const = 0;
+  virtual void linear(int threads, const Matrix&, Rows x, Rows out) const = 0;
+  virtual void add_normalized(int threads, const Norm&, Rows x, Rows into) const = 0;
   virtual void head(int threads, const HeadWeights&, Rows x, Rows logits,
                     float* log_sum_exp) const = 0;
   virtual Index draw(const float* logits, Index count, const Filters&, double uniform) const = 0;

@@ -11,7 +11,7 @@ namespace sash {
 
 using Index = std::int64_t;
 
-enum class DType { kFloat32, kBFloat16, kFloat16 };
+enum class DType { kFloat32, kBFloat16, kFloat16, kInt8 };  // the last only for pages
 enum class BFloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
 
@@ -58,17 +58,21 @@ struct Heads {
 
 // One layer's keys and values. For each head a page holds its keys, as 4 panels of 16 positions
 // over the features, and then its values, as panels of 16 features over the 64 positions.
+// In int8, each of the two is followed by the float scales of its 64 positions.
 struct Pages {
   void* data;
   DType dtype;
-  Index count, stride, heads, head_size, padded_size;
+  Index count, stride, heads, head_size, padded_size, slab;
   template <class T>
   T* keys(Index page, Index head) const {
-    return static_cast<T*>(data) + page * stride + head * 2 * kPage * padded_size;
+    return static_cast<T*>(data) + page * stride + head * 2 * slab;
   }
   template <class T>
   T* values(Index page, Index head) const {
-    return keys<T>(page, head) + kPage * padded_size;
+    return keys<T>(page, head) + slab;
+  }
+  float* scales_of(std::int8_t* codes) const {
+    return reinterpret_cast<float*>(codes + kPage * padded_size);
   }
 };
 
@@ -134,31 +138,49 @@ struct Norm {
   bool centered = false;  // LayerNorm, not RMSNorm
 };
 
-// A weight matrix as panels of 16 outputs.
+// How a matrix's elements are stored. ops/coded.h describes the blocks of all but the first.
+enum class Coding { kPlain, kInt8, kInt4, kMxfp4 };
+constexpr Index kGroup = 32;
+constexpr Index kMxfp4Bytes = kGroup / 2 + 1;
+constexpr std::int8_t kDoubledFp4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+constexpr Index code_bytes(Coding coding) {
+  return kPanel * kGroup / (coding == Coding::kInt8 ? 1 : 2);
+}
+constexpr Index block_bytes(Coding coding) {
+  return code_bytes(coding) + kPanel * (coding == Coding::kMxfp4 ? 1 : 2);
+}
+
+// A weight matrix as panels of 16 outputs. If it is coded, `dtype` is that of its inputs.
 struct Matrix {
   void* data;
   DType dtype;
   Index outputs, inputs, depth;
   std::vector<float> bias;  // may be empty
+  Coding coding;
+  std::uint8_t* block_of(Index output, Index group) const {
+    const Index block = output / kPanel * (depth / kGroup) + group;
+    return static_cast<std::uint8_t*>(data) + block * block_bytes(coding);
+  }
   template <class T>
   T* panel_of(Index output) const {
     return static_cast<T*>(data) + round_down(output, kPanel) * depth;
   }
 };
 
-enum class Activation { kSilu, kGeluTanh };
+enum class Activation { kSilu, kGeluTanh, kClampedSwiglu };
 
 struct KeyWeights {
   Norm before;
   const Matrix* key;
   const Matrix* value;
-  Norm per_head;
+  Norm key_norm;  // as wide as a head, or as all of them together
+  Norm value_norm;
 };
 
 struct AttentionWeights {
   Norm before;
   const Matrix* query;
-  Norm per_head;
+  Norm query_norm;  // likewise
   Scoring scoring;
   const Matrix* output;
   Norm after;
@@ -170,6 +192,16 @@ struct FeedForwardWeights {
   const Matrix* gate;  // may be null
   Activation activation;
   const Matrix* down;
+  Norm after;
+};
+
+struct MixtureWeights {
+  Norm before_router;
+  const Matrix* router;
+  Index top;
+  std::vector<float> gains;  // one for each expert, or none
+  Norm before;
+  std::vector<const FeedForwardWeights*> experts;  // whose own norms are not used
   Norm after;
 };
 

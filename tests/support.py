@@ -113,6 +113,66 @@ TINY["gemma3"] = {
     },
     "mm_tokens_per_image": 4,
 }
+_WINDOWED = _ROTARY | {"sliding_window": 8, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+# These have no head_dim in their configs.
+_IMPLIED = {key: value for key, value in _WINDOWED.items() if key != "head_dim"} | {
+    "hidden_size": 48
+}
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
+TINY |= {
+    "ministral": _WINDOWED | {"layer_types": [LAYER_TYPES[c] for c in "GLL"]},
+    "mixtral": _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt_oss": _WINDOWED
+    | {"num_local_experts": 5, "num_experts_per_tok": 3, "swiglu_limit": 7.0, "rope_theta": 150000}
+    | {"rope_scaling": _YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}},
+    "cohere2": _IMPLIED | {"sliding_window_pattern": 2, "logit_scale": 0.25},
+    "olmo3": _IMPLIED
+    | {
+        "num_hidden_layers": 4,
+        "rope_theta": 500000,
+        "rope_scaling": _YARN | {"attention_factor": 1.2},
+    },
+    "exaone4": _WINDOWED
+    | {"sliding_window_pattern": "LGL", "layer_types": [LAYER_TYPES[c] for c in "LGL"]},
+    "starcoder2": _IMPLIED | {"norm_type": "layer_norm", "mlp_type": "default"},
+    "qwen2": _IMPLIED | {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": _WINDOWED | {"use_sliding_window": True, "max_window_layers": 2},
+    "phi3": _IMPLIED | {"partial_rotary_factor": 0.5},
+    "gemma4_text": _WINDOWED
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": [LAYER_TYPES[c] for c in "LGLLG"],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 12,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 24,
+        "final_logit_softcapping": 3.0,
+    },
+}
+TINY["gemma4"] = {
+    "text_config": TINY["gemma4_text"]
+    | {
+        "enable_moe_block": False,
+        "attention_k_eq_v": False,
+        "use_bidirectional_attention": "vision",
+    },
+    "vision_config": {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "position_embedding_size": 8,
+    },
+}
 
 
 def save_tiny(folder, family, layout=None, dtype=torch.float32, shard="1GB", **overrides):
@@ -133,7 +193,8 @@ def randomized(model):
     """Weights large enough that the window, the caps and every gain and bias show in the output."""
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
-        for weight in model.parameters():
+        scalars = [own for name, own in model.named_buffers() if name.endswith("layer_scalar")]
+        for weight in (*model.parameters(), *scalars):
             noise = torch.randn(weight.shape, generator=generator, device="cpu").to(weight.device)
             if weight.ndim == 1:
                 weight += 0.3 * noise

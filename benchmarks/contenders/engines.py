@@ -81,10 +81,16 @@ def _peak_bytes() -> int:
     return 1024 * sum(int(kb) for text in statuses for kb in re.findall(r"VmHWM:\s*(\d+)", text))
 
 
-def _sash(model: str, positions: int, device: str = "cpu", reuse: bool = False) -> Generate:
+def _sash(
+    model: str,
+    positions: int,
+    device: str = "cpu",
+    reuse: bool = False,
+    quantize: str | None = None,
+) -> Generate:
     import sash
 
-    llm = sash.LLM(model, device=device, reuse=reuse)
+    llm = sash.LLM(model, device=device, reuse=reuse, quantize=quantize)
 
     def generate(batch: list[list[int]], count: int) -> Timing:
         before, started = llm.cache.used_bytes, perf_counter()

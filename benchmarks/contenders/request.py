@@ -3,19 +3,23 @@
 import random
 import resource
 from collections.abc import Callable
+from time import perf_counter
 
 import sash
 from benchmarks.worker import Figures
 
 
-def request(model: str, reuse: bool = False) -> Callable[..., Figures]:
-    llm = sash.LLM(model, device="cpu", reuse=reuse)
+def request(model: str, reuse: bool = False, quantize: str | None = None) -> Callable[..., Figures]:
+    started = perf_counter()
+    llm = sash.LLM(model, device="cpu", reuse=reuse, quantize=quantize)
+    load_seconds = perf_counter() - started
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:
         llm.clear_cache()
         prompt = random.Random(0).choices(range(30_000), k=prompt_tokens)
         stats = llm.generate(prompt, max_tokens=new_tokens, temperature=0, ignore_eos=True).stats
         return {
+            "load_seconds": load_seconds,
             "prefill_seconds": stats.prefill_seconds,
             "decode_seconds": stats.decode_seconds,
             "kv_bytes": stats.kv_bytes,

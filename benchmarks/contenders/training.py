@@ -45,6 +45,8 @@ def step(kind: str, dtype: str) -> Callable[..., Figures]:
 
         return call
 
+    if kind != "flex" and (warm_up := ready(512, 2, 1, 64, 128)):
+        warm_up()  # a first call imports parts of torch
     imported = _peak_bytes()
 
     def measure(**case: int) -> Figures:

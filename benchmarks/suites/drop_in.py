@@ -45,7 +45,8 @@ def training(race: Race) -> None:
                 continue
             with race.heat():
                 # The dense mask is far behind, and would take minutes more.
-                medians = race.run(field[: 1 if race.alone else 2], shape._asdict())
+                run = race.run if dtype == "float32" else race.once
+                medians = run(field[: 1 if race.alone else 2], shape._asdict())
                 if not race.alone and name == next(iter(SHAPES)) and dtype == "float32":
                     medians |= race.once(field[2:], shape._asdict())
             times = {who: 1e3 * own["seconds"] for who, own in medians.items() if own}

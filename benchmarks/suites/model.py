@@ -83,7 +83,8 @@ def _heat(
                 machine = medians.pop("machine")
                 limits["prefill"] = length * machine["flops_per_second"] / _cone_flops(spec, length)
                 limits["decode"] = machine["bytes_per_second"] / (
-                    element_bytes * spec.weights + spec.topology.cache_bytes(length, element_bytes)
+                    spec.weight_bytes(element_bytes)
+                    + spec.topology.cache_bytes(length, element_bytes)
                 )
             for phase in ("decode",) if length == SHORT else ("prefill", "decode"):
                 rows.append(_row(f"{phase.title()}, {length:,}", phase, medians, limits.get(phase)))
@@ -93,7 +94,7 @@ def _heat(
     rows.append({"Case": "Start, s"} | {n: f["start_seconds"] for n, f in latest.items()})
     peaks = {name: figures["peak_bytes"] / 1e6 for name, figures in latest.items()}
     if element_bytes:
-        held = element_bytes * spec.weights + spec.topology.cache_bytes(length, element_bytes)
+        held = spec.weight_bytes(element_bytes) + spec.topology.cache_bytes(length, element_bytes)
         peaks["Machine's limit"] = held / 1e6
     rows.append({"Case": "Peak memory, MB"} | peaks)
     race.table(f"{title}, tokens a second", rows)

@@ -1,15 +1,25 @@
 """What the lossy options cost, on a trained model and real text."""
 
 import math
+import shutil
 import statistics
+import tempfile
+from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import psutil
+import torch
+from safetensors.torch import load_file, save_file
 
 import sash
 from benchmarks.race import Race
+from benchmarks.suites.quantized import PEERS
+from sash.model.source import Source
+from sash.model.step import Piece
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PASSAGE = 512
 
 
 def prose(llm: sash.LLM, count: int) -> list[int]:
@@ -49,3 +59,55 @@ def streaming(race: Race) -> None:
         for index in range(10)
     ]
     race.table("Streaming 4+252 to ten times the trained length", rows)
+
+
+def rounding(race: Race) -> None:
+    """Each model runs in float32, so that all its error comes from what was quantised."""
+    exact = sash.LLM(MODEL, dtype="float32")
+    tokens = prose(exact, 8 * _PASSAGE)
+    passages = [tokens[start : start + _PASSAGE] for start in range(0, len(tokens), _PASSAGE)]
+    truth = [_log_probs(exact, passage) for passage in passages]
+    rows: list[dict[str, object]] = []
+
+    def compare(name: str, model: str, **options: Any) -> None:
+        llm = sash.LLM(model, dtype="float32", **options)
+        pairs = [
+            (own, _log_probs(llm, passage)) for own, passage in zip(truth, passages, strict=True)
+        ]
+        divergence = statistics.fmean((p.exp() * (p - q)).sum(1).mean().item() for p, q in pairs)
+        same = statistics.fmean(
+            (p.argmax(1) == q.argmax(1)).float().mean().item() for p, q in pairs
+        )
+        rows.append(
+            {"Rounding": name, "KL divergence": divergence, "Same top token": f"{same:.1%}"}
+        )
+
+    for coding, kind in PEERS.items():
+        compare(f"Sash {coding}", MODEL, quantize=coding)
+        with tempfile.TemporaryDirectory() as folder:
+            _save_rounded(Path(folder), kind)
+            compare(f"llama.cpp {kind}", folder)
+    compare("Sash int8 cache", MODEL, kv_dtype="int8")
+    race.table(f"Against the unquantised model, on {len(tokens):,} tokens", rows)
+
+
+def _log_probs(llm: sash.LLM, tokens: list[int]) -> torch.Tensor:
+    """Whole distributions, which no public call gives."""
+    lease = llm.runner.cold_lease(len(tokens), len(tokens), all_rows=True)
+    lease.grow(len(tokens))
+    (rows,) = llm.runner.forward([Piece(tokens, 0, lease.cone, lease.tables)])
+    lease.close()
+    assert rows is not None
+    return llm.runner.decoder.head(rows)[0].log_softmax(1)
+
+
+def _save_rounded(folder: Path, kind: str) -> None:
+    import gguf
+
+    source, coding = Source(MODEL).folder, gguf.GGMLQuantizationType[kind]
+    weights = {name: own.float() for name, own in load_file(source / "model.safetensors").items()}
+    for own in weights.values():
+        if own.ndim == 2:
+            own[:] = torch.from_numpy(gguf.dequantize(gguf.quantize(own.numpy(), coding), coding))
+    save_file(weights, folder / "model.safetensors")
+    shutil.copy(source / "config.json", folder)

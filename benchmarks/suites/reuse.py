@@ -30,7 +30,7 @@ def batch(race: Race) -> None:
         field += peers(checkpoint(MODEL), SEQUENCES)
     case = {"prompt_tokens": 32, "new_tokens": 48, "sequences": SEQUENCES}
     medians = race.run([LIMITS, *field], case)
-    machine, weights = medians.pop("machine"), read_spec(SHAPES[MODEL]).weights
+    machine, weights = medians.pop("machine"), read_spec(SHAPES[MODEL]).active_weights
     # A weight is two bytes to read once, and two operations for each sequence.
     limit = min(SEQUENCES * machine["bytes_per_second"], machine["flops_per_second"]) / 2 / weights
     row: dict[str, object] = {name: figures["decode"] for name, figures in medians.items()}

@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.checkpoints import with_words
-from benchmarks.contenders.server import start
 from benchmarks.race import Race
 from benchmarks.suites.field import VLLM_ENVIRONMENT
 from benchmarks.worker import PEER_PYTHON, Contender
@@ -72,6 +71,8 @@ def load(race: Race) -> None:
 
 def harness(race: Race) -> None:
     """lm-evaluation-harness on tasks cut from the example text, one for each kind of request."""
+    from benchmarks.contenders.server import start  # whose packages a GPU machine may lack
+
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     server, url = start([*SASH, name, "--dtype", "float32"])
     model = Source(name).folder

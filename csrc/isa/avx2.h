@@ -2,6 +2,8 @@ constexpr Index kLanes = 8;
 constexpr int kAccumulators = 12;  // of 16 registers
 using Vec [[gnu::vector_size(32)]] = float;
 using Bits [[gnu::vector_size(32)]] = std::uint32_t;
+using Ints [[gnu::vector_size(32)]] = std::int32_t;
+using Pairs [[gnu::vector_size(32)]] = std::int16_t;
 using Shorts [[gnu::vector_size(16)]] = std::uint16_t;
 
 SASH_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
@@ -10,3 +12,16 @@ SASH_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 SASH_INLINE Bits extend(Shorts x) { return Bits(_mm256_cvtepu16_epi32(__m128i(x))); }
 SASH_INLINE Vec from_half(Shorts x) { return _mm256_cvtph_ps(__m128i(x)); }
 SASH_INLINE Shorts to_half(Vec x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+
+SASH_INLINE Ints extend_bytes(const std::int8_t* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+SASH_INLINE Pairs look_up(const std::int8_t (&table)[16], Pairs bytes) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Pairs(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(bytes)));
+}
+SASH_INLINE Ints dot_pairs(Ints sum, Pairs a, Pairs b) {
+  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(sum));  // or GCC regroups the additions, and runs out of registers
+  return sum;
+}

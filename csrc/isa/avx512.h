@@ -2,6 +2,8 @@ constexpr Index kLanes = 16;
 constexpr int kAccumulators = 24;  // of 32 registers
 using Vec [[gnu::vector_size(64)]] = float;
 using Bits [[gnu::vector_size(64)]] = std::uint32_t;
+using Ints [[gnu::vector_size(64)]] = std::int32_t;
+using Pairs [[gnu::vector_size(64)]] = std::int16_t;
 using Shorts [[gnu::vector_size(32)]] = std::uint16_t;
 
 // The masked forms compile to the plain instructions, whose own intrinsics make GCC 12 warn.
@@ -14,4 +16,22 @@ SASH_INLINE Bits extend(Shorts x) { return Bits(_mm512_maskz_cvtepu16_epi32(kAll
 SASH_INLINE Vec from_half(Shorts x) { return _mm512_maskz_cvtph_ps(kAll, __m256i(x)); }
 SASH_INLINE Shorts to_half(Vec x) {
   return Shorts(_mm512_maskz_cvtps_ph(kAll, x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+SASH_INLINE Ints extend_bytes(const std::int8_t* from) {
+  return Ints(
+      _mm512_maskz_cvtepi8_epi32(kAll, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+SASH_INLINE Pairs look_up(const std::int8_t (&table)[16], Pairs bytes) {
+  const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
+  return Pairs(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, entries), __m512i(bytes)));
+}
+SASH_INLINE Ints dot_pairs(Ints sum, Pairs a, Pairs b) {
+#ifdef SASH_VNNI
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+#else
+  sum += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  asm("" : "+v"(sum));  // or GCC regroups the additions, and runs out of registers
+  return sum;
+#endif
 }

@@ -2,6 +2,8 @@
 
 using Vec [[gnu::vector_size(4 * kLanes)]] = float;
 using Bits [[gnu::vector_size(4 * kLanes)]] = std::uint32_t;
+using Ints [[gnu::vector_size(4 * kLanes)]] = std::int32_t;
+using Pairs [[gnu::vector_size(4 * kLanes)]] = std::int16_t;
 using Shorts [[gnu::vector_size(2 * kLanes)]] = std::uint16_t;
 
 #ifdef __aarch64__
@@ -16,6 +18,25 @@ SASH_INLINE Vec splat(float x) { return x - Vec{}; }
 // Gives b if either is NaN, on every path.
 SASH_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 SASH_INLINE Bits extend(Shorts x) { return __builtin_convertvector(x, Bits); }
+
+SASH_INLINE Ints extend_bytes(const std::int8_t* from) {
+  Ints lanes;
+  for (Index i = 0; i < kLanes; ++i) lanes[i] = from[i];
+  return lanes;
+}
+
+// Replaces each byte, which is below 16, by its entry.
+SASH_INLINE Pairs look_up(const std::int8_t (&table)[16], Pairs bytes) {
+  using Bytes [[gnu::vector_size(4 * kLanes)]] = std::int8_t;
+  Bytes entries{};
+  std::memcpy(&entries, table, sizeof table);
+  return Pairs(__builtin_shuffle(entries, Bytes(bytes)));
+}
+
+// Adds the two products of each lane.
+SASH_INLINE Ints dot_pairs(Ints sum, Pairs a, Pairs b) {
+  return sum + (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+}
 
 SASH_INLINE Vec from_half(Shorts half) {
   const Bits bits = extend(half), magnitude = (bits & 0x7fff) << 13;

@@ -12,6 +12,7 @@ constexpr Index kSegment = 256;
 template <class T>
 class Attention {
   using Operand = typename Multiplier<T>::Operand;
+  static constexpr bool kScaled = std::is_same_v<T, std::int8_t>;
   static constexpr Index kStrip = Multiplier<T>::kRows;
   // With a segment's keys and values, this many queries and totals still fit a 1 MB L2 cache.
   static constexpr Index kMaxBlock = 192;
@@ -219,6 +220,9 @@ class Attention {
                 (to - from) / kPanel,
                 space.scores + from,
                 kSegment});
+      if constexpr (kScaled) {
+        rescale(pages_.keys<T>(page, block.head), space.scores, rows, page_start, from, to);
+      }
       const Index slot = std::max(value_begin, page_start) - page_start;
       value_runs[runs++] = {pages_.values<T>(page, block.head) + slot * kPanel,
                             std::min(value_end - page_start, kPage) - slot, kAhead};
@@ -238,6 +242,13 @@ class Attention {
       partials[r].sum =
           softmax_.weigh(space.scores + r * kSegment, begins[r], ends[r], partials[r].max, weights);
     }
+    if constexpr (kScaled) {
+      for (Index page_start = round_down(begin, kPage); page_start < end; page_start += kPage) {
+        T* values = pages_.values<T>(block.span->page_of(base + page_start), block.head);
+        rescale(values, space.weights, rows, page_start, std::max(begin, page_start),
+                std::min(end, page_start + kPage));
+      }
+    }
 
     multiply({space.weights + value_begin,
               kSegment,
@@ -251,6 +262,17 @@ class Attention {
       if (begins[r] >= ends[r]) continue;
       softmax_.fold(totals.partials[r], totals.values + r * size_, partials[r],
                     space.values + r * size_, size_);
+    }
+  }
+
+  // A key's scale goes on its score, and a value's on its weight.
+  void rescale(std::int8_t* codes, float* strip, Index rows, Index page_start, Index from,
+               Index to) const {
+    const float* scales = pages_.scales_of(codes);
+    for (float* row = strip; row != strip + rows * kSegment; row += kSegment) {
+      for (Index i = from; i < to; i += kLanes) {
+        store(row + i, load(row + i) * load(scales + i - page_start));
+      }
     }
   }
 

@@ -1,14 +1,22 @@
-// The three operations of a decoder layer. The residual stream stays in float32; values are rounded
+// The operations of a decoder layer. The residual stream stays in float32; values are rounded
 // only on their way into a product or the cache.
 
-// Normalises and rotates one head of a query or key.
+// For a norm that spans all the heads.
+inline void normalize_across_heads(int threads, const Norm& norm, Rows x, Index size) {
+  if (std::ssize(norm.gain) <= size) return;
+  for_rows(threads, x.count, [&](Index row) { normalize(norm, x[row], x[row], x.width); });
+}
+
+// Rotates one head of a query or key, after its norm if that is as wide as a head.
 template <class Out>
 void place_head(const Norm& norm, const Batch& batch, Index row, const float* x, Out* out,
                 Index size) {
+  static const Norm kNone;
+  const Norm& own = std::ssize(norm.gain) == size ? norm : kNone;
   const Index pairs = batch.rotary_pairs;
-  if (pairs == 0) return normalize(norm, x, out, size);
+  if (pairs == 0) return normalize(own, x, out, size);
   alignas(64) float head[kMaxHeadSize];
-  normalize(norm, x, head, size);
+  normalize(own, x, head, size);
   const float* rotation = &batch.rotation[row * 2 * pairs];
   for_vectors(pairs, [&](Index i, auto n) {
     const Vec cos = load(rotation + i, n), sin = load(rotation + pairs + i, n);
@@ -18,18 +26,23 @@ void place_head(const Norm& norm, const Batch& batch, Index row, const float* x,
   });
 }
 
+// Normalises `y` in place, and adds it.
+inline void add_rows(int threads, Rows y, const Norm& norm, Rows into) {
+  for_rows(threads, y.count, [&](Index row) {
+    float *const from = y[row], *const to = into[row];
+    normalize(norm, from, from, y.width);
+    for_vectors(y.width,
+                [&](Index i, auto n) { store(to + i, load(to + i, n) + load(from + i, n), n); });
+  });
+}
+
 template <class T>
 void add_projection(int threads, const Inputs<T>& inputs, const Matrix& matrix, const Norm& after,
                     Rows x) {
   const Scratch<float> buffer(x.count * x.width);
   const Rows y{buffer.at(0), x.count, x.width};
   project_into(threads, inputs, matrix, y);
-  for_rows(threads, x.count, [&](Index row) {
-    float *const from = y[row], *const to = x[row];
-    normalize(after, from, from, x.width);
-    for_vectors(x.width,
-                [&](Index i, auto n) { store(to + i, load(to + i, n) + load(from + i, n), n); });
-  });
+  add_rows(threads, y, after, x);
 }
 
 template <class T>
@@ -37,17 +50,19 @@ void run_keys(int threads, const KeyWeights& weights, Rows x, const Pages& pages
               const Batch& batch) {
   const Index width = weights.key->outputs, size = pages.head_size;
   const Inputs<T> inputs(threads, x, weights.before, *weights.key);
-  const Scratch<float> keys(x.count * width);
-  const Scratch<T> values(x.count * width);
+  const Scratch<float> keys(x.count * width), values(x.count * width);
   project(threads, inputs, *weights.key, weights.value,
           [&](Index row, Index i, auto n, Vec key, Vec value) {
             store(keys.at(row * width + i), key, n);
             store(values.at(row * width + i), value, n);
           });
-  write_pages<T>(threads, pages, batch, [&](Index row, Index head, T* key, T* value) {
-    place_head(weights.per_head, batch, row, keys.at(row * width + head * size), key, size);
-    std::copy_n(values.at(row * width + head * size), size, value);
-  });
+  normalize_across_heads(threads, weights.key_norm, {keys.at(0), x.count, width}, size);
+  const auto fill = [&](Index row, Index head, auto* key, auto* value) {
+    place_head(weights.key_norm, batch, row, keys.at(row * width + head * size), key, size);
+    normalize(weights.value_norm, values.at(row * width + head * size), value, size);
+  };
+  if (pages.dtype == DType::kInt8) return write_pages<std::int8_t>(threads, pages, batch, fill);
+  write_pages<T>(threads, pages, batch, fill);
 }
 
 template <class T>
@@ -58,28 +73,41 @@ void run_attention(int threads, const AttentionWeights& weights, Rows x, const P
   const Scratch<float> buffer(x.count * width);
   const Rows queries{buffer.at(0), x.count, width};
   project_into(threads, inputs, *weights.query, queries);
+  normalize_across_heads(threads, weights.query_norm, queries, size);
   const Inputs<T> attended(x.count, *weights.output);
-  attend_batch<T>(
-      threads, pages, batch, weights.scoring, width / size,
-      [&](const Batch& turned, Index row, Index head, auto* query) {
-        place_head(weights.per_head, turned, row, queries[row] + head * size, query, size);
-      },
-      [&](Index row, Index head, const float* out, auto) {
-        convert(out, attended[row] + head * size, size);
-      });
+  const auto place = [&](const Batch& turned, Index row, Index head, auto* query) {
+    place_head(weights.query_norm, turned, row, queries[row] + head * size, query, size);
+  };
+  const auto take = [&](Index row, Index head, const float* out, auto) {
+    convert(out, attended[row] + head * size, size);
+  };
+  if (pages.dtype == DType::kInt8) {
+    attend_batch<std::int8_t>(threads, pages, batch, weights.scoring, width / size, place, take);
+  } else {
+    attend_batch<T>(threads, pages, batch, weights.scoring, width / size, place, take);
+  }
   add_projection(threads, attended, *weights.output, weights.after, x);
 }
 
+// The activation of the gate times the up projection; or with no gate, the activation of the up
+// projection times the `factors`, if they have any data.
 template <class T>
-void run_feed_forward(int threads, const FeedForwardWeights& weights, Rows x) {
-  const Inputs<T> inputs(threads, x, weights.before, *weights.up);
-  const Inputs<T> hidden(x.count, *weights.down);
+void project_hidden(int threads, const FeedForwardWeights& weights, const Inputs<T>& inputs,
+                    const Inputs<T>& hidden, Rows factors) {
   const Activation activation = weights.activation;
   const bool gated = weights.gate != nullptr;
   project(threads, inputs, *weights.up, weights.gate,
-          [&hidden, activation, gated](Index row, Index i, auto n, Vec up, Vec gate) {
-            const Vec y = activate(activation, gated ? gate : up);
-            store(hidden[row] + i, gated ? y * up : y, n);
+          [&hidden, activation, gated, factors](Index row, Index i, auto n, Vec up, Vec gate) {
+            const Vec other = gated ? up : factors.data ? load(factors[row] + i, n) : splat(1);
+            store(hidden[row] + i, activate(activation, gated ? gate : up, other), n);
           });
-  add_projection(threads, hidden, *weights.down, weights.after, x);
+}
+
+template <class T>
+void run_feed_forward(int threads, const FeedForwardWeights& weights, Rows x, Rows into,
+                      Rows factors) {
+  const Inputs<T> inputs(threads, x, weights.before, *weights.up);
+  const Inputs<T> hidden(x.count, *weights.down);
+  project_hidden(threads, weights, inputs, hidden, factors);
+  add_projection(threads, hidden, *weights.down, weights.after, into);
 }

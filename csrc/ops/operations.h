@@ -1,12 +1,14 @@
 // Gathers the operations into a path. Included last, inside the path's namespace.
 
 // clang-format off
+#include "ops/coded.h"
 #include "ops/pack.h"
 #include "ops/softmax.h"
 #include "ops/attention.h"
 #include "ops/backward.h"
 #include "ops/project.h"
 #include "ops/layer.h"
+#include "ops/experts.h"
 #include "ops/logits.h"
 // clang-format on
 
@@ -37,7 +39,7 @@ struct OperationsFor final : Operations {
   }
   void pack(int threads, const Matrix& matrix, Index first_output, const void* rows,
             Index count) const override {
-    pack_rows(threads, matrix, first_output, static_cast<const T*>(rows), count);
+    pack_rows<T>(threads, matrix, first_output, rows, count);
   }
   void embed(const Matrix& matrix, const std::vector<Index>& tokens, Rows out) const override {
     unpack_rows<T>(matrix, tokens, out);
@@ -50,8 +52,18 @@ struct OperationsFor final : Operations {
                      const Batch& batch) const override {
     run_attention<T>(threads, weights, x, pages, batch);
   }
-  void add_feed_forward(int threads, const FeedForwardWeights& weights, Rows x) const override {
-    run_feed_forward<T>(threads, weights, x);
+  void add_feed_forward(int threads, const FeedForwardWeights& weights, Rows x, Rows into,
+                        Rows factors) const override {
+    run_feed_forward<T>(threads, weights, x, into, factors);
+  }
+  void add_experts(int threads, const MixtureWeights& weights, Rows x, Rows into) const override {
+    run_experts<T>(threads, weights, x, into);
+  }
+  void linear(int threads, const Matrix& matrix, Rows x, Rows out) const override {
+    project_into(threads, Inputs<T>(threads, x, {}, matrix), matrix, out);
+  }
+  void add_normalized(int threads, const Norm& norm, Rows x, Rows into) const override {
+    add_rows(threads, x, norm, into);
   }
   void head(int threads, const HeadWeights& weights, Rows x, Rows logits,
             float* log_sum_exp) const override {

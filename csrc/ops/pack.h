@@ -11,12 +11,17 @@ void write_column(T* panel, Index column, const T* from, Index depth) {
 
 // The matrix's storage starts as zeros, which its padding keeps.
 template <class T>
-void pack_rows(int threads, const Matrix& matrix, Index first_output, const T* rows, Index count) {
+void pack_rows(int threads, const Matrix& matrix, Index first_output, const void* rows,
+               Index count) {
   parallel_for(threads, ceil_div(count, 4 * kPanel), [&](Index task, int) {
     for (Index i = task * 4 * kPanel; i < std::min(count, (task + 1) * 4 * kPanel); ++i) {
       const Index output = first_output + i;
-      write_column(matrix.panel_of<T>(output), output % kPanel, rows + i * matrix.inputs,
-                   matrix.inputs);
+      if (matrix.coding == Coding::kPlain) {
+        write_column(matrix.panel_of<T>(output), output % kPanel,
+                     static_cast<const T*>(rows) + i * matrix.inputs, matrix.inputs);
+      } else {
+        pack_coded_row<T>(matrix, output, rows, i);
+      }
     }
   });
 }
@@ -25,6 +30,10 @@ template <class T>
 void unpack_rows(const Matrix& matrix, const std::vector<Index>& tokens, Rows out) {
   const Scratch<T> column(matrix.inputs);
   for (Index row = 0; row < out.count; ++row) {
+    if (matrix.coding != Coding::kPlain) {
+      unpack_coded_row(matrix, tokens[row], out[row]);
+      continue;
+    }
     const T* panel = matrix.panel_of<T>(tokens[row]);
     for (Index d = 0; d < matrix.inputs; ++d) {
       *column.at(d) = panel[panel_offset<T>(d, tokens[row] % kPanel)];
@@ -33,7 +42,21 @@ void unpack_rows(const Matrix& matrix, const std::vector<Index>& tokens, Rows ou
   }
 }
 
-// Writes each row of the batch to its slot. fill(row, head, key, value) supplies a head as T.
+// Returns the scale.
+inline float quantize_head(const float* x, Index size, std::int8_t* codes) {
+  float peak = 0, poison = 0;
+  for (Index i = 0; i < size; ++i) peak = std::max(peak, std::abs(x[i])), poison += x[i] * 0;
+  const float scale = std::max(peak, 1e-30f) / 127;
+  for (Index i = 0; i < size; i += kLanes) {
+    const Shorts own = to_integers(load(x + i) / scale);
+    for (Index lane = 0; lane < kLanes; ++lane)
+      codes[i + lane] = static_cast<std::int8_t>(own[lane]);
+  }
+  return scale + poison;
+}
+
+// Writes each row of the batch to its slot. fill(row, head, key, value) supplies a head as T, or
+// for int8 as floats.
 template <class T, class Fill>
 void write_pages(int threads, const Pages& pages, const Batch& batch, const Fill& fill) {
   // A task has a head of a page to itself, since neighbouring positions share cache lines.
@@ -55,8 +78,16 @@ void write_pages(int threads, const Pages& pages, const Batch& batch, const Fill
     std::fill(key + pages.head_size, key + size, T{});
     std::fill(value + pages.head_size, value + size, T{});
     for (Index at = begin; at < end; ++at) {
-      fill(span->first_row + at - span->position, head, key, value);
-      const Index slot = at % kPage;
+      const Index row = span->first_row + at - span->position, slot = at % kPage;
+      if constexpr (std::is_same_v<T, std::int8_t>) {
+        alignas(64) float given[2][kMaxHeadSize];
+        for (float* own : given) std::fill(own + pages.head_size, own + size, 0.0f);
+        fill(row, head, given[0], given[1]);
+        pages.scales_of(keys)[slot] = quantize_head(given[0], size, key);
+        pages.scales_of(values)[slot] = quantize_head(given[1], size, value);
+      } else {
+        fill(row, head, key, value);
+      }
       write_column(keys + round_down(slot, kPanel) * size, slot % kPanel, key, size);
       for (Index feature = 0; feature < size; feature += kPanel) {
         T* to = values + feature * kPage + panel_offset<T>(slot, 0);

@@ -79,6 +79,11 @@ void project(int threads, const Inputs<T>& inputs, const Matrix& first, const Ma
   const Index run_depth = round_up(ceil_div(first.depth, ceil_div(first.depth, kMaxDepth)), 32);
   const Matrix* const matrices[] = {&first, second};
   const Scratch<Sums> spaces(threads);
+  std::optional<IntegerRows> integers;
+  if (first.coding != Coding::kPlain) {
+    integers.emplace(inputs.rows, first.depth, std::is_same_v<T, float> ? 2 : 1);
+    for_rows(threads, inputs.rows, [&](Index row) { integers->set(row, inputs[row]); });
+  }
 
   parallel_for(threads, row_blocks * column_blocks, [&](Index task, int worker) {
     const Index first_row = task / column_blocks * height, output = task % column_blocks * width;
@@ -88,7 +93,11 @@ void project(int threads, const Inputs<T>& inputs, const Matrix& first, const Ma
     const Multiplier<T> multiply;
     for (int m = 0; m < 2 && matrices[m]; ++m) {
       const Matrix& matrix = *matrices[m];
-      for (Index d = 0; d < matrix.depth; d += run_depth) {
+      if (integers) {
+        integers->multiply(matrix, first_row, rows, output, ceil_div(columns, kPanel), sums[m][0],
+                           kMaxWidth);
+      }
+      for (Index d = 0; !integers && d < matrix.depth; d += run_depth) {
         const Run<T> run{matrix.panel_of<T>(output) + d * kPanel,
                          std::min(run_depth, matrix.depth - d), kAhead};
         for (Index r = 0; r < rows; r += kStrip) {

@@ -45,6 +45,8 @@ SASH_INLINE Vec load(const T* from, Index count = kLanes) {
     return Vec(extend(read_lanes<Shorts>(from, count)) << 16);
   } else if constexpr (std::is_same_v<T, Float16>) {
     return from_half(read_lanes<Shorts>(from, count));
+  } else if constexpr (std::is_same_v<T, std::int8_t>) {
+    return __builtin_convertvector(extend_bytes(from), Vec);  // only ever whole vectors
   } else {
     return read_lanes<Vec>(from, count);
   }
@@ -141,10 +143,22 @@ SASH_INLINE Vec tanh(Vec x) {
   return less_one / (less_one + 2);
 }
 
-SASH_INLINE Vec activate(Activation activation, Vec x) {
-  // Both are x * sigmoid(z); for GELU z is 2 sqrt(2 / pi) (x + 0.044715 x^3).
-  const Vec z = activation == Activation::kSilu
-                    ? x
-                    : x * fma(x * x, splat(1.5957691216f * 0.044715f), splat(1.5957691216f));
-  return x / (exp2(at_most(z * -kLog2E, 126)) + 1);
+// To the nearest whole number, for magnitudes below 2^22: as a float, or in 16 bits.
+SASH_INLINE Vec nearest(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
+SASH_INLINE Shorts to_integers(Vec x) {
+  return __builtin_convertvector(Bits(x + 0x1.8p23f), Shorts);
+}
+
+// The activation of `x`, times `other`.
+SASH_INLINE Vec activate(Activation activation, Vec x, Vec other) {
+  // All are x * sigmoid(z); for GELU z is 2 sqrt(2 / pi) (x + 0.044715 x^3).
+  Vec z = x;
+  if (activation == Activation::kGeluTanh) {
+    z = x * fma(x * x, splat(1.5957691216f * 0.044715f), splat(1.5957691216f));
+  } else if (activation == Activation::kClampedSwiglu) {
+    x = at_most(x, 7);
+    z = x * 1.702f;
+    other = max(splat(-7), at_most(other, 7)) + 1;
+  }
+  return x / (exp2(at_most(z * -kLog2E, 126)) + 1) * other;
 }

@@ -1,7 +1,8 @@
 #include "paths/prelude.h"
 
 #ifdef __x86_64__
-#pragma GCC target("avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512bw,avx512dq,avx512bf16")
+#pragma GCC target("avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512bw,avx512dq,avx512bf16,avx512vnni")
+#define SASH_VNNI
 
 namespace sash::avx512_bf16 {
 // clang-format off

@@ -11,6 +11,7 @@
 #include <memory>
 #include <numbers>
 #include <numeric>
+#include <optional>
 #include <span>
 
 #if defined(__x86_64__)

@@ -88,8 +88,8 @@ def compile_layer(gpu, kernels, dtype, size, extras):
     query, output = matrix(size, 640), matrix(640, size)
     attention = ops.AttentionWeights(norm(640), query, norm(size), scoring, output, norm(640))
     kernels.attention(attention)(x, pages, batch)
-    gate, activation = (query, "gelu_tanh") if extras else (None, "silu")
-    kernels.feed_forward(ops.FeedForwardWeights(None, query, gate, activation, output, None))(x)
+    gate, activation = (query, "clamped_swiglu") if extras else (None, "gelu_tanh")
+    kernels.feed_forward(ops.FeedForwardWeights(None, query, gate, activation, output, None))(x, x)
     kernels.attend(pages, batch, scoring, torch.zeros(1, 1, size, dtype=dtype), torch.zeros(1, 1))
 
 

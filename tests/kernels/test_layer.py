@@ -72,7 +72,7 @@ def test_feed_forward(fast_path, dtype, rows, hidden, inner, activation, extras)
         after = None if extras else parts.norm(hidden)
         weights = FeedForwardWeights(parts.norm(hidden), up, gate, activation, down, after)
         x = parts.random(rows, hidden)
-        parts.kernels.feed_forward(weights)(x)
+        parts.kernels.feed_forward(weights)(x, x)
         return x
 
     assert_agrees(run, dtype, extras)
@@ -133,7 +133,7 @@ def test_activations_are_right_across_their_range(fast_path, activation):
     def run(kernels):
         one = kernels.matrix((1, 1), torch.float32, [torch.ones(1, 1)])
         x = values[:, None].clone()
-        kernels.feed_forward(FeedForwardWeights(None, one, None, activation, one, None))(x)
+        kernels.feed_forward(FeedForwardWeights(None, one, None, activation, one, None))(x, x)
         return x
 
     torch.testing.assert_close(

@@ -34,6 +34,23 @@ def windows(**config):
             {"model_type": "gemma3", "text_config": {"num_hidden_layers": 7, "sliding_window": 9}},
             [9] * 5 + [G, 9],
         ),
+        ({"model_type": "mixtral"}, [G] * 6),
+        ({"model_type": "gpt_oss"}, [128, G] * 3),
+        ({"model_type": "gemma4", "text_config": {"num_hidden_layers": 7}}, [512] * 5 + [G, G]),
+        *(({"model_type": name}, [L, L, L, G, L, L]) for name in ("cohere2", "olmo3", "exaone4")),
+        ({"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 2}, [G] * 6),
+        (
+            {"model_type": "qwen3", "use_sliding_window": True, "max_window_layers": 4},
+            [G] * 4 + [L] * 2,
+        ),
+        (
+            {
+                "model_type": "phi3",
+                "sliding_window": 2047,
+                "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
+            },
+            [2047] * 6,
+        ),
         ({"model_type": "gpt_neo", "attention_types": [[["global", "local"], 3]]}, [G, 256] * 3),
     ],
 )
@@ -56,10 +73,19 @@ def test_gemma3_scales_only_its_global_layers(spelling):
         assert layers[5].frequencies == pytest.approx((1 / 8, 1e-3 / 8))
 
 
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_olmo3_has_yarn_in_its_global_layers_only(key):
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
+    layers = read_spec({"model_type": "olmo3", "head_dim": 4, "rope_theta": 1e4, key: yarn}).layers
+    assert (layers[0].frequencies, layers[0].scale) == (pytest.approx((1, 1e-2)), 0.5)
+    assert layers[3].frequencies == pytest.approx((1, 1e-2 / 8))
+    assert layers[3].scale == pytest.approx(0.5 * 1.2079442**2)
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "bert"}, "model_type 'bert' is not supported; Sash runs gemma2"),
+        ({"model_type": "bert"}, "model_type 'bert' is not supported; Sash runs cohere2"),
         ({"model_type": None}, "model_type None"),
         ({"sliding_window": 0}, "sliding_window must be a whole number of at least 1"),
         ({"sliding_window": "wide"}, "sliding_window"),
@@ -72,7 +98,27 @@ def test_gemma3_scales_only_its_global_layers(spelling):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"is_causal": False}, "is_causal"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        *(
+            ({"quantization_config": {"quant_method": name.lower()}}, f"quantised with {name}")
+            for name in ("AWQ", "GPTQ", "FP8", "bitsandbytes", "MXFP4")
+        ),
+        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
+        ({"quantization": {"bits": 4}}, "MLX"),
+        (
+            {
+                "model_type": "phi3",
+                "hidden_size": 64,
+                "rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]},
+            },
+            "longrope is not",
+        ),
+        ({"model_type": "gpt_oss", "swiglu_limit": 5.0}, "swiglu_limit must be 7"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "9 of 8 experts"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "bidirectional"),
+        (
+            {"model_type": "gemma4_text", "per_layer_config": {"1": {"sliding_window": 3}}},
+            "sliding_window",
+        ),
         ({"auto_map": {"AutoModelForCausalLM": "x.Y"}}, "auto_map"),
         ({"num_hidden_layers": 1, "layer_types": ["chunked_attention"]}, "layer_types"),
         ({"model_type": "llama", "sliding_window": 8}, "sliding_window is not supported for llama"),

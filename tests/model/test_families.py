@@ -33,7 +33,29 @@ LLAMA3 = {
 @pytest.mark.long
 def test_tiny_checkpoint(path, tiny, family, overrides):
     folder = tiny(family, **overrides)
-    assert_matches(sash.LLM(folder, chunk_size=50), load_transformers(folder), token_ids(400), 70)
+    llm, model = sash.LLM(folder, chunk_size=50), load_transformers(folder)
+    assert_matches(llm, model, token_ids(400), 70)
+    assert_matches(llm, model, [*token_ids(330), 5], 3)  # a rewind, into what was retained
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "olmo3", "cohere2"])
+def test_unusual_layers_on_the_gpu_path(triton_path, tiny, family):
+    assert_matches(sash.LLM(tiny(family)), load_transformers(tiny(family)), token_ids(12), 2)
+
+
+def test_the_swiglu_of_gpt_oss_is_clamped(path, tiny, tmp_path):
+    weights = load_file(
+        edited(tiny("gpt_oss", num_hidden_layers=1), tmp_path) / "model.safetensors"
+    )
+    weights["model.layers.0.mlp.experts.gate_up_proj"] *= 10
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    assert_matches(sash.LLM(tmp_path), load_transformers(tmp_path), token_ids(12), 1)
+
+
+def test_layers_that_read_others_keys_hold_none_and_run_only_for_the_last_rows(tiny):
+    llm = sash.LLM(tiny("gemma4_text"))
+    assert llm.cache.writers == [[0, 2], [1]]
+    assert llm.spec.topology.cone(400, 399)[3:] == [(399, 400)] * 2
 
 
 @pytest.mark.parametrize("length", [400, 3000])

@@ -52,6 +52,8 @@ def _streaming_window(text: str) -> Window:
     return Window(int(found[2]), first=int(found[1]))
 
 
+Quantize = Annotated[str | None, Option(help="int8 or int4 weights.", rich_help_panel=_LOSSY)]
+KvDType = Annotated[str | None, Option(help="int8 keys and values.", rich_help_panel=_LOSSY)]
 Streaming = Annotated[
     Window | None,
     Option(

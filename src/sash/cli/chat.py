@@ -32,6 +32,8 @@ def chat(
     device: arguments.Device = "auto",
     chunk_size: arguments.ChunkSize = None,
     kv_budget: arguments.KvBudget = None,
+    quantize: arguments.Quantize = None,
+    kv_dtype: arguments.KvDType = None,
     streaming: arguments.Streaming = None,
 ) -> None:
     """Talk with a model, one line a message.
@@ -54,6 +56,8 @@ def chat(
         device=device,
         chunk_size=chunk_size,
         kv_budget=kv_budget,
+        quantize=quantize,
+        kv_dtype=kv_dtype,
         streaming=streaming,
     )
     if (tokenizer := llm.tokenizer) is None or not tokenizer.has_chat_template:

@@ -28,6 +28,8 @@ def generate(
     device: arguments.Device = "auto",
     chunk_size: arguments.ChunkSize = None,
     kv_budget: arguments.KvBudget = None,
+    quantize: arguments.Quantize = None,
+    kv_dtype: arguments.KvDType = None,
     streaming: arguments.Streaming = None,
 ) -> None:
     """Continue a text."""
@@ -43,6 +45,8 @@ def generate(
         device=device,
         chunk_size=chunk_size,
         kv_budget=kv_budget,
+        quantize=quantize,
+        kv_dtype=kv_dtype,
         streaming=streaming,
         reuse=False,
     )

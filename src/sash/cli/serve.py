@@ -30,6 +30,8 @@ def serve(
     device: arguments.Device = "auto",
     chunk_size: arguments.ChunkSize = None,
     kv_budget: arguments.KvBudget = None,
+    quantize: arguments.Quantize = None,
+    kv_dtype: arguments.KvDType = None,
     streaming: arguments.Streaming = None,
 ) -> None:
     """Serve a model through OpenAI's API."""
@@ -49,6 +51,8 @@ def serve(
         "device": device,
         "chunk_size": chunk_size,
         "kv_budget": kv_budget,
+        "quantize": quantize,
+        "kv_dtype": kv_dtype,
         "streaming": streaming,
     }
     with listener, ExitStack() as stack:

@@ -27,14 +27,25 @@ def print_error(error: Exception) -> None:
 
 def print_stream(stream: Stream) -> Output:
     on_terminal = sys.stdout.isatty()
-    printed = False
+    printed = thinking = False
+
+    def think(text: str) -> None:
+        nonlocal thinking
+        thinking = True
+        console.print(_harmless(text), end="", style="dim italic")
+
+    stream.on_reasoning = think
     try:
         with stream:
             for piece in stream:
-                printed = True
+                if thinking:
+                    console.print("\n")
+                printed, thinking = True, False
                 print(_harmless(piece) if on_terminal else piece, end="", flush=True)
             return stream.finish()
     finally:
+        if thinking:
+            console.print()
         if printed:
             print(flush=True)
 

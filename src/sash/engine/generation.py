@@ -12,16 +12,25 @@ from sash.errors import SashError
 
 
 class Stream(Iterator[str]):
-    """Yields text as it comes. Closing or dropping it frees the request's pages."""
+    """Yields text as it comes. Closing or dropping it frees the request's pages.
+
+    If `on_reasoning` is set, it is called with a model's reasoning as that comes.
+    """
 
     def __init__(
-        self, pieces: Generator[str, None, None], output: Callable[[], Output | None]
+        self, pieces: Generator[tuple[str, str], None, None], output: Callable[[], Output | None]
     ) -> None:
+        self.on_reasoning: Callable[[str], object] | None = None
         self._pieces = pieces
         self._output = output
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        for reasoning, text in self._pieces:
+            if reasoning and self.on_reasoning:
+                self.on_reasoning(reasoning)
+            if text:
+                return text
+        raise StopIteration
 
     def finish(self) -> Output:
         """Runs to the end, if it has not got there, and returns the whole output."""
@@ -66,13 +75,14 @@ def submitted(
 
 def generate(
     scheduler: Scheduler, readers: Sequence[Reader], progress: Progress | None
-) -> Generator[str, None, None]:
-    """Yields the readers' text as it comes."""
+) -> Generator[tuple[str, str], None, None]:
+    """Yields the readers' reasoning and text as they come."""
     pending = dict(enumerate(readers))
     with submitted(scheduler, [reader.request for reader in readers], progress) as advance:
         while pending:
             advance()
             for index, reader in list(pending.items()):
+                known = len(reader.reasoning)
                 try:
                     piece = reader.read()
                 except SashError as error:
@@ -81,5 +91,4 @@ def generate(
                     ) from None
                 if reader.done:
                     scheduler.cancel([pending.pop(index).request])
-                if piece:
-                    yield piece
+                yield "".join(reader.reasoning[known:]), piece

@@ -12,6 +12,7 @@ import torch
 from sash.cache import file
 from sash.cache.paged import PagedCache
 from sash.cache.trail import text_of
+from sash.engine.fit import check_fit
 from sash.engine.form import Form
 from sash.engine.generation import Stream, generate, submitted
 from sash.engine.intake import Intake, Prompt
@@ -44,6 +45,8 @@ class LLM:
         chunk_size: how many prompt tokens go through the model at once.
         kv_budget: the most bytes of cache; by default half the memory left free by the weights.
         reuse: retain keys, within the budget, for later prompts that start alike.
+        quantize: "int8" or "int4" weights, which changes the results.
+        kv_dtype: "int8" keys and values, which changes them too.
         streaming: the window, with its `first` keys, that global layers are cut down to. The model
             then runs without end in fixed memory, and its results change.
     """
@@ -57,6 +60,8 @@ class LLM:
         chunk_size: int | None = None,
         kv_budget: int | None = None,
         reuse: bool = True,
+        quantize: str | None = None,
+        kv_dtype: str | None = None,
         streaming: Window | None = None,
     ) -> None:
         dtype = str(dtype).removeprefix("torch.")
@@ -72,20 +77,32 @@ class LLM:
 
         source = Source(model)
         config = source.read_json("config.json") or {}
-        self.spec = read_spec(config)
+        self.spec = read_spec(config).quantized(quantize, kv_dtype)
+        if self.spec.lossy and not kernels.quantizes:
+            raise SashError("quantize and kv_dtype run only on the CPU; choose the device cpu")
         if streaming is not None:
             self.spec = self.spec.streaming(streaming)
         self.tokenizer = load_tokenizer(source)
         defaults = _generation_defaults(source, config, self.tokenizer)
+        # Once before the weights are downloaded, with the least that they can take.
+        check_fit(
+            self.spec,
+            DTYPES.get(dtype, torch.bfloat16),
+            kv_budget,
+            kernels,
+            free_bytes(self.device),
+        )
         checkpoint = Checkpoint(source, self.spec.names.ignored)
         self.dtype = DTYPES.get(dtype, checkpoint.dtype)
-        _check_fit(self.spec.weights * self.dtype.itemsize, kv_budget, self.device)
+        check_fit(self.spec, self.dtype, kv_budget, kernels, free_bytes(self.device))
         if not kernels.proven:
             check_kernels(kernels, self.spec, self.dtype)
         decoder = load_decoder(self.spec, checkpoint, kernels, self.dtype)
         checkpoint.check_all_read()
         budget = kv_budget or free_bytes(self.device) // 2
-        self.cache = PagedCache(kernels, self.spec.topology, self.dtype, budget)
+        self.cache = PagedCache(
+            kernels, self.spec.topology, torch.int8 if self.spec.int8_cache else self.dtype, budget
+        )
         self.runner = Runner(decoder, self.cache, chunk_size)
         self.scheduler = Scheduler(self.runner, bool(reuse))
         self.intake = Intake(self.runner, self.tokenizer, defaults)
@@ -182,12 +199,6 @@ class LLM:
         reader = self.intake.reader(tokens, settings, form, continues=continues)
         pieces = generate(self.scheduler, [reader], settings.progress)
         return Stream(pieces, lambda: reader.output(self.runner) if reader.done else None)
-
-
-def _check_fit(weight_bytes: int, kv_budget: int | None, device: torch.device) -> None:
-    if (needed := weight_bytes + (kv_budget or 0)) > (free := free_bytes(device)):
-        what = f"the weights and the kv_budget of {kv_budget:,}" if kv_budget else "the weights"
-        raise SashError(f"{what} need {needed:,} bytes, and the device {device} has {free:,} free")
 
 
 def _generation_defaults(

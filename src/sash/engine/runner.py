@@ -29,7 +29,7 @@ class Runner:
         self.chunk_size = chunk_size
         self._steps = StepBuilder(decoder.spec, decoder.kernels, cache.kind_of)
         self._forward: Forward = partial(decoder.forward, layer_pages=cache.layer_pages)
-        if record := decoder.kernels.recorder():
+        if not decoder.spec.experts and (record := decoder.kernels.recorder()):
             self._forward = Replayer(self._forward, record)
 
     def cold_lease(self, prompt_length: int, length: int, all_rows: bool = False) -> Lease:

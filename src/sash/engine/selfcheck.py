@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -14,7 +13,7 @@ from sash.errors import SashError
 from sash.kernels.interface import CPU, AnyKernels, page_shape, pages_of
 from sash.kernels.reference import ReferenceKernels
 from sash.model.load import load_decoder
-from sash.model.spec import ModelSpec
+from sash.model.spec import ExpertSpec, ModelSpec
 from sash.model.step import Piece
 from sash.window import Window
 
@@ -41,6 +40,8 @@ def check_kernels(kernels: AnyKernels, spec: ModelSpec, dtype: torch.dtype) -> N
         positions=_PROMPT + _DECODED,
         layers=layers,
         tied=False,
+        # Every row takes both experts, or rounding could change its choice.
+        experts=spec.experts and ExpertSpec(2, 2, _SMALL, spec.experts.layout),
         embedding_scale=_SMALL**0.5,
     )
     if (case := repr((kernels.name, kernels.device, small, dtype))) in _passed:
@@ -88,5 +89,6 @@ class _RandomWeights:
         mean = 0 if name.endswith(".bias") else 1 - self._gain_offset
         return mean + torch.randn(size, generator=self._generator, dtype=torch.float32) / 4
 
-    def slabs(self, name: str, shape: tuple[int, int]) -> Iterator[Tensor]:
-        yield torch.randn(shape, generator=self._generator, dtype=torch.float32) * shape[1] ** -0.5
+    def part(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
+        whole = torch.randn(shape, generator=self._generator, dtype=torch.float32)
+        return whole[rows] * shape[-1] ** -0.5

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +15,12 @@ PAGE_SIZE = 64
 MAX_HEAD_SIZE = 512
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-Activation = Literal["silu", "gelu_tanh"]
+GROUP = 32  # coded weights have a scale for each so many
+
+# The last is min(gate, 7) * sigmoid(1.702 * that) * (clamp(up, -7, 7) + 1).
+Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+Coding = Literal["int8", "int4", "mxfp4"]
+CODED_BITS: dict[Coding, float] = {"int8": 8.5, "int4": 4.5, "mxfp4": 4.25}
 # Takes a call that may safely run twice, and gives one that repeats its work on the same tensors.
 Recorder = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
@@ -31,8 +36,11 @@ def padded_depth(depth: int, dtype: torch.dtype) -> int:
 
 
 def page_shape(key_heads: int, head_size: int, dtype: torch.dtype) -> tuple[int, int, int]:
-    """One layer's page: heads, keys then values, and elements in an order of the path's choice."""
-    return key_heads, 2, PAGE_SIZE * padded_depth(head_size, dtype)
+    """One layer's page: heads, keys then values, and elements in an order of the path's choice.
+
+    In int8, each key and each value also has four bytes for its scale.
+    """
+    return key_heads, 2, PAGE_SIZE * (padded_depth(head_size, dtype) + 4 * (dtype == torch.int8))
 
 
 def pages_of(start: int, stop: int) -> range:
@@ -101,14 +109,15 @@ class KeyWeights(Generic[MatrixT]):
     before: Norm | None
     key: MatrixT
     value: MatrixT
-    per_head: Norm | None
+    key_norm: Norm | None  # as wide as a head, or as all of them together
+    value_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
 class AttentionWeights(Generic[MatrixT]):
     before: Norm | None
     query: MatrixT
-    per_head: Norm | None
+    query_norm: Norm | None  # likewise
     scoring: Scoring
     output: MatrixT
     after: Norm | None
@@ -122,6 +131,24 @@ class FeedForwardWeights(Generic[MatrixT]):
     activation: Activation
     down: MatrixT
     after: Norm | None
+
+
+@dataclass(frozen=True)
+class MixtureWeights(Generic[MatrixT]):
+    """A row takes the `top` experts by the router's logits, weighted by a softmax over those."""
+
+    before_router: Norm | None
+    router: MatrixT
+    top: int
+    gains: Tensor | None  # one for each expert
+    before: Norm | None
+    experts: Sequence[FeedForwardWeights[MatrixT]]  # without norms
+    after: Norm | None
+
+
+class FeedForward(Protocol):
+    def __call__(self, x: Tensor, into: Tensor, factors: Tensor | None = None, /) -> None:
+        """Adds to `into`, which may be `x`. With no gate, `factors` multiply the hidden values."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +166,7 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
 
     name: str
     device = CPU
+    quantizes = True  # whether it has coded matrices and int8 pages
     proven = True  # on real hardware; if not, the engine checks it against the reference
 
     def recorder(self) -> Recorder | None:
@@ -202,8 +230,13 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         dtype: torch.dtype,
         slabs: Iterable[Tensor],
         bias: Tensor | None = None,
+        coding: Coding | None = None,
     ) -> MatrixT:
-        """Takes an `[outputs, inputs]` weight a few rows at a time, so no whole copy is needed."""
+        """Takes an `[outputs, inputs]` weight a few rows at a time, so no whole copy is needed.
+
+        It is quantised if there is a `coding`. MXFP4 comes as it is stored: for each group of a
+        row, 16 bytes of codes and then the exponent.
+        """
 
     @abstractmethod
     def embed(self, matrix: MatrixT, tokens: Tensor) -> Tensor:
@@ -220,8 +253,23 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         """An operation that projects `x` to queries, attends and adds the projection to `x`."""
 
     @abstractmethod
-    def feed_forward(self, weights: FeedForwardWeights[MatrixT]) -> Callable[[Tensor], None]:
-        """An operation that adds the MLP's output to `x`."""
+    def feed_forward(self, weights: FeedForwardWeights[MatrixT]) -> FeedForward:
+        """An operation that adds the MLP's output."""
+
+    @abstractmethod
+    def mixture(self, weights: MixtureWeights[MatrixT]) -> Callable[[Tensor, Tensor], None]:
+        """An operation that adds the experts' output for its first argument to its second."""
+
+    @abstractmethod
+    def linear(self, matrix: MatrixT) -> Callable[[Tensor], Tensor]:
+        """An operation that only projects."""
+
+    @abstractmethod
+    def norm_adder(self, norm: Norm) -> Callable[[Tensor, Tensor], None]:
+        """An operation that adds its first argument, normalised, to its second.
+
+        It may overwrite the first.
+        """
 
     @abstractmethod
     def head(self, weights: HeadWeights[MatrixT]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:

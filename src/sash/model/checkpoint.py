@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,7 +16,6 @@ from sash.model.source import Source
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_SLAB_ELEMENTS = 4 << 20
 
 
 class Checkpoint:
@@ -32,13 +30,14 @@ class Checkpoint:
                     if re.search(ignored, name):
                         continue
                     view = file.get_slice(name)
-                    if view.get_dtype() not in _DTYPES:
+                    codes = view.get_dtype() == "U8" and name.endswith(("_blocks", "_scales"))
+                    if view.get_dtype() not in _DTYPES and not codes:
                         raise SashError(
                             f"{name} is stored as {view.get_dtype()}; "
                             f"Sash reads {', '.join(_DTYPES)}"
                         )
                     self._paths[name], self._shapes[name] = path, tuple(view.get_shape())
-                    if len(self._shapes[name]) > 1:
+                    if len(self._shapes[name]) > 1 and not codes:
                         matrix_dtypes.add(_DTYPES[view.get_dtype()])
         self._unread = set(self._paths)
         # The narrowest type that holds every matrix exactly.
@@ -52,18 +51,12 @@ class Checkpoint:
             vector: Tensor = file.get_tensor(name)
             return vector.to(torch.float32, copy=True)
 
-    def slabs(self, name: str, shape: tuple[int, int]) -> Iterator[Tensor]:
-        """A matrix, a few rows at a time. Each slab is a mapping of its own, so that the file's
-        pages leave this process's memory as soon as it is dropped."""
-        path = self._claim(name, shape)
-        step = max(1, _SLAB_ELEMENTS // shape[1])
-
-        def slab(start: int) -> Tensor:
-            with _open(path) as file:
-                rows: Tensor = file.get_slice(name)[start : min(start + step, shape[0])]
-                return rows
-
-        return map(slab, range(0, shape[0], step))
+    def part(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
+        """Along the first axis. Each part is a mapping of its own, so that the file's pages leave
+        this process's memory as soon as it is dropped."""
+        with _open(self._claim(name, shape)) as file:
+            part: Tensor = file.get_slice(name)[rows]
+            return part
 
     @cached_property
     def digest(self) -> str:
@@ -104,6 +97,7 @@ def _weight_files(source: Source) -> list[Path]:
                 f"{source.name} has only pickled weights (pytorch_model.bin), which can run code "
                 "when loaded; convert them to safetensors"
             )
+        source.refuse_gguf()
         raise SashError(f"no weights were found for {source.name}: neither {_SINGLE} nor {_INDEX}")
     if not isinstance(weight_map := index.get("weight_map"), dict):
         raise SashError(f"{_INDEX} of {source.name} has no weight_map")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sash.kernels.interface import AnyKernels
+from sash.kernels.interface import AnyKernels, FeedForward
 from sash.model.spec import ModelSpec
 from sash.model.step import Step
 
@@ -14,7 +14,9 @@ from sash.model.step import Step
 class Layer(NamedTuple):
     store_keys: Callable[[Tensor, Any, Any], None] | None  # None if it reads another layer's
     add_attention: Callable[[Tensor, Any, Any], None]
-    add_feed_forward: Callable[[Tensor], None]
+    add_feed_forward: Callable[[Tensor, Tensor], None]
+    add_input: FeedForward | None  # takes the layer's own embedding
+    gain: float
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Decoder:
     position_embedding: object | None
     layers: Sequence[Layer]
     head: Callable[[Tensor], tuple[Tensor, Tensor]]
+    layer_inputs: Callable[[Tensor, Tensor], Tensor] | None  # [rows, layers, size] of tokens and x
 
     def forward(self, step: Step, layer_pages: Sequence[object]) -> Tensor | None:
         """Writes the step's keys, and returns the top layer's rows if any are wanted.
@@ -36,8 +39,9 @@ class Decoder:
             x *= self.spec.embedding_scale
         if self.position_embedding is not None:
             x += self.kernels.embed(self.position_embedding, step.positions)
-        for layer, pages, (writes, queries) in zip(
-            self.layers, layer_pages, step.layers, strict=True
+        inputs = self.layer_inputs(step.tokens, x) if self.layer_inputs else None
+        for index, (layer, pages, (writes, queries)) in enumerate(
+            zip(self.layers, layer_pages, step.layers, strict=True)
         ):
             if layer.store_keys and writes:
                 layer.store_keys(
@@ -46,7 +50,12 @@ class Decoder:
             if queries is None:
                 return None
             if queries.index is not None:
-                x = x[queries.index]
+                x, inputs = x[queries.index], None if inputs is None else inputs[queries.index]
+            source = x.clone() if self.spec.parallel else x
             layer.add_attention(x, pages, queries.batch)
-            layer.add_feed_forward(x)
+            layer.add_feed_forward(source, x)
+            if layer.add_input and inputs is not None:
+                layer.add_input(x, x, inputs[:, index])
+            if layer.gain != 1:
+                x *= layer.gain
         return x

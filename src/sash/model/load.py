@@ -1,7 +1,8 @@
 """Builds the decoder from a spec and a checkpoint."""
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,122 +10,214 @@ from torch import Tensor
 from sash.kernels.interface import (
     AnyKernels,
     AttentionWeights,
+    FeedForward,
     FeedForwardWeights,
     HeadWeights,
     KeyWeights,
+    MixtureWeights,
     Norm,
     Scoring,
 )
 from sash.model.decoder import Decoder, Layer
-from sash.model.spec import ModelSpec, Role
-
-
-class Weights(Protocol):
-    """Tensors by name, as a `Checkpoint` gives them."""
-
-    def __contains__(self, name: str) -> bool: ...
-    def vector(self, name: str, size: int) -> Tensor: ...
-    def slabs(self, name: str, shape: tuple[int, int]) -> Iterator[Tensor]: ...
+from sash.model.parts import Parts, Weights
+from sash.model.spec import ExpertSpec, LayerInputs, ModelSpec, Role
 
 
 def load_decoder(
     spec: ModelSpec, checkpoint: Weights, kernels: AnyKernels, dtype: torch.dtype
 ) -> Decoder:
-    return _Loader(spec, checkpoint, kernels, dtype).decoder()
+    names, hidden, parts = spec.names, spec.hidden_size, Parts(spec, checkpoint, kernels, dtype)
+    present = (body for body in names.bodies if f"{body}{names.final_norm}.weight" in checkpoint)
+    body = next(present, names.bodies[0])
+    embedding, output = _embedding_and_output(spec, checkpoint, parts, body)
+    positions = None
+    if names.positions is not None:
+        positions = parts.matrix(body + names.positions, (spec.positions, hidden), plain=True)
+    final_norm = parts.norm(body + names.final_norm, hidden, spec.logit_scale)
+    loaders = (
+        _LayerLoader(spec, index, body + names.layer.format(index), checkpoint, parts, kernels)
+        for index in range(len(spec.layers))
+    )
+    inputs = spec.layer_inputs
+    return Decoder(
+        spec=spec,
+        kernels=kernels,
+        embedding=embedding,
+        position_embedding=positions,
+        layers=[loader.layer() for loader in loaders],
+        head=kernels.head(HeadWeights(final_norm, output, spec.logit_softcap)),
+        layer_inputs=_layer_inputs(spec, inputs, parts, kernels, body) if inputs else None,
+    )
 
 
-class _Loader:
+def _embedding_and_output(
+    spec: ModelSpec, checkpoint: Weights, parts: Parts, body: str
+) -> tuple[object, object]:
+    """One matrix for both, if they are tied and the file does not hold two that differ."""
+    shape, heads = (spec.vocabulary, spec.hidden_size), spec.names.heads
+    head = next((name for name in heads if f"{name}.weight" in checkpoint), heads[0])
+    both = [body + spec.names.embedding, head]
+    stored = [name for name in both if f"{name}.weight" in checkpoint]
+    if spec.tied and (
+        len(stored) == 1 or all(map(torch.equal, *(parts.slabs(name, shape) for name in both)))
+    ):
+        shared = parts.matrix(stored[0], shape)
+        return shared, shared
+    return parts.matrix(both[0], shape), parts.matrix(both[1], shape)
+
+
+def _layer_inputs(
+    spec: ModelSpec, own: LayerInputs, parts: Parts, kernels: AnyKernels, body: str
+) -> Callable[[Tensor, Tensor], Tensor]:
+    width = len(spec.layers) * own.size
+    table = parts.matrix(body + own.table, (spec.vocabulary, width))
+    project = kernels.linear(parts.matrix(body + own.projection, (width, spec.hidden_size)))
+    # The projection is divided by the root of the hidden size, of which a norm sees only this.
+    norm = parts.norm(body + own.norm, own.size, 0.5**0.5)
+    add = kernels.norm_adder(replace(norm, epsilon=norm.epsilon * spec.hidden_size))
+
+    def run(tokens: Tensor, x: Tensor) -> Tensor:
+        inputs = kernels.embed(table, tokens).mul_((own.size / 2) ** 0.5)
+        add(project(x).view(-1, own.size), inputs.view(-1, own.size))
+        return inputs.view(len(x), -1, own.size)
+
+    return run
+
+
+class _LayerLoader:
     def __init__(
-        self, spec: ModelSpec, checkpoint: Weights, kernels: AnyKernels, dtype: torch.dtype
+        self,
+        spec: ModelSpec,
+        index: int,
+        prefix: str,
+        checkpoint: Weights,
+        parts: Parts,
+        kernels: AnyKernels,
     ) -> None:
-        self._spec = spec
-        self._checkpoint = checkpoint
-        self._kernels = kernels
-        self._dtype = dtype
-        bodies, final_norm = spec.names.bodies, spec.names.final_norm
-        self._body = next((b for b in bodies if f"{b}{final_norm}.weight" in checkpoint), bodies[0])
+        self._spec, self._index, self._own = spec, index, spec.layers[index]
+        self._checkpoint, self._parts, self._kernels = checkpoint, parts, kernels
+        self._names = {role: prefix + name for role, name in spec.names.roles.items()}
+        self._hidden = spec.hidden_size
 
-    def decoder(self) -> Decoder:
-        spec, names = self._spec, self._spec.names
-        embedding, output = self._embedding_and_output()
-        positions = None
-        if names.positions is not None:
-            positions = self._matrix(self._body + names.positions, spec.positions, spec.hidden_size)
-        final_norm = self._norm(self._body + names.final_norm, spec.hidden_size)
-        return Decoder(
-            spec=spec,
-            kernels=self._kernels,
-            embedding=embedding,
-            position_embedding=positions,
-            layers=[self._layer(index) for index in range(len(spec.layers))],
-            head=self._kernels.head(HeadWeights(final_norm, output, spec.logit_softcap)),
+    def layer(self) -> Layer:
+        own, before, gain = (
+            self._own,
+            self._norm("before_attention"),
+            self._vector("output_gain", 1),
         )
-
-    def _embedding_and_output(self) -> tuple[object, object]:
-        """One matrix for both, if they are tied and the file does not hold two that differ."""
-        spec, checkpoint = self._spec, self._checkpoint
-        shape = (spec.vocabulary, spec.hidden_size)
-        heads = spec.names.heads
-        head = next((name for name in heads if f"{name}.weight" in checkpoint), heads[0])
-        both = [self._body + spec.names.embedding, head]
-        stored = [name for name in both if f"{name}.weight" in checkpoint]
-        if spec.tied and (
-            len(stored) == 1
-            or all(map(torch.equal, *(checkpoint.slabs(f"{n}.weight", shape) for n in both)))
-        ):
-            shared = self._matrix(stored[0], *shape)
-            return shared, shared
-        return self._matrix(both[0], *shape), self._matrix(both[1], *shape)
-
-    def _layer(self, index: int) -> Layer:
-        layer, names, hidden = self._spec.layers[index], self._spec.names, self._spec.hidden_size
-        prefix = self._body + names.layer.format(index)
-
-        def matrix(role: Role, outputs: int, inputs: int) -> object:
-            return self._matrix(prefix + names.roles[role], outputs, inputs, role in names.biased)
-
-        def norm(role: Role, size: int) -> Norm | None:
-            return self._norm(prefix + names.roles[role], size) if role in names.roles else None
-
-        before = norm("before_attention", hidden)
-        key_width, query_width = layer.key_heads * layer.head_size, layer.heads * layer.head_size
-        store_keys = None
-        if layer.keys_from == index:
-            store_keys = self._kernels.key_writer(
-                KeyWeights(
-                    before=before,
-                    key=matrix("key", key_width, hidden),
-                    value=matrix("value", key_width, hidden),
-                    per_head=norm("key_norm", layer.head_size),
-                )
-            )
         attention = AttentionWeights(
             before=before,
-            query=matrix("query", query_width, hidden),
-            per_head=norm("query_norm", layer.head_size),
-            scoring=Scoring(layer.scale, layer.softcap),
-            output=matrix("output", hidden, query_width),
-            after=norm("after_attention", hidden),
-        )
-        feed_forward = FeedForwardWeights(
-            before=norm("before_mlp", hidden),
-            up=matrix("up", layer.mlp_size, hidden),
-            gate=matrix("gate", layer.mlp_size, hidden) if "gate" in names.roles else None,
-            activation=self._spec.activation,
-            down=matrix("down", hidden, layer.mlp_size),
-            after=norm("after_mlp", hidden),
+            query=self._heads("query", own.feature_order),
+            query_norm=self._head_norm("query_norm", own.heads),
+            scoring=Scoring(own.scale, own.softcap, self._vector("sinks", own.heads)),
+            output=self._matrix("output", self._hidden, own.heads * own.head_size),
+            after=self._norm("after_attention"),
         )
         return Layer(
-            store_keys, self._kernels.attention(attention), self._kernels.feed_forward(feed_forward)
+            store_keys=self._key_writer(before) if own.keys_from == self._index else None,
+            add_attention=self._kernels.attention(attention),
+            add_feed_forward=self._feed_forward(),
+            add_input=self._input_mlp(),
+            gain=1.0 if gain is None else gain.item(),
         )
 
-    def _matrix(self, module: str, outputs: int, inputs: int, biased: bool = False) -> object:
-        slabs = self._checkpoint.slabs(f"{module}.weight", (outputs, inputs))
-        bias = self._checkpoint.vector(f"{module}.bias", outputs) if biased else None
-        return self._kernels.matrix((outputs, inputs), self._dtype, slabs, bias)
+    def _key_writer(self, before: Norm | None) -> Callable[[Tensor, Any, Any], None]:
+        own, norm = self._own, self._spec.norm
+        key = self._heads("key", own.feature_order)
+        ones = torch.ones(own.head_size, dtype=torch.float32, device="cpu")
+        weights = KeyWeights(
+            before=before,
+            key=key,
+            value=key if own.values_from_keys else self._heads("value"),
+            key_norm=self._head_norm("key_norm", own.key_heads),
+            value_norm=Norm(ones, None, norm.epsilon, False) if norm.of_values else None,
+        )
+        return self._kernels.key_writer(weights)
 
-    def _norm(self, module: str, size: int) -> Norm:
-        spec = self._spec.norm
-        gain = self._checkpoint.vector(f"{module}.weight", size) + spec.gain_offset
-        bias = self._checkpoint.vector(f"{module}.bias", size) if spec.centered else None
-        return Norm(gain, bias, spec.epsilon, spec.centered)
+    def _feed_forward(self) -> Callable[[Tensor, Tensor], None]:
+        """The MLP, the experts, or the normalised sum of both."""
+        if not self._spec.experts:
+            return self._mlp()
+        add_experts = self._mixture(self._spec.experts)
+        if (norm := self._norm("after_both")) is None:
+            return add_experts
+        add_mlp, add_sum = self._mlp(), self._kernels.norm_adder(norm)
+
+        def add_both(x: Tensor, into: Tensor) -> None:
+            add_mlp(x, both := torch.zeros_like(x))
+            add_experts(x, both)
+            add_sum(both, into)
+
+        return add_both
+
+    def _mlp(self) -> FeedForward:
+        size = self._own.mlp_size
+        sizes: dict[Role, int] = {"gate": size, "up": size}
+        weights = FeedForwardWeights(
+            before=self._norm("before_mlp"),
+            up=self._stacked("up", sizes),
+            gate=self._stacked("gate", sizes) if "gate" in self._names else None,
+            activation=self._spec.activation,
+            down=self._matrix("down", self._hidden, size),
+            after=self._norm("after_mlp"),
+        )
+        return self._kernels.feed_forward(weights)
+
+    def _mixture(self, spec: ExpertSpec) -> Callable[[Tensor, Tensor], None]:
+        roles: tuple[Role, ...] = ("expert_gate", "expert_up", "expert_down")
+        names, experts = [self._names[role] for role in roles], []
+        for index in range(spec.count):
+            gate, up, down = self._parts.expert(names, spec, index)
+            experts.append(FeedForwardWeights(None, up, gate, self._spec.activation, down, None))
+        before_router = before = self._norm("before_experts")
+        if (gain := self._vector("router_gain", self._hidden)) is not None:
+            before_router = Norm(gain * self._hidden**-0.5, None, self._spec.norm.epsilon, False)
+        weights = MixtureWeights(
+            before_router=before_router,
+            router=self._matrix("router", spec.count, self._hidden, plain=True),
+            top=spec.top,
+            gains=self._vector("expert_gains", spec.count),
+            before=before,
+            experts=experts,
+            after=self._norm("after_experts"),
+        )
+        return self._kernels.mixture(weights)
+
+    def _input_mlp(self) -> FeedForward | None:
+        if (inputs := self._spec.layer_inputs) is None:
+            return None
+        up = self._matrix("input_up", inputs.size, self._hidden)
+        down, after = (
+            self._matrix("input_down", self._hidden, inputs.size),
+            self._norm("after_input"),
+        )
+        weights = FeedForwardWeights(None, up, None, self._spec.activation, down, after)
+        return self._kernels.feed_forward(weights)
+
+    def _heads(self, role: Role, order: Sequence[int] = ()) -> object:
+        queries, keys = (n * self._own.head_size for n in (self._own.heads, self._own.key_heads))
+        return self._stacked(role, {"query": queries, "key": keys, "value": keys}, order)
+
+    def _stacked(self, role: Role, sizes: dict[Role, int], order: Sequence[int] = ()) -> object:
+        """Its own rows of a tensor that it may share with others in `sizes`."""
+        sharing = [other for other in sizes if self._names.get(other) == self._names[role]]
+        start = sum(sizes[other] for other in sharing[: sharing.index(role)])
+        rows, outputs = range(start, start + sizes[role]), sum(sizes[other] for other in sharing)
+        return self._matrix(role, outputs, self._hidden, rows=rows, order=order)
+
+    def _matrix(self, role: Role, outputs: int, inputs: int, **options: Any) -> object:
+        biased = role in self._spec.names.biased
+        return self._parts.matrix(self._names[role], (outputs, inputs), biased=biased, **options)
+
+    def _head_norm(self, role: Role, heads: int) -> Norm | None:
+        return self._norm(
+            role, self._own.head_size * (heads if self._spec.norm.across_heads else 1)
+        )
+
+    def _norm(self, role: Role, size: int | None = None) -> Norm | None:
+        name = self._names.get(role)
+        return self._parts.norm(name, size or self._hidden) if name else None
+
+    def _vector(self, role: Role, size: int) -> Tensor | None:
+        name = self._names.get(role)
+        return self._checkpoint.vector(name, size) if name else None

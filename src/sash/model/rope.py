@@ -2,37 +2,90 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from sash.errors import SashError, positive_number
+from sash.errors import SashError, number_between, positive_number
 
-_KEYS = {
-    "default": set(),
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
+# Which features turn together.
+Pairing = Literal["halves", "halves of a part", "neighbours"]
+
+_LENGTH = "original_max_position_embeddings"
+# By type: the numbers that must be given, and the other keys that it knows.
+_KEYS: dict[str, tuple[set[str], set[str]]] = {
+    "default": (set(), set()),
+    "linear": ({"factor"}, set()),
+    "llama3": ({"factor", "low_freq_factor", "high_freq_factor", _LENGTH}, set()),
+    "proportional": (set(), {"factor", "partial_rotary_factor"}),
+    "yarn": ({"factor", _LENGTH}, {"attention_factor", "beta_fast", "beta_slow", "truncate"}),
 }
 
 
-def rotary_frequencies(parameters: Mapping[str, Any], head_size: int) -> tuple[float, ...]:
+class Rotary(NamedTuple):
+    frequencies: tuple[float, ...]  # one for each pair; 0 for those that do not turn
+    gain: float  # on both queries and keys
+    feature_order: tuple[int, ...]
+
+
+def read_rotary(
+    parameters: Mapping[str, Any], head_size: int, pairing: Pairing = "halves"
+) -> Rotary:
     # transformers leaves Gemma 3's rope_type at "default" when the file spells it "type".
     spellings = {parameters.get("rope_type"), parameters.get("type")} - {None, "default"}
     kind = " and ".join(sorted(map(str, spellings))) or "default"
+    if "longrope" in kind:
+        raise SashError(
+            "longrope is not supported: it changes its frequencies once a sequence grows long, "
+            "so results would depend on how the sequence was cut into chunks"
+        )
     if kind not in _KEYS:
         raise SashError(f"the rope_type {kind!r} is not supported; Sash has {', '.join(_KEYS)}")
-    rest = {key for key, value in parameters.items() if value is not None}
-    rest -= {"rope_type", "type", "rope_theta", *_KEYS[kind]}
-    if parameters.get("partial_rotary_factor") == 1:
-        rest.remove("partial_rotary_factor")
+    needed, optional = _KEYS[kind]
+    present = {key: value for key, value in parameters.items() if value is not None}
+    share = number_between("partial_rotary_factor", present.pop("partial_rotary_factor", 1), 0, 1)
+    rest = present.keys() - {"rope_type", "type", "rope_theta", *needed, *optional}
+    if share != 1 and kind != "proportional" and pairing != "halves of a part":
+        rest.add("partial_rotary_factor")
     if rest:
         raise SashError(f"the config key {min(rest)} is not supported with rope_type {kind!r}")
-    if head_size % 2:
-        raise SashError(f"rotary positions need an even head_dim, not {head_size}")
+    half, turning = head_size // 2, int(head_size * share) // 2
+    if head_size % 2 or (kind != "proportional" and int(head_size * share) % 2):
+        raise SashError(f"rotary positions need an even width, and head_dim is {head_size}")
 
-    given = {key: positive_number(key, parameters.get(key)) for key in {"rope_theta", *_KEYS[kind]}}
-    plain = [given["rope_theta"] ** (-i / head_size) for i in range(0, head_size, 2)]
+    numbers = {"rope_theta", *needed, *(optional & present.keys() - {"truncate"})}
+    given = {key: positive_number(key, present.get(key)) for key in numbers}
+    span = half if kind == "proportional" else turning
+    frequencies, gain = [given["rope_theta"] ** (-i / span) for i in range(turning)], 1.0
     if kind == "llama3":
-        return tuple(_llama3(frequency, given) for frequency in plain)
-    return tuple(frequency / given.get("factor", 1) for frequency in plain)
+        frequencies = [_llama3(frequency, given) for frequency in frequencies]
+    elif kind == "yarn":
+        frequencies = _yarn(frequencies, given, present.get("truncate", True))
+        gain = given.get("attention_factor", 1 + 0.1 * math.log(max(1, given["factor"])))
+    else:
+        frequencies = [frequency / given.get("factor", 1) for frequency in frequencies]
+
+    order: list[int] = []
+    if pairing == "neighbours":
+        order = [*range(0, head_size, 2), *range(1, head_size, 2)]
+    elif span < half:
+        still = range(2 * turning, head_size)
+        order = [*range(turning), *still[::2], *range(turning, 2 * turning), *still[1::2]]
+    return Rotary((*frequencies, *[0.0] * (half - turning)), gain, tuple(order))
+
+
+def _yarn(plain: list[float], given: Mapping[str, float], truncate: bool) -> list[float]:
+    """Slows the pairs past the one that turns `beta_slow` times in the trained length, keeps those
+    before the one that turns `beta_fast` times, and blends in between (Peng et al. 2023)."""
+    fast, slow = (
+        len(plain) * math.log(given[_LENGTH] / (turns * math.tau), given["rope_theta"])
+        for turns in (given.get("beta_fast", 32), given.get("beta_slow", 1))
+    )
+    if truncate:
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * len(plain) - 1)
+    slowed = (min(1, max(0, (pair - fast) / (slow - fast or 0.001))) for pair in range(len(plain)))
+    return [
+        own * (1 - part + part / given["factor"]) for own, part in zip(plain, slowed, strict=True)
+    ]
 
 
 def _llama3(frequency: float, given: Mapping[str, float]) -> float:

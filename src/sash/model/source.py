@@ -24,10 +24,13 @@ class Source:
         self.folder = Path(self.name).expanduser()
         self._remote = not (self.name and self.folder.is_dir())
         self._revision: str | None = None
+        if self._remote:
+            self.refuse_gguf()
         if self._remote and self.folder.is_file():
             raise SashError(f"{self.name} is a file; give the model's folder or its hub name")
         config = self.find("config.json")
         if config is None:
+            self.refuse_gguf()
             where = "a folder, nor a model that the hub has" if self._remote else "a model's folder"
             raise SashError(f"{self.name} is not {where}: no config.json was found")
         # The snapshot's name is its commit. Later files must come from the same one.
@@ -51,6 +54,15 @@ class Source:
             if status == 404 or (offline and self._revision):
                 return None
             raise SashError(self._explain(filename, status, answer or error)) from error
+
+    def refuse_gguf(self) -> None:
+        if self.name.lower().endswith("gguf") or (
+            not self._remote and any(self.folder.glob("*.gguf"))
+        ):
+            raise SashError(
+                f"{self.name} is GGUF, which Sash does not read; "
+                "give the original safetensors checkpoint, with quantize if it must be small"
+            )
 
     def has(self, filename: str) -> bool:
         """Without downloading it."""

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, cast
 
 from sash.errors import SashError
-from sash.kernels.interface import Activation
+from sash.kernels.interface import CODED_BITS, Activation
 from sash.topology import KeyShape, Topology
 from sash.window import Window
 
@@ -24,6 +24,22 @@ Role = Literal[
     "up",
     "down",
     "after_mlp",
+    "sinks",
+    # A mixture of experts, in place of the MLP or beside it.
+    "router",
+    "router_gain",
+    "expert_gains",
+    "before_experts",
+    "expert_gate",
+    "expert_up",
+    "expert_down",
+    "after_experts",
+    "after_both",
+    # A second, small MLP, whose hidden values are multiplied by the layer's own embedding.
+    "input_up",
+    "input_down",
+    "after_input",
+    "output_gain",
 ]
 
 
@@ -38,18 +54,49 @@ class LayerSpec:
     softcap: float | None
     mlp_size: int
     keys_from: int  # the layer whose keys this one reads: usually itself
+    # For each feature of a query or key, where the checkpoint has it, if not in the same place.
+    # Kernels turn a feature with the one half a head away; other pairings are reordered to that.
+    feature_order: tuple[int, ...] = ()
+    values_from_keys: bool = False  # both come from the key projection
+
+
+@dataclass(frozen=True)
+class ExpertSpec:
+    count: int
+    top: int
+    size: int
+    # "separate": a module for each expert. "stacked": [experts, outputs, inputs], the gates above
+    # the ups. "interleaved": [experts, inputs, outputs], gates and ups in turn, with biases.
+    layout: Literal["separate", "stacked", "interleaved"]
+    mxfp4: bool = False  # interleaved, but as [experts, outputs, groups] of codes and scales
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """An embedding for each layer: a table's row, plus a normalised projection of the main one."""
+
+    size: int
+    table: str
+    projection: str
+    norm: str
 
 
 @dataclass(frozen=True)
 class NormSpec:
     epsilon: float
-    centered: bool = False  # LayerNorm, with a bias; otherwise RMSNorm
+    centered: bool = False  # LayerNorm; otherwise RMSNorm
+    biased: bool = False
     gain_offset: float = 0.0
+    across_heads: bool = False  # the norms of queries and keys span the whole projection
+    of_values: bool = False  # values have one too, without a gain
 
 
 @dataclass(frozen=True)
 class WeightNames:
-    """Where the checkpoint keeps each part. A layer has the parts that `roles` names."""
+    """Where the checkpoint keeps each part. A layer has the parts that `roles` names.
+
+    Matrices that share a name are stacked: query, key, value; or gate, up.
+    """
 
     bodies: tuple[str, ...]  # the prefixes under which checkpoints keep the decoder
     embedding: str
@@ -74,6 +121,12 @@ class ModelSpec:
     names: WeightNames
     embedding_scale: float = 1.0
     logit_softcap: float | None = None
+    logit_scale: float = 1.0
+    parallel: bool = False  # the MLP reads the layer's input, and not the attention's output
+    experts: ExpertSpec | None = None
+    layer_inputs: LayerInputs | None = None
+    coding: Literal["int8", "int4"] | None = None  # of the matrices
+    int8_cache: bool = False
     lossy: tuple[str, ...] = ()  # each way in which it differs from the published model, on request
 
     @cached_property
@@ -103,20 +156,48 @@ class ModelSpec:
         lossy = (*self.lossy, f"streaming {window.first}+{window.size}")
         return replace(self, layers=tuple(layers), lossy=lossy)
 
+    def quantized(self, weights: str | None, cache: str | None) -> "ModelSpec":
+        """Another model, unless both are None."""
+        if weights not in (None, "int8", "int4"):
+            raise SashError(f"quantize must be int8 or int4, not {weights!r}")
+        if cache not in (None, "int8"):
+            raise SashError(f"kv_dtype must be int8, or None for the model's dtype, not {cache!r}")
+        lossy = [f"{own} {what}" for own, what in ((weights, "weights"), (cache, "cache")) if own]
+        coding = cast(Literal["int8", "int4"] | None, weights)
+        return replace(self, coding=coding, int8_cache=bool(cache), lossy=(*self.lossy, *lossy))
+
     def layer_weights(self, index: int) -> tuple[int, int]:
         """The matrix elements that a row of queries is multiplied by, and a row of keys."""
         layer, matrices = self.layers[index], 3 if "gate" in self.names.roles else 2
         queries = 2 * layer.heads * layer.head_size + matrices * layer.mlp_size
+        if self.experts:
+            queries += self.experts.count + 3 * self.experts.top * self.experts.size
+        if self.layer_inputs:
+            queries += 3 * self.layer_inputs.size
         keys = 2 * layer.key_heads * layer.head_size if layer.keys_from == index else 0
         return queries * self.hidden_size, keys * self.hidden_size
 
     @property
-    def weights(self) -> int:
-        """The elements of all the matrices."""
-        embedded = self.vocabulary * (1 if self.tied else 2)
-        embedded += self.positions if self.names.positions else 0
+    def active_weights(self) -> int:
+        """The matrix elements that one decoded token is multiplied by."""
         layers = sum(sum(self.layer_weights(index)) for index in range(len(self.layers)))
-        return layers + embedded * self.hidden_size
+        return layers + self.vocabulary * self.hidden_size
+
+    def weight_bytes(self, element_bytes: int, packed: bool = True, active: bool = False) -> int:
+        """Of all the matrices, or of the `active` ones. Unless `packed`, MXFP4 is widened."""
+        layers, hidden, experts = len(self.layers), self.hidden_size, self.experts
+        coded, plain, mxfp4 = self.active_weights, 0, 0
+        if experts:
+            each, plain = 3 * experts.size * hidden * layers, experts.count * hidden * layers
+            held = each * (experts.top if active else experts.count)
+            mxfp4 = held if experts.mxfp4 and packed else 0
+            coded += held - mxfp4 - plain - each * experts.top
+        if not active:
+            plain += self.positions * hidden if self.names.positions else 0
+            coded += 0 if self.tied else self.vocabulary * hidden
+            coded += self.vocabulary * layers * self.layer_inputs.size if self.layer_inputs else 0
+        bits = CODED_BITS[self.coding] if self.coding else 8 * element_bytes
+        return plain * element_bytes + int(coded * bits + mxfp4 * CODED_BITS["mxfp4"]) // 8
 
     @cached_property
     def max_length(self) -> int | None:

@@ -10,30 +10,26 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from sash.kernels.cpu import _native
 from sash.kernels.cpu._native import Batch, Matrix, Pages
 from sash.kernels.interface import (
-    Activation,
     Attended,
     AttentionWeights,
+    Coding,
+    FeedForward,
     FeedForwardWeights,
     Filters,
     Gradients,
     HeadWeights,
     Kernels,
     KeyWeights,
+    MixtureWeights,
     Norm,
     Scoring,
     Span,
-    padded_depth,
 )
 from sash.kernels.memory import Reservation, empty_like
 from sash.kernels.packed import Packed, to_rows
 from sash.window import Window
 
 NATIVE_PATHS = {path.name: path for path in _native.paths()}
-
-_ACTIVATIONS: dict[Activation, _native.Activation] = {
-    "silu": _native.Activation.silu,
-    "gelu_tanh": _native.Activation.gelu_tanh,
-}
 
 
 class NativeKernels(Kernels[Matrix, Pages, Batch]):
@@ -101,14 +97,14 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         dtype: torch.dtype,
         slabs: Iterable[Tensor],
         bias: Tensor | None = None,
+        coding: Coding | None = None,
     ) -> Matrix:
-        outputs, inputs = shape
-        padded = (outputs + -outputs % _native.PANEL, padded_depth(inputs, dtype))
-        storage = Reservation(padded, dtype).tensor
-        matrix = Matrix(to_dlpack(storage), outputs, inputs, _floats(bias))
+        form = _native.DType[str(dtype).removeprefix("torch.")], _native.Coding[coding or "plain"]
+        storage = Reservation((_native.matrix_bytes(*shape, *form),), torch.uint8).tensor
+        matrix = Matrix(to_dlpack(storage), *shape, *form, _floats(bias))
         first = 0
         for slab in slabs:
-            rows = to_dlpack(slab.to(dtype).contiguous())
+            rows = to_dlpack((slab if coding == "mxfp4" else slab.to(dtype)).contiguous())
             self._path.pack(torch.get_num_threads(), matrix, first, rows)
             first += len(slab)
         return matrix
@@ -120,7 +116,11 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
 
     def key_writer(self, weights: KeyWeights[Matrix]) -> Callable[[Tensor, Pages, Batch], None]:
         bound = _native.KeyWeights(
-            _norm(weights.before), weights.key, weights.value, _norm(weights.per_head)
+            _norm(weights.before),
+            weights.key,
+            weights.value,
+            _norm(weights.key_norm),
+            _norm(weights.value_norm),
         )
         run, threads = self._path.store_keys, torch.get_num_threads
         return lambda x, pages, batch: run(bound, threads(), to_dlpack(x), pages, batch)
@@ -131,7 +131,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         bound = _native.AttentionWeights(
             _norm(weights.before),
             weights.query,
-            _norm(weights.per_head),
+            _norm(weights.query_norm),
             _scoring(weights.scoring),
             weights.output,
             _norm(weights.after),
@@ -139,17 +139,39 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         run, threads = self._path.add_attention, torch.get_num_threads
         return lambda x, pages, batch: run(bound, threads(), to_dlpack(x), pages, batch)
 
-    def feed_forward(self, weights: FeedForwardWeights[Matrix]) -> Callable[[Tensor], None]:
-        bound = _native.FeedForwardWeights(
+    def feed_forward(self, weights: FeedForwardWeights[Matrix]) -> FeedForward:
+        bound, add = _feed_forward(weights), self._path.add_feed_forward
+
+        def run(x: Tensor, into: Tensor, factors: Tensor | None = None) -> None:
+            given = None if factors is None else to_dlpack(factors.contiguous())
+            add(bound, torch.get_num_threads(), to_dlpack(x), to_dlpack(into), given)
+
+        return run
+
+    def mixture(self, weights: MixtureWeights[Matrix]) -> Callable[[Tensor, Tensor], None]:
+        bound = _native.MixtureWeights(
+            _norm(weights.before_router),
+            weights.router,
+            weights.top,
+            _floats(weights.gains),
             _norm(weights.before),
-            weights.up,
-            weights.gate,
-            _ACTIVATIONS[weights.activation],
-            weights.down,
+            list(map(_feed_forward, weights.experts)),
             _norm(weights.after),
         )
-        run, threads = self._path.add_feed_forward, torch.get_num_threads
-        return lambda x: run(bound, threads(), to_dlpack(x))
+        run, threads = self._path.add_experts, torch.get_num_threads
+        return lambda x, into: run(bound, threads(), to_dlpack(x), to_dlpack(into))
+
+    def linear(self, matrix: Matrix) -> Callable[[Tensor], Tensor]:
+        def run(x: Tensor) -> Tensor:
+            out = x.new_empty((len(x), matrix.outputs))
+            self._path.linear(matrix, torch.get_num_threads(), to_dlpack(x), to_dlpack(out))
+            return out
+
+        return run
+
+    def norm_adder(self, norm: Norm) -> Callable[[Tensor, Tensor], None]:
+        bound, run, threads = _norm(norm), self._path.add_normalized, torch.get_num_threads
+        return lambda x, into: run(bound, threads(), to_dlpack(x), to_dlpack(into))
 
     def head(self, weights: HeadWeights[Matrix]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         bound = _native.HeadWeights(_norm(weights.before), weights.output, weights.softcap or 0)
@@ -177,6 +199,17 @@ def _norm(norm: Norm | None) -> _native.Norm:
     if norm is None:
         return _native.Norm([], [], 0, False)
     return _native.Norm(_floats(norm.gain), _floats(norm.bias), norm.epsilon, norm.centered)
+
+
+def _feed_forward(weights: FeedForwardWeights[Matrix]) -> _native.FeedForwardWeights:
+    return _native.FeedForwardWeights(
+        _norm(weights.before),
+        weights.up,
+        weights.gate,
+        _native.Activation[weights.activation],
+        weights.down,
+        _norm(weights.after),
+    )
 
 
 def _scoring(scoring: Scoring) -> _native.Scoring:

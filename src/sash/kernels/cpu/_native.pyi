@@ -4,7 +4,18 @@ from typing import TypeAlias, overload
 
 _Array: TypeAlias = object  # a DLPack capsule
 
-PANEL: int
+class DType(Enum):
+    float32 = 0
+    bfloat16 = 1
+    float16 = 2
+
+class Coding(Enum):
+    plain = 0
+    int8 = 1
+    int4 = 2
+    mxfp4 = 3
+
+def matrix_bytes(outputs: int, inputs: int, dtype: DType, coding: Coding, /) -> int: ...
 
 class Pages:
     def __init__(self, storage: _Array, head_size: int, /) -> None: ...
@@ -13,7 +24,14 @@ class Matrix:
     outputs: int
     inputs: int
     def __init__(
-        self, storage: _Array, outputs: int, inputs: int, bias: list[float], /
+        self,
+        storage: _Array,
+        outputs: int,
+        inputs: int,
+        dtype: DType,
+        coding: Coding,
+        bias: list[float],
+        /,
     ) -> None: ...
 
 _Spans: TypeAlias = Sequence[tuple[int, int, int, Sequence[int], Sequence[int]]]
@@ -37,16 +55,19 @@ class Norm:
 class Activation(Enum):
     silu = 0
     gelu_tanh = 1
+    clamped_swiglu = 2
 
 class KeyWeights:
-    def __init__(self, before: Norm, key: Matrix, value: Matrix, per_head: Norm, /) -> None: ...
+    def __init__(
+        self, before: Norm, key: Matrix, value: Matrix, key_norm: Norm, value_norm: Norm, /
+    ) -> None: ...
 
 class AttentionWeights:
     def __init__(
         self,
         before: Norm,
         query: Matrix,
-        per_head: Norm,
+        query_norm: Norm,
         scoring: Scoring,
         output: Matrix,
         after: Norm,
@@ -61,6 +82,19 @@ class FeedForwardWeights:
         gate: Matrix | None,
         activation: Activation,
         down: Matrix,
+        after: Norm,
+        /,
+    ) -> None: ...
+
+class MixtureWeights:
+    def __init__(
+        self,
+        before_router: Norm,
+        router: Matrix,
+        top: int,
+        gains: list[float],
+        before: Norm,
+        experts: list[FeedForwardWeights],
         after: Norm,
         /,
     ) -> None: ...
@@ -106,7 +140,20 @@ class Path:
     def add_attention(
         self, weights: AttentionWeights, threads: int, x: _Array, pages: Pages, batch: Batch, /
     ) -> None: ...
-    def add_feed_forward(self, weights: FeedForwardWeights, threads: int, x: _Array, /) -> None: ...
+    def add_feed_forward(
+        self,
+        weights: FeedForwardWeights,
+        threads: int,
+        x: _Array,
+        into: _Array,
+        factors: _Array | None,
+        /,
+    ) -> None: ...
+    def add_experts(
+        self, weights: MixtureWeights, threads: int, x: _Array, into: _Array, /
+    ) -> None: ...
+    def linear(self, matrix: Matrix, threads: int, x: _Array, out: _Array, /) -> None: ...
+    def add_normalized(self, norm: Norm, threads: int, x: _Array, into: _Array, /) -> None: ...
     def head(
         self, weights: HeadWeights, threads: int, x: _Array, logits: _Array, log_sum_exp: _Array, /
     ) -> None: ...

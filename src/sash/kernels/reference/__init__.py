@@ -9,25 +9,29 @@ from torch import Tensor
 from sash.kernels.interface import (
     Attended,
     AttentionWeights,
+    Coding,
+    FeedForward,
     FeedForwardWeights,
     Filters,
     Gradients,
     HeadWeights,
     Kernels,
     KeyWeights,
+    MixtureWeights,
+    Norm,
     Scoring,
     Span,
 )
-from sash.kernels.reference import attention, backward, layer, sampling
-from sash.kernels.reference.attention import Batch
+from sash.kernels.reference import attention, backward, layer, quantize, sampling
+from sash.kernels.reference.attention import Batch, Pages
 from sash.kernels.reference.layer import Matrix
 from sash.window import Window
 
 
-class ReferenceKernels(Kernels[Matrix, Tensor, Batch]):
+class ReferenceKernels(Kernels[Matrix, Pages, Batch]):
     name = "reference"
 
-    def pages(self, storage: Tensor, head_size: int) -> Tensor:
+    def pages(self, storage: Tensor, head_size: int) -> Pages:
         return attention.view_pages(storage, head_size)
 
     def batch(
@@ -38,12 +42,12 @@ class ReferenceKernels(Kernels[Matrix, Tensor, Batch]):
     def band(self, spans: Sequence[Span], bounds: Tensor, width: int) -> Batch:
         return Batch(spans, bounds)
 
-    def write(self, pages: Tensor, batch: Batch, keys: Tensor, values: Tensor) -> None:
+    def write(self, pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
         attention.write(pages, batch, keys, values)
 
     def attend(
         self,
-        pages: Tensor,
+        pages: Pages,
         batch: Batch,
         scoring: Scoring,
         queries: Tensor,
@@ -65,22 +69,33 @@ class ReferenceKernels(Kernels[Matrix, Tensor, Batch]):
         dtype: torch.dtype,
         slabs: Iterable[Tensor],
         bias: Tensor | None = None,
+        coding: Coding | None = None,
     ) -> Matrix:
-        return Matrix(torch.cat([slab.to(dtype) for slab in slabs]), bias)
+        return Matrix(torch.cat([quantize.as_used(slab, dtype, coding) for slab in slabs]), bias)
 
     def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
         return matrix.weight[tokens].float()
 
-    def key_writer(self, weights: KeyWeights[Matrix]) -> Callable[[Tensor, Tensor, Batch], None]:
+    def key_writer(self, weights: KeyWeights[Matrix]) -> Callable[[Tensor, Pages, Batch], None]:
         return partial(layer.store_keys, weights)
 
     def attention(
         self, weights: AttentionWeights[Matrix]
-    ) -> Callable[[Tensor, Tensor, Batch], None]:
+    ) -> Callable[[Tensor, Pages, Batch], None]:
         return partial(layer.add_attention, weights)
 
-    def feed_forward(self, weights: FeedForwardWeights[Matrix]) -> Callable[[Tensor], None]:
+    def feed_forward(self, weights: FeedForwardWeights[Matrix]) -> FeedForward:
         return partial(layer.add_feed_forward, weights)
+
+    def mixture(self, weights: MixtureWeights[Matrix]) -> Callable[[Tensor, Tensor], None]:
+        experts = list(map(self.feed_forward, weights.experts))
+        return partial(layer.add_experts, weights, experts)
+
+    def linear(self, matrix: Matrix) -> Callable[[Tensor], Tensor]:
+        return partial(layer.project, matrix=matrix)
+
+    def norm_adder(self, norm: Norm) -> Callable[[Tensor, Tensor], None]:
+        return partial(layer.add_normalized, norm)
 
     def head(self, weights: HeadWeights[Matrix]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         return partial(layer.head, weights)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,25 +47,36 @@ def window_batch(spans: Sequence[Span], window: Window, frequencies: Sequence[fl
     return Batch(spans, torch.stack([begins, positions + 1], dim=1), angles(positions), anchors)
 
 
-def view_pages(storage: Tensor, head_size: int) -> Tensor:
-    """As `[pages, slots, keys or values, heads, head size]`."""
-    return torch.unflatten(storage, 3, (PAGE_SIZE, -1))[..., :head_size].permute(0, 3, 2, 1, 4)
+class Pages(NamedTuple):
+    entries: Tensor  # [pages, slots, keys or values, heads, head size]
+    scales: Tensor | None  # of int8 entries, with a last axis of 1
 
 
-def write(pages: Tensor, batch: Batch, keys: Tensor, values: Tensor) -> None:
-    entries = torch.stack([keys, values], dim=1).to(pages.dtype)
+def view_pages(storage: Tensor, head_size: int) -> Pages:
+    slots = torch.unflatten(storage, 3, (PAGE_SIZE, -1)).permute(0, 3, 2, 1, 4)
+    scales = slots[..., -4:].view(torch.float32) if storage.dtype == torch.int8 else None
+    return Pages(slots[..., :head_size], scales)
+
+
+def write(pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
     for span, rows, positions in batch.slices():
-        pages[_slots(span, positions)] = entries[rows]
+        entries, slots = torch.stack([keys[rows], values[rows]], dim=1), _slots(span, positions)
+        if pages.scales is not None:
+            pages.scales[slots] = scales = entries.abs().amax(-1, keepdim=True).clamp(1e-30) / 127
+            entries = (entries / scales).round()
+        pages.entries[slots] = entries.to(pages.entries.dtype)
 
 
 def attend(
-    pages: Tensor, batch: Batch, scoring: Scoring, queries_for: Callable[[Batch], Tensor]
+    pages: Pages, batch: Batch, scoring: Scoring, queries_for: Callable[[Batch], Tensor]
 ) -> tuple[Tensor, Tensor]:
     """The outputs and each query's log-sum-exp, in float32. Queries turn by the batch given."""
     outputs, sums, queries = [], [], queries_for(batch)
     for span, rows, _ in batch.slices():
         keys_seen, visible = seen(batch.bounds[rows])
-        entries = pages[_slots(span, keys_seen)].float()
+        entries = pages.entries[slots := _slots(span, keys_seen)].float()
+        if pages.scales is not None:
+            entries *= pages.scales[slots]
         group = queries.shape[1] // entries.shape[2]
         keys, values = entries.repeat_interleave(group, dim=2).unbind(1)
         scores = scores_of(queries[rows].float(), keys, scoring).masked_fill(~visible, -torch.inf)

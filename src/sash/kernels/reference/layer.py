@@ -1,5 +1,6 @@
 """A decoder layer and the output head in plain PyTorch, computed in float32."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,12 +11,14 @@ from torch.nn import functional
 from sash.kernels.interface import (
     Activation,
     AttentionWeights,
+    FeedForward,
     FeedForwardWeights,
     HeadWeights,
     KeyWeights,
+    MixtureWeights,
     Norm,
 )
-from sash.kernels.reference.attention import Batch, attend, write
+from sash.kernels.reference.attention import Batch, Pages, attend, write
 
 
 class Matrix(NamedTuple):
@@ -23,40 +26,61 @@ class Matrix(NamedTuple):
     bias: Tensor | None
 
 
-def store_keys(weights: KeyWeights[Matrix], x: Tensor, pages: Tensor, batch: Batch) -> None:
+def store_keys(weights: KeyWeights[Matrix], x: Tensor, pages: Pages, batch: Batch) -> None:
     inputs = _normalize(x, weights.before)
-    keys = _project(inputs, weights.key).unflatten(1, pages.shape[-2:])
-    values = _project(inputs, weights.value).unflatten(1, pages.shape[-2:])
-    write(pages, batch, _rotate(_normalize(keys, weights.per_head), batch), values)
+    keys = _heads(project(inputs, weights.key), weights.key_norm, pages)
+    values = _heads(project(inputs, weights.value), weights.value_norm, pages)
+    write(pages, batch, _rotate(keys, batch), values)
 
 
-def add_attention(
-    weights: AttentionWeights[Matrix], x: Tensor, pages: Tensor, batch: Batch
-) -> None:
-    queries = _project(_normalize(x, weights.before), weights.query)
-    queries = _normalize(queries.unflatten(1, (-1, pages.shape[-1])), weights.per_head)
+def add_attention(weights: AttentionWeights[Matrix], x: Tensor, pages: Pages, batch: Batch) -> None:
+    queries = project(_normalize(x, weights.before), weights.query)
+    queries = _heads(queries, weights.query_norm, pages)
     attended, _ = attend(pages, batch, weights.scoring, partial(_rotate, queries))
-    x += _normalize(_project(attended.flatten(1), weights.output), weights.after)
+    add_normalized(weights.after, project(attended.flatten(1), weights.output), x)
 
 
-def add_feed_forward(weights: FeedForwardWeights[Matrix], x: Tensor) -> None:
+def add_feed_forward(
+    weights: FeedForwardWeights[Matrix], x: Tensor, into: Tensor, factors: Tensor | None = None
+) -> None:
     inputs = _normalize(x, weights.before)
-    up = _project(inputs, weights.up)
+    up = project(inputs, weights.up)
     if weights.gate is None:
-        hidden = _activate(up, weights.activation)
+        hidden = _activate(
+            up, torch.ones_like(up) if factors is None else factors, weights.activation
+        )
     else:
-        hidden = _activate(_project(inputs, weights.gate), weights.activation) * up
-    x += _normalize(_project(hidden, weights.down), weights.after)
+        hidden = _activate(project(inputs, weights.gate), up, weights.activation)
+    add_normalized(weights.after, project(hidden, weights.down), into)
+
+
+def add_experts(
+    weights: MixtureWeights[Matrix], experts: Sequence[FeedForward], x: Tensor, into: Tensor
+) -> None:
+    """`experts` are the operations for those in `weights`."""
+    logits = project(_normalize(x, weights.before_router), weights.router)
+    largest, chosen = logits.topk(weights.top, dim=1)
+    shares = largest.softmax(dim=1) * (1 if weights.gains is None else weights.gains[chosen])
+    inputs, total = _normalize(x, weights.before), torch.zeros_like(x)
+    for index in chosen.unique().tolist():
+        rows, ranks = (chosen == index).nonzero(as_tuple=True)
+        experts[index](own := inputs[rows], out := torch.zeros_like(own))
+        total[rows] += shares[rows, ranks, None] * out
+    add_normalized(weights.after, total, into)
+
+
+def add_normalized(norm: Norm | None, x: Tensor, into: Tensor) -> None:
+    into += _normalize(x, norm)
 
 
 def head(weights: HeadWeights[Matrix], x: Tensor) -> tuple[Tensor, Tensor]:
-    logits = _project(_normalize(x, weights.before), weights.output)
+    logits = project(_normalize(x, weights.before), weights.output)
     if weights.softcap is not None:
         logits = weights.softcap * torch.tanh(logits / weights.softcap)
     return logits, logits.logsumexp(dim=1)
 
 
-def _project(x: Tensor, matrix: Matrix) -> Tensor:
+def project(x: Tensor, matrix: Matrix) -> Tensor:
     return functional.linear(x, matrix.weight.float(), matrix.bias)
 
 
@@ -69,8 +93,18 @@ def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
     return x if norm.bias is None else x + norm.bias
 
 
-def _activate(x: Tensor, activation: Activation) -> Tensor:
-    return functional.silu(x) if activation == "silu" else functional.gelu(x, approximate="tanh")
+def _heads(x: Tensor, norm: Norm | None, pages: Pages) -> Tensor:
+    width = len(norm.gain) if norm else x.shape[1]
+    return _normalize(x.view(len(x), -1, width), norm).view(len(x), -1, pages.entries.shape[-1])
+
+
+def _activate(x: Tensor, other: Tensor, activation: Activation) -> Tensor:
+    if activation == "clamped_swiglu":
+        x = x.clamp(max=7)
+        return x * torch.sigmoid(1.702 * x) * (other.clamp(-7, 7) + 1)
+    if activation == "silu":
+        return functional.silu(x) * other
+    return functional.gelu(x, approximate="tanh") * other
 
 
 def _rotate(heads: Tensor, batch: Batch) -> Tensor:

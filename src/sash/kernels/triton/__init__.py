@@ -1,10 +1,12 @@
 """The GPU path: Triton kernels around torch's matrix products.
 
-No operation reads a result back but `draw`, so a whole step can be captured as a CUDA graph.
+No operation reads a result back but `draw` and the routing of experts, so any other whole step can
+be captured as a CUDA graph.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,19 +14,23 @@ from torch import Tensor
 from sash.kernels.interface import (
     Attended,
     AttentionWeights,
+    Coding,
+    FeedForward,
     FeedForwardWeights,
     Filters,
     Gradients,
     HeadWeights,
     Kernels,
     KeyWeights,
+    MixtureWeights,
     Norm,
     Recorder,
     Scoring,
     Span,
 )
 from sash.kernels.reference import sampling
-from sash.kernels.reference.layer import Matrix
+from sash.kernels.reference.layer import Matrix, add_experts
+from sash.kernels.reference.quantize import as_used
 from sash.kernels.triton import heads, rows
 from sash.kernels.triton.attention import attend
 from sash.kernels.triton.backward import attend_backward
@@ -35,7 +41,7 @@ from sash.window import Window
 
 class TritonKernels(Kernels[Matrix, Pages, Batch]):
     name = "triton"
-    proven = False
+    proven = quantizes = False
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -57,7 +63,7 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
         return replace(batch, bounds=bounds.contiguous())
 
     def write(self, pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
-        heads.write(self._gpu, pages, replace(batch, phase_steps=None), keys, values, None)
+        heads.write(self._gpu, pages, replace(batch, phase_steps=None), keys, None, values)
 
     def attend(
         self,
@@ -80,10 +86,12 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
         dtype: torch.dtype,
         slabs: Iterable[Tensor],
         bias: Tensor | None = None,
+        coding: Coding | None = None,
     ) -> Matrix:
+        """MXFP4 is widened to `dtype`, which in bfloat16 or float32 is exact."""
         weight, first = torch.empty(shape, dtype=dtype, device=self.device), 0
         for slab in slabs:
-            weight[first : first + len(slab)] = slab
+            weight[first : first + len(slab)] = as_used(slab.to(self.device), dtype, coding)
             first += len(slab)
         return Matrix(weight, self._vector(bias))
 
@@ -91,25 +99,29 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
         return matrix.weight.index_select(0, tokens).float()
 
     def key_writer(self, weights: KeyWeights[Matrix]) -> Callable[[Tensor, Pages, Batch], None]:
-        before, per_head = self._norm(weights.before), self._norm(weights.per_head)
+        before, key_norm = self._norm(weights.before), self._norm(weights.key_norm)
+        value_norm = self._norm(weights.value_norm)
         both = _stacked(weights.key, weights.value)
 
         def run(x: Tensor, pages: Pages, batch: Batch) -> None:
             projected = self._project_normalized(x, before, both)
             keys, values = projected.view(len(x), 2, pages.heads, -1).unbind(1)
-            heads.write(self._gpu, pages, batch, keys, values, per_head)
+            if value_norm:
+                values = self._normalized_heads(values, value_norm)
+            heads.write(self._gpu, pages, batch, *self._fusable(keys, key_norm), values)
 
         return run
 
     def attention(
         self, weights: AttentionWeights[Matrix]
     ) -> Callable[[Tensor, Pages, Batch], None]:
-        before, per_head, after = map(self._norm, (weights.before, weights.per_head, weights.after))
+        before, norm, after = map(self._norm, (weights.before, weights.query_norm, weights.after))
         scoring = weights.scoring._replace(sinks=self._vector(weights.scoring.sinks))
         gpu, query, output = self._gpu, weights.query, weights.output
 
         def run(x: Tensor, pages: Pages, batch: Batch) -> None:
             queries = self._project_normalized(x, before, query).view(len(x), -1, pages.head_size)
+            queries, per_head = self._fusable(queries, norm)
 
             def placed(by: Batch) -> Tensor:
                 return heads.place_queries(gpu, by, queries, per_head, pages.storage.dtype)
@@ -119,18 +131,39 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
 
         return run
 
-    def feed_forward(self, weights: FeedForwardWeights[Matrix]) -> Callable[[Tensor], None]:
+    def feed_forward(self, weights: FeedForwardWeights[Matrix]) -> FeedForward:
         before, after = self._norm(weights.before), self._norm(weights.after)
         up = weights.up if weights.gate is None else _stacked(weights.gate, weights.up)
         # `run` must not hold `weights`, or the stacked matrices would be kept twice.
         gated, activation, down = weights.gate is not None, weights.activation, weights.down
 
-        def run(x: Tensor) -> None:
-            hidden = self._project_normalized(x, before, up)
-            hidden = rows.activate(self._gpu, hidden, activation, gated, down.weight.dtype)
-            rows.add_normalized(self._gpu, self._project(hidden, down), after, x)
+        def run(x: Tensor, into: Tensor, factors: Tensor | None = None) -> None:
+            hidden, paired = self._project_normalized(x, before, up), gated
+            if factors is not None:
+                hidden, paired = torch.cat([hidden, factors], dim=1), True
+            hidden = rows.activate(self._gpu, hidden, activation, paired, down.weight.dtype)
+            rows.add_normalized(self._gpu, self._project(hidden, down), after, into)
 
         return run
+
+    def mixture(self, weights: MixtureWeights[Matrix]) -> Callable[[Tensor, Tensor], None]:
+        """Routes in PyTorch, which reads the choices back, so its steps cannot be replayed."""
+        routing = replace(
+            weights,
+            before_router=self._norm(weights.before_router),
+            gains=self._vector(weights.gains),
+            before=self._norm(weights.before),
+            experts=(),
+            after=self._norm(weights.after),
+        )
+        return partial(add_experts, routing, list(map(self.feed_forward, weights.experts)))
+
+    def linear(self, matrix: Matrix) -> Callable[[Tensor], Tensor]:
+        return lambda x: self._project_normalized(x, None, matrix)
+
+    def norm_adder(self, norm: Norm) -> Callable[[Tensor, Tensor], None]:
+        own = self._norm(norm)
+        return lambda x, into: rows.add_normalized(self._gpu, x, own, into)
 
     def head(self, weights: HeadWeights[Matrix]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         before, cap = self._norm(weights.before), weights.softcap
@@ -152,6 +185,16 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
 
     def _project_normalized(self, x: Tensor, norm: Norm | None, matrix: Matrix) -> Tensor:
         return self._project(rows.normalize(self._gpu, x, norm, matrix.weight.dtype), matrix)
+
+    def _normalized_heads(self, x: Tensor, norm: Norm) -> Tensor:
+        flat = x.reshape(-1, len(norm.gain)).contiguous()
+        return rows.normalize(self._gpu, flat, norm, x.dtype).view(x.shape)
+
+    def _fusable(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
+        """A norm that spans the heads is applied here. One of a head's width is left to fuse."""
+        if norm and len(norm.gain) > x.shape[2]:
+            return self._normalized_heads(x, norm), None
+        return x, norm
 
     def _vector(self, vector: Tensor | None) -> Tensor | None:
         return None if vector is None else vector.to(self.device)

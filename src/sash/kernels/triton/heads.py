@@ -26,7 +26,7 @@ RADIANS_PER_STEP = tl.constexpr(math.tau / 2**64)
 
 
 def write(
-    gpu: Gpu, pages: Pages, batch: Batch, keys: Tensor, values: Tensor, norm: Norm | None
+    gpu: Gpu, pages: Pages, batch: Batch, keys: Tensor, norm: Norm | None, values: Tensor
 ) -> None:
     storage = pages.storage
     paging = (values, *values.stride()[:2], storage.stride(0), pages.padded_size)

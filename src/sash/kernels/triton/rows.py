@@ -38,7 +38,7 @@ def activate(
     out = x.new_empty((len(x), size), dtype=dtype)
     grid = (-(-out.numel() // ELEMENTS_PER_PROGRAM),)
     shape = {"SIZE": size, "BLOCK": ELEMENTS_PER_PROGRAM}
-    gpu.launch(_activate, grid, x, out, len(x), GELU=activation != "silu", GATED=gated, **shape)
+    gpu.launch(_activate, grid, x, out, len(x), KIND=activation, GATED=gated, **shape)
     return out
 
 
@@ -103,7 +103,7 @@ def _activate(
     source: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
-    GELU: tl.constexpr,
+    KIND: tl.constexpr,
     GATED: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -114,9 +114,12 @@ def _activate(
     if GATED:
         origin += index // SIZE * SIZE
     x = tl.load(origin, real, other=0.0)
-    # Both are x * sigmoid(z); for GELU z is 2 sqrt(2 / pi) (x + 0.044715 x^3).
-    z = 1.5957691216 * x * (1 + 0.044715 * x * x) if GELU else x
-    y = x / (1 + tl.exp(-z))
-    if GATED:
-        y *= tl.load(origin + SIZE, real, other=0.0)
-    tl.store(out + index, y, real)
+    other = tl.load(origin + SIZE, real, other=0.0) if GATED else 1.0
+    # All are x * sigmoid(z); for GELU z is 2 sqrt(2 / pi) (x + 0.044715 x^3).
+    z = x
+    if KIND == "gelu_tanh":
+        z = 1.5957691216 * x * (1 + 0.044715 * x * x)
+    elif KIND == "clamped_swiglu":
+        x = tl.where(x > 7, 7.0, x)
+        z, other = 1.702 * x, tl.where(other > 7, 7.0, tl.where(other < -7, -7.0, other)) + 1
+    tl.store(out + index, x / (1 + tl.exp(-z)) * other, real)

@@ -31,7 +31,7 @@ def gpt_neo(config: Config) -> ModelSpec:
         hidden_size=config.hidden_size,
         positions=config.max_position_embeddings,
         layers=layers,
-        norm=NormSpec(config.layer_norm_epsilon, centered=True),
+        norm=NormSpec(config.layer_norm_epsilon, centered=True, biased=True),
         activation=common.activation(config, "activation_function"),
         tied=config.tie_word_embeddings,
         names=WeightNames(

@@ -1,11 +1,11 @@
-"""Llama, and Mistral, which is Llama with a window."""
+"""Llama; Mistral, which is Llama with a window; and Mixtral, which is Mistral with experts."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 
 from sash.errors import SashError
 from sash.model.families import common
 from sash.model.families.common import Config
-from sash.model.spec import ModelSpec, NormSpec, Role, WeightNames
+from sash.model.spec import ExpertSpec, ModelSpec, Role
 
 
 def llama(config: Config) -> ModelSpec:
@@ -14,38 +14,28 @@ def llama(config: Config) -> ModelSpec:
             "the config key sliding_window is not supported for llama; "
             "set model_type to mistral to apply the window"
         )
-    biased: set[Role] = set()
-    if config.attention_bias:
-        biased |= common.ATTENTION_ROLES
-    if config.mlp_bias:
-        biased |= {"gate", "up", "down"}
-    return _spec(config, [common.GLOBAL] * config.num_hidden_layers, frozenset(biased))
+    biased = [*common.attention_biases(config), *(common.MLP if config.mlp_bias else ())]
+    layers = common.rotary_layers(config, [common.GLOBAL] * config.num_hidden_layers)
+    return common.decoder(config, layers, common.LLAMA, biased)
 
 
 def mistral(config: Config) -> ModelSpec:
-    given = getattr(config, "layer_types", None)
-    return _spec(config, given or [common.LOCAL] * config.num_hidden_layers, frozenset())
+    layer_types = getattr(config, "layer_types", None) or common.alike(config)
+    return common.decoder(config, common.rotary_layers(config, layer_types), common.LLAMA)
 
 
-def _spec(config: Config, layer_types: Sequence[str], biased: frozenset[Role]) -> ModelSpec:
-    return ModelSpec(
-        vocabulary=config.vocab_size,
-        hidden_size=config.hidden_size,
-        positions=config.max_position_embeddings,
-        layers=common.rotary_layers(config, layer_types, config.head_dim**-0.5),
-        norm=NormSpec(config.rms_norm_eps),
-        activation=common.activation(config, "hidden_act"),
-        tied=config.tie_word_embeddings,
-        names=WeightNames(
-            bodies=("model.", ""),
-            embedding="embed_tokens",
-            final_norm="norm",
-            layer="layers.{}.",
-            roles={
-                **common.PROJECTIONS,
-                "before_attention": "input_layernorm",
-                "before_mlp": "post_attention_layernorm",
-            },
-            biased=biased,
-        ),
+def mixtral(config: Config) -> ModelSpec:
+    roles: dict[Role, str] = {
+        **common.ATTENTION,
+        "before_attention": "input_layernorm",
+        "before_experts": "post_attention_layernorm",
+        "router": "block_sparse_moe.gate",
+        "expert_gate": "block_sparse_moe.experts.{}.w1",
+        "expert_up": "block_sparse_moe.experts.{}.w3",
+        "expert_down": "block_sparse_moe.experts.{}.w2",
+    }
+    layers = tuple(replace(layer, mlp_size=0) for layer in mistral(config).layers)
+    experts = ExpertSpec(
+        config.num_local_experts, config.num_experts_per_tok, config.intermediate_size, "separate"
     )
+    return replace(common.decoder(config, layers, roles), experts=experts)

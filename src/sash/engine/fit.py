@@ -1,0 +1,35 @@
+"""Refuses a model that the device has no room for, and says what would make it fit."""
+
+from dataclasses import replace
+
+import torch
+
+from sash.errors import SashError
+from sash.kernels.interface import AnyKernels
+from sash.model.spec import ModelSpec
+
+
+def check_fit(
+    spec: ModelSpec, dtype: torch.dtype, kv_budget: int | None, kernels: AnyKernels, free: int
+) -> None:
+    def needed(own: ModelSpec, element_bytes: int = dtype.itemsize) -> int:
+        return own.weight_bytes(element_bytes, packed=kernels.quantizes) + (kv_budget or 0)
+
+    if needed(spec) <= free:
+        return
+    ways = {'dtype="bfloat16" (--dtype bfloat16)': needed(spec, 2)}
+    for coding in ("int8", "int4") if kernels.quantizes else ():
+        ways[f'quantize="{coding}" (--quantize {coding})'] = needed(replace(spec, coding=coding))
+    # Some room must be left for the cache.
+    fitting = [way for way, size in ways.items() if size <= 0.9 * free]
+    if kv_budget and needed(spec) - kv_budget < free:
+        advice = "lower kv_budget"
+    elif fitting:
+        advice = f"with {fitting[0]} they would need {ways[fitting[0]]:,}"
+    else:
+        advice = f"no option makes room enough, the least being {min(ways.values()):,}"
+    what = f"the weights and the kv_budget of {kv_budget:,}" if kv_budget else "the weights"
+    raise SashError(
+        f"{what} need {needed(spec):,} bytes, and the device {kernels.device} has {free:,} free; "
+        f"{advice}"
+    )

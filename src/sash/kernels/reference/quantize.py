@@ -1,0 +1,40 @@
+"""What coded weights stand for, in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+from sash.kernels.interface import GROUP, Coding
+
+_FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+
+
+def as_used(rows: Tensor, dtype: torch.dtype, coding: Coding | None) -> Tensor:
+    """The weights that a matrix made from these rows multiplies by."""
+    if coding == "mxfp4":
+        return _from_mxfp4(rows).to(dtype)
+    return rows.to(dtype) if coding is None else _rounded(rows.to(dtype).float(), coding)
+
+
+def _from_mxfp4(rows: Tensor) -> Tensor:
+    groups = rows.unflatten(1, (-1, GROUP // 2 + 1)).int()
+    codes = torch.stack([groups[..., :-1] & 15, groups[..., :-1] >> 4], dim=3).flatten(2)
+    values = torch.tensor([*_FP4, *(-value for value in _FP4)], device=rows.device)
+    return torch.ldexp(values[codes], groups[..., -1:] - 127).flatten(1)
+
+
+def _rounded(rows: Tensor, coding: Coding) -> Tensor:
+    """Tries a few steps around the one that puts the largest weight on the lowest code, fits each
+    one's scale by least squares, and keeps the best."""
+    groups = torch.nn.functional.pad(rows, (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    top, bottom = groups.amax(dim=2, keepdim=True), groups.amin(dim=2, keepdim=True)
+    peak = torch.where(top > -bottom, top, bottom.clamp(max=-1e-30))
+    levels = 128 if coding == "int8" else 8
+    best, kept = torch.full_like(peak, -1), groups
+    for trial in range(9):
+        steps = levels - trial if coding == "int8" else levels + 1 - trial / 4
+        codes = (groups * (-steps / peak)).round().clamp(-levels, levels - 1)
+        product = (codes * groups).sum(dim=2, keepdim=True)
+        scale = product / codes.square().sum(dim=2, keepdim=True).clamp(min=1)
+        kept = torch.where(product * scale > best, codes * scale.half(), kept)
+        best = torch.maximum(best, product * scale)
+    return kept.flatten(1)[:, : rows.shape[1]]

@@ -1,0 +1,100 @@
+"""Reads one matrix or norm, however the checkpoint arranges it, into a kernel path's form."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from sash.kernels.interface import GROUP, AnyKernels, Coding, Norm
+from sash.model.spec import ExpertSpec, ModelSpec
+
+_SLAB_ELEMENTS = 4 << 20
+
+
+class Weights(Protocol):
+    """Tensors by name, as a `Checkpoint` gives them."""
+
+    def __contains__(self, name: str) -> bool: ...
+    def vector(self, name: str, size: int) -> Tensor: ...
+    def part(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor: ...
+
+
+class Parts:
+    def __init__(
+        self, spec: ModelSpec, checkpoint: Weights, kernels: AnyKernels, dtype: torch.dtype
+    ) -> None:
+        self._spec, self._checkpoint, self._kernels, self._dtype = spec, checkpoint, kernels, dtype
+
+    def slabs(
+        self, module: str, shape: tuple[int, int], rows: range | None = None, unit: int = 1
+    ) -> Iterator[Tensor]:
+        """A few rows at a time, in multiples of `unit`."""
+        rows, step = rows or range(shape[0]), max(1, _SLAB_ELEMENTS // shape[1] // unit) * unit
+        for start in rows[::step]:
+            own = slice(start, min(start + step, rows.stop))
+            yield self._checkpoint.part(f"{module}.weight", shape, own)
+
+    def matrix(
+        self,
+        module: str,
+        shape: tuple[int, int],
+        *,
+        rows: range | None = None,
+        order: Sequence[int] = (),
+        biased: bool = False,
+        plain: bool = False,
+    ) -> object:
+        """Some `rows` of it, with those of each head put in `order`. Quantised unless `plain`."""
+
+        def ordered(x: Tensor) -> Tensor:
+            return x.unflatten(0, (-1, len(order)))[:, list(order)].flatten(0, 1) if order else x
+
+        rows, bias = rows or range(shape[0]), None
+        if biased:
+            bias = ordered(
+                self._checkpoint.vector(f"{module}.bias", shape[0])[rows.start : rows.stop]
+            )
+        slabs = map(ordered, self.slabs(module, shape, rows, len(order) or 1))
+        coding = None if plain else self._spec.coding
+        return self._kernels.matrix((len(rows), shape[1]), self._dtype, slabs, bias, coding)
+
+    def expert(self, names: Sequence[str], experts: ExpertSpec, index: int) -> list[object]:
+        """The gate, up and down matrices, whose `names` are given in that order."""
+        size, hidden = experts.size, self._spec.hidden_size
+        shapes = [(size, hidden), (size, hidden), (hidden, size)]
+        if experts.layout == "separate":
+            return [
+                self.matrix(name.format(index), shape)
+                for name, shape in zip(names, shapes, strict=True)
+            ]
+
+        def read(name: str, *shape: int) -> Tensor:
+            return self._checkpoint.part(name, (experts.count, *shape), slice(index, index + 1))[0]
+
+        interleaved, matrices = experts.layout == "interleaved", []
+        halves = (
+            [slice(0, None, 2), slice(1, None, 2)]
+            if interleaved
+            else [slice(size), slice(size, None)]
+        )
+        for name, shape, rows in zip(names, shapes, [*halves, slice(None)], strict=True):
+            outputs, inputs = shape[0] * (1 if rows == slice(None) else 2), shape[1]
+            coding: Coding | None = self._spec.coding
+            if experts.mxfp4:
+                codes = read(f"{name}_blocks", outputs, inputs // GROUP, GROUP // 2)[rows]
+                scales = read(f"{name}_scales", outputs, inputs // GROUP)[rows]
+                weight, coding = torch.cat([codes, scales[..., None]], dim=2).flatten(1), "mxfp4"
+            else:
+                weight = (
+                    read(name, inputs, outputs).T if interleaved else read(name, outputs, inputs)
+                )[rows]
+            bias = read(f"{name}_bias", outputs)[rows].float() if interleaved else None
+            matrices.append(self._kernels.matrix(shape, self._dtype, [weight], bias, coding))
+        return matrices
+
+    def norm(self, module: str, size: int, gain: float = 1.0) -> Norm:
+        spec = self._spec.norm
+        own = (self._checkpoint.vector(f"{module}.weight", size) + spec.gain_offset) * gain
+        bias = self._checkpoint.vector(f"{module}.bias", size) * gain if spec.biased else None
+        return Norm(own, bias, spec.epsilon, spec.centered)
