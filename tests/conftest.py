@@ -1,5 +1,6 @@
 import importlib
 import os
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -71,3 +72,20 @@ def tiny(tmp_path_factory):
         return made[key]
 
     return make
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, and gives its exit code, stdout and stderr."""
+    from sash.cli import main
+
+    def call(*arguments, stdin=b""):
+        (tmp_path / "stdin").write_bytes(stdin)
+        monkeypatch.setattr(sys, "argv", ["sash", *map(str, arguments)])
+        with (tmp_path / "stdin").open() as file:
+            monkeypatch.setattr(sys, "stdin", file)
+            with pytest.raises(SystemExit) as end:
+                main()
+        return end.value.code, *capsys.readouterr()
+
+    return call

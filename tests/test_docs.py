@@ -2,6 +2,9 @@
 
 import re
 import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,3 +30,30 @@ def test_scripts(command, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", command.split())
     runpy.run_path(str(ROOT / "examples" / command.split()[0]), run_name="__main__")
     assert capsys.readouterr().out.strip()
+
+
+def test_the_recall_example_runs(tmp_path):
+    options = ["--steps", "4", "--seeds", "1", "--plot", tmp_path / "recall.png"]
+    subprocess.run([sys.executable, ROOT / "examples/recall.py", *options], check=True)
+    assert (tmp_path / "recall.png").stat().st_size
+
+
+@pytest.mark.hub
+def test_the_readme_s_commands_run(run, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    lines = re.findall(r"^sash (?!serve)(.*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert len(lines) > 2
+    for line in lines:
+        code, out, err = run(*shlex.split(line, comments=True), stdin=b"Say hello.\n")
+        assert (code, bool(out.strip())) == (0, True), err
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
+                assert anchor in slugs, (page.name, file, anchor)

@@ -93,7 +93,7 @@ def rounding(race: Race) -> None:
 
 def _log_probs(llm: sash.LLM, tokens: list[int]) -> torch.Tensor:
     """Whole distributions, which no public call gives."""
-    lease = llm.runner.cold_lease(len(tokens), len(tokens), all_rows=True)
+    lease = llm.runner.cache.cold_lease(len(tokens), len(tokens), all_rows=True)
     lease.grow(len(tokens))
     (rows,) = llm.runner.forward([Piece(tokens, 0, lease.cone, lease.tables)])
     lease.close()

@@ -1,9 +1,11 @@
 """What a stack of windows implies: how far it reaches, what it caches and which rows it needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import NamedTuple
 
+from sash.errors import SashError
 from sash.window import ENDLESS, Window
 
 
@@ -50,6 +52,35 @@ class Topology:
         if any(shape.window.first for shape in self.shapes):
             return ENDLESS  # a replay would need the first keys, which lie in those same pages
         return sum(shape.window.back for shape in self.shapes if not shape.window.is_global)
+
+    @property
+    def local_window(self) -> int | None:
+        return next((own.window.size for own in self.shapes if not own.window.is_global), None)
+
+    def with_layout(self, window: int | None, pattern: str | None) -> "Topology":
+        """`pattern` repeats, with L for a local layer and G for a global one. What is not given
+        stays; but a window alone makes every layer local if none was."""
+        if pattern is None:
+            kinds = ("G" if own.window.is_global else "L" for own in self.shapes)
+            pattern = "".join(kinds) if self.local_window else "L"
+        if not isinstance(pattern, str) or not pattern or set(pattern.upper()) - {"L", "G"}:
+            raise SashError(f"a pattern has only the letters L and G, as LLLLLG, not {pattern!r}")
+        if len(pattern := pattern.upper()) > len(self.shapes):
+            raise SashError(f"the pattern {pattern} is longer than the {len(self.shapes)} layers")
+        if "L" not in pattern and window is not None:
+            raise SashError(f"the pattern {pattern} has no local layer to give the window to")
+        if "L" in pattern and (window := self.local_window if window is None else window) is None:
+            raise SashError(f"the pattern {pattern} has local layers, so it needs a window")
+        shapes = tuple(
+            replace(shape, window=Window.of(window if kind == "L" else None))
+            for shape, kind in zip(self.shapes, cycle(pattern))
+        )
+        if len(set(shapes)) > 2 or shapes != tuple(shapes[source] for source in self.keys_from):
+            raise SashError(
+                f"the pattern {pattern} does not suit this model, whose layers differ in their "
+                "heads or read one another's keys"
+            )
+        return Topology(shapes, self.keys_from)
 
     def pairs(self, length: int) -> int:
         """The visible (query, key) pairs among `length` tokens, summed over the layers."""

@@ -12,8 +12,8 @@ from sash import Window
 from sash.cache.lease import Lease
 from sash.cache.paged import PagedCache
 from sash.cache.plan import Plan, plan_reuse
-from sash.kernels.interface import PAGE_SIZE
 from sash.kernels.paths import choose_kernels
+from sash.paging import PAGE_SIZE
 from sash.topology import KeyShape, Topology
 from support import assert_pages_conserved
 

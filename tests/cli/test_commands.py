@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 
 import sash
 import support
-from sash.cli import main
 from sash.kernels.paths import choose_kernels
 from support import with_tokenizer
 
@@ -30,21 +29,9 @@ def model(tiny, tmp_path_factory):
     )
 
 
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    def call(*arguments, stdin=b""):
-        (tmp_path / "stdin").write_bytes(stdin)
-        monkeypatch.setattr(sys, "argv", ["sash", *map(str, arguments)])
-        with (tmp_path / "stdin").open() as file:
-            monkeypatch.setattr(sys, "stdin", file)
-            with pytest.raises(SystemExit) as end:
-                main()
-        return end.value.code, *capsys.readouterr()
-
-    return call
-
-
-@pytest.mark.parametrize("arguments", [[], ["generate"], ["chat"], ["serve"]], ids=str)
+@pytest.mark.parametrize(
+    "arguments", [[], ["generate"], ["chat"], ["serve"], ["plan"], ["probe", "reach"]], ids=str
+)
 def test_help_does_not_import_torch(arguments):
     command = [sys.executable, "-X", "importtime", SASH, *arguments, "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

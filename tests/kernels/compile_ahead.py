@@ -22,6 +22,7 @@ from sash.kernels import interface as ops
 from sash.kernels.triton import TritonKernels
 from sash.kernels.triton.gpu import Interpreter
 from sash.kernels.triton.tiles import TILES
+from sash.paging import page_shape
 
 
 class Compiler(Interpreter):
@@ -47,7 +48,7 @@ def stack_bytes(cubin):
 
 
 def prepare(kernels, dtype, size, window, rows, frequencies=()):
-    storage = torch.zeros(8, *ops.page_shape(1, size, dtype), dtype=dtype)
+    storage = torch.zeros(8, *page_shape(1, size, dtype), dtype=dtype)
     batch = kernels.batch([ops.Span(300, rows, 0, range(8), [0])], Window.of(window), frequencies)
     return kernels.pages(storage, size), batch
 

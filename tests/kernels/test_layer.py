@@ -14,10 +14,9 @@ from sash.kernels.interface import (
     Norm,
     Scoring,
     Span,
-    page_shape,
-    pages_of,
 )
 from sash.kernels.reference import ReferenceKernels
+from sash.paging import page_shape, pages_of
 from support import DTYPES, current_kernels
 
 

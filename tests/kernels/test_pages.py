@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from sash import Window
-from sash.kernels.interface import PAGE_SIZE, Scoring, Span, page_shape
+from sash.kernels.interface import Scoring, Span
 from sash.kernels.memory import Reservation
+from sash.paging import PAGE_SIZE, page_shape
 from support import DTYPES, assert_exact, current_kernels, heads
 
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from sash.cache.plan import Plan, prompt_ends, spaced_windows
 from sash.cache.pool import Page
 from sash.cache.trail import anchor_pages, text_of
-from sash.kernels.interface import PAGE_SIZE, pages_of
+from sash.paging import PAGE_SIZE, pages_of
 
 if TYPE_CHECKING:
-    from sash.cache.paged import PagedCache
+    from sash.cache.ledger import Ledger
 
 
 @dataclass
@@ -31,7 +31,7 @@ class PageTable:
 class Lease:
     """Holds nothing until it is opened. Each step is `grow`, the forward pass, then `advance`."""
 
-    def __init__(self, cache: PagedCache, plan: Plan, prompt_length: int, length: int) -> None:
+    def __init__(self, cache: Ledger, plan: Plan, prompt_length: int, length: int) -> None:
         self._cache = cache
         self._found = plan.found or []
         self.prompt_length, self.length = prompt_length, length

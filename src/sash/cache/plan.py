@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from sash.cache.trail import Found, Text, Trail, Trails, common_pages, text_of, window_pages
-from sash.kernels.interface import PAGE_SIZE
+from sash.paging import PAGE_SIZE
 from sash.topology import LayerRows, Topology
 
 # An edit recomputes at most this many old tokens for each one between it and the end.

@@ -20,13 +20,16 @@ class PagePool:
     """
 
     def __init__(
-        self, page_bytes: Sequence[int], budget: int, move: Callable[[int, int, int], None]
+        self,
+        page_bytes: Sequence[int],
+        budget: int,
+        move: Callable[[int, int, int], None] = lambda *_: None,
     ) -> None:
         if len(page_bytes) > 2:
             raise ValueError("the page pool holds at most two kinds of layer")
         self.page_bytes = page_bytes
         self.budget = budget
-        self._move = move
+        self.move = move
         self.reset()
 
     def reset(self) -> None:
@@ -61,7 +64,7 @@ class PagePool:
             source = obstacle.slot
             self._vacate(obstacle)
             self._place(obstacle)
-            self._move(obstacle.kind, source, obstacle.slot)
+            self.move(obstacle.kind, source, obstacle.slot)
         return page
 
     def share(self, page: Page) -> Page:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from sash.errors import SashError, whole_number
-from sash.kernels.interface import PAGE_SIZE, AnyKernels, Span, page_shape, pages_of
+from sash.kernels.interface import AnyKernels, Span
 from sash.kernels.memory import Reservation, upload
 from sash.kernels.packed import to_rows
 from sash.kernels.paths import choose_kernels
+from sash.paging import PAGE_SIZE, page_shape, pages_of
 from sash.window import Window
 
 

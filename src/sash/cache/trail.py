@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sash.cache.pool import Page, PagePool
-from sash.kernels.interface import PAGE_SIZE, pages_of
+from sash.paging import PAGE_SIZE, pages_of
 from sash.window import Window
 
 Text = list[bytes]  # the tokens of each whole page

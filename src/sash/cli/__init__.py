@@ -5,8 +5,10 @@ import sys
 
 import typer
 
+from sash.cli import probe
 from sash.cli.chat import chat
 from sash.cli.generate import generate
+from sash.cli.plan import plan
 from sash.cli.serve import serve
 from sash.cli.terminal import print_error
 from sash.errors import SashError
@@ -20,6 +22,8 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(chat)
 app.command()(serve)
+app.command()(plan)
+app.add_typer(probe.app, name="probe")
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from sash.cli.sizes import parse_count
 from sash.errors import SashError
 from sash.window import Window
 
@@ -52,6 +53,16 @@ def _streaming_window(text: str) -> Window:
     return Window(int(found[2]), first=int(found[1]))
 
 
+WindowSize = Annotated[
+    int | None,
+    Option(
+        parser=parse_count, metavar="TOKENS", help="Of the local layers.", rich_help_panel=_LOSSY
+    ),
+]
+Pattern = Annotated[
+    str | None,
+    Option(help="Local and global layers, as LLLLLG. It repeats.", rich_help_panel=_LOSSY),
+]
 Quantize = Annotated[str | None, Option(help="int8 or int4 weights.", rich_help_panel=_LOSSY)]
 KvDType = Annotated[str | None, Option(help="int8 keys and values.", rich_help_panel=_LOSSY)]
 Streaming = Annotated[
@@ -63,6 +74,20 @@ Streaming = Annotated[
         rich_help_panel=_LOSSY,
     ),
 ]
+
+
+def _plot_path(text: str) -> Path:
+    """Checked before the work, which may be long."""
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise BadParameter("the name must end in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise BadParameter(f"there is no folder {path.parent}")
+    return path
+
+
+Plot = Annotated[Path | None, Option(parser=_plot_path, metavar="PATH", help="Also draw it there.")]
+AsJson = Annotated[bool, Option("--json", help="Print the whole output as JSON.")]
 
 
 def read_text(path: str) -> str:

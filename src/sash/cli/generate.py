@@ -18,7 +18,7 @@ def generate(
     ] = None,
     max_tokens: arguments.MaxTokens = None,
     stop: Annotated[list[str] | None, Option(help="End before this text. May repeat.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print the whole output as JSON.")] = False,
+    as_json: arguments.AsJson = False,
     temperature: arguments.Temperature = None,
     top_k: arguments.TopK = None,
     top_p: arguments.TopP = None,

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from rich import box, progress
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.table import Table
 
 if TYPE_CHECKING:
     from sash.engine.generation import Stream
@@ -63,6 +65,24 @@ def print_summary(output: Output, with_reuse: bool = False) -> None:
     cache = f"cache {decimal(stats.kv_bytes)} (full attention: {decimal(stats.full_kv_bytes)})"
     lossy = f" | not exact: {', '.join(stats.lossy)}" if stats.lossy else ""
     console.print(f"{read} | {written} | {cache} | kernel {stats.kernel}{lossy}", style="dim")
+
+
+def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]], title: str = "") -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(heading):
+        table.add_column(_harmless(name), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    out = Console(markup=False, highlight=False, emoji=False)
+    if title:
+        out.print(_harmless(title), soft_wrap=True)
+    out.print(table)
+
+
+def track(work: Sequence[Any]) -> Iterable[Any]:
+    return progress.track(
+        work, "Probing", console=console, transient=True, disable=not console.is_terminal
+    )
 
 
 @contextmanager

@@ -31,6 +31,7 @@ from sash.model.checkpoint import Checkpoint
 from sash.model.config import read_spec
 from sash.model.load import load_decoder
 from sash.model.source import Source
+from sash.paging import dtype_name
 from sash.window import Window
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
@@ -49,6 +50,7 @@ class LLM:
         kv_dtype: "int8" keys and values, which changes them too.
         streaming: the window, with its `first` keys, that global layers are cut down to. The model
             then runs without end in fixed memory, and its results change.
+        window, pattern: another layout for the same weights, to study what that loses.
     """
 
     def __init__(
@@ -63,8 +65,10 @@ class LLM:
         quantize: str | None = None,
         kv_dtype: str | None = None,
         streaming: Window | None = None,
+        window: int | None = None,
+        pattern: str | None = None,
     ) -> None:
-        dtype = str(dtype).removeprefix("torch.")
+        dtype = dtype_name(dtype)
         if dtype != "auto" and dtype not in DTYPES:
             raise SashError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
         self.device = choose_device(device)
@@ -80,6 +84,8 @@ class LLM:
         self.spec = read_spec(config).quantized(quantize, kv_dtype)
         if self.spec.lossy and not kernels.quantizes:
             raise SashError("quantize and kv_dtype run only on the CPU; choose the device cpu")
+        if window is not None or pattern is not None:
+            self.spec = self.spec.with_layout(window, pattern)
         if streaming is not None:
             self.spec = self.spec.streaming(streaming)
         self.tokenizer = load_tokenizer(source)
@@ -189,7 +195,7 @@ class LLM:
         return {
             "weights digest": self._checkpoint.digest,
             "config digest": self._config_digest,
-            "dtype": str(self.dtype).removeprefix("torch."),
+            "dtype": dtype_name(self.dtype),
             "kernel path": self.runner.decoder.kernels.name,
         }
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sash.cache.lease import Lease
 from sash.cache.trail import Text, text_of
 from sash.engine.sampler import Sampler
-from sash.kernels.interface import PAGE_SIZE
+from sash.paging import PAGE_SIZE
 
 
 class Odds(NamedTuple):

@@ -7,9 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
-from sash.cache.lease import Lease
 from sash.cache.paged import PagedCache
-from sash.cache.plan import Plan
 from sash.engine.replay import Forward, Replayer
 from sash.engine.request import Odds
 from sash.errors import SashError
@@ -31,11 +29,6 @@ class Runner:
         self._forward: Forward = partial(decoder.forward, layer_pages=cache.layer_pages)
         if not decoder.spec.experts and (record := decoder.kernels.recorder()):
             self._forward = Replayer(self._forward, record)
-
-    def cold_lease(self, prompt_length: int, length: int, all_rows: bool = False) -> Lease:
-        """For a sequence that reuses and retains nothing."""
-        cone = self.cache.topology.cone(prompt_length, 0 if all_rows else prompt_length - 1)
-        return Lease(self.cache, Plan(cone), prompt_length, length)
 
     def check_prompt(self, length: int, all_rows: bool = False) -> None:
         if obstacle := self._obstacle(length, length, all_rows):
@@ -82,7 +75,7 @@ class Runner:
         limit = self.decoder.spec.max_length
         if limit is not None and length > limit:
             return f"the model has {limit:,} positions"
-        lease = self.cold_lease(prompt_length, length, all_rows)
+        lease = self.cache.cold_lease(prompt_length, length, all_rows)
         if (needed := self.cache.bytes_needed([lease], self.chunk_size)) > self.cache.budget:
             return f"the cache would need {needed:,} bytes, and kv_budget is {self.cache.budget:,}"
         return None

@@ -21,8 +21,8 @@ from sash.cache.trail import common_pages
 from sash.engine.request import Odds, Request
 from sash.engine.runner import Runner, likeliest, not_finite
 from sash.errors import SashError
-from sash.kernels.interface import PAGE_SIZE
 from sash.model.step import Piece
+from sash.paging import PAGE_SIZE
 
 MAX_RUNNING = 64
 TERM = 1024
@@ -180,7 +180,7 @@ class Scheduler:
                 return
             rows, chunk_size = request.rows, self._runner.chunk_size
             length = min(request.final_rows, rows - 1 + TERM)
-            lease = cold = self._runner.cold_lease(rows, length, all_rows=request.unscored > 0)
+            lease = cold = self._cache.cold_lease(rows, length, all_rows=request.unscored > 0)
             if self.reuse and not request.unscored:
                 coming = [
                     other.text

@@ -10,11 +10,12 @@ from torch import Tensor
 from sash.cache.paged import PagedCache
 from sash.engine.runner import Runner
 from sash.errors import SashError
-from sash.kernels.interface import CPU, AnyKernels, page_shape, pages_of
+from sash.kernels.interface import CPU, AnyKernels
 from sash.kernels.reference import ReferenceKernels
 from sash.model.load import load_decoder
 from sash.model.spec import ExpertSpec, ModelSpec
 from sash.model.step import Piece
+from sash.paging import page_shape, pages_of
 from sash.window import Window
 
 _PROMPT, _DECODED = 190, 4  # decode crosses into a new page, and has keys enough to split
@@ -65,7 +66,7 @@ def _logits(kernels: AnyKernels, spec: ModelSpec, dtype: torch.dtype) -> Tensor:
     budget = len(spec.layers) * len(pages_of(0, spec.positions)) * math.prod(page) * dtype.itemsize
     runner = Runner(decoder, PagedCache(kernels, spec.topology, dtype, budget), _PROMPT)
     tokens = random.Random(0).choices(range(_SMALL), k=_PROMPT + _DECODED)
-    lease, rows = runner.cold_lease(_PROMPT, len(tokens), all_rows=True), []
+    lease, rows = runner.cache.cold_lease(_PROMPT, len(tokens), all_rows=True), []
     lease.open()
     for stop in range(_PROMPT, len(tokens) + 1):
         lease.grow(stop)

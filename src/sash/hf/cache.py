@@ -21,9 +21,10 @@ from sash.cache.ring import Ring
 from sash.errors import SashError
 from sash.kernels.bands import Band
 from sash.kernels.checks import check_no_gradients
-from sash.kernels.interface import PAGE_SIZE, Scoring, pages_of
+from sash.kernels.interface import Scoring
 from sash.kernels.merge import merge
 from sash.kernels.packed import to_rows
+from sash.paging import PAGE_SIZE, pages_of
 from sash.window import Window
 
 _SPARE_PAGES = 2  # so that decoding never resizes a full ring

@@ -11,7 +11,6 @@ from torch import Tensor
 from sash.window import Window
 
 CPU = torch.device("cpu")
-PAGE_SIZE = 64
 MAX_HEAD_SIZE = 512
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -28,24 +27,6 @@ Recorder = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 MatrixT = TypeVar("MatrixT")
 PagesT = TypeVar("PagesT")
 BatchT = TypeVar("BatchT")
-
-
-def padded_depth(depth: int, dtype: torch.dtype) -> int:
-    """The summed side of a product is stored in whole matrix tiles."""
-    return depth + -depth % (32 if dtype == torch.bfloat16 else 16)
-
-
-def page_shape(key_heads: int, head_size: int, dtype: torch.dtype) -> tuple[int, int, int]:
-    """One layer's page: heads, keys then values, and elements in an order of the path's choice.
-
-    In int8, each key and each value also has four bytes for its scale.
-    """
-    return key_heads, 2, PAGE_SIZE * (padded_depth(head_size, dtype) + 4 * (dtype == torch.int8))
-
-
-def pages_of(start: int, stop: int) -> range:
-    """The numbers of the pages that hold positions `start` to `stop`."""
-    return range(start // PAGE_SIZE, -(-stop // PAGE_SIZE))
 
 
 class Span(NamedTuple):

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from sash.kernels.interface import AnyKernels, Span, page_shape, pages_of
+from sash.kernels.interface import AnyKernels, Span
 from sash.kernels.memory import Reservation
+from sash.paging import page_shape, pages_of
 from sash.window import Window
 
 

@@ -156,6 +156,20 @@ class ModelSpec:
         lossy = (*self.lossy, f"streaming {window.first}+{window.size}")
         return replace(self, layers=tuple(layers), lossy=lossy)
 
+    def with_layout(self, window: int | None, pattern: str | None) -> "ModelSpec":
+        """Another model. Each layer keeps all else, its rotary frequencies too."""
+        topology = self.topology.with_layout(window, pattern)
+        if topology == self.topology:
+            return self
+        windows = [shape.window for shape in topology.shapes]
+        layers = tuple(
+            replace(own, window=new) for own, new in zip(self.layers, windows, strict=True)
+        )
+        change = "layout " + "".join("G" if own.is_global else "L" for own in windows)
+        if topology.local_window:
+            change += f" with a window of {topology.local_window}"
+        return replace(self, layers=layers, lossy=(*self.lossy, change))
+
     def quantized(self, weights: str | None, cache: str | None) -> "ModelSpec":
         """Another model, unless both are None."""
         if weights not in (None, "int8", "int4"):

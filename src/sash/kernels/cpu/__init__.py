@@ -27,6 +27,7 @@ from sash.kernels.interface import (
 )
 from sash.kernels.memory import Reservation, empty_like
 from sash.kernels.packed import Packed, to_rows
+from sash.paging import dtype_name
 from sash.window import Window
 
 NATIVE_PATHS = {path.name: path for path in _native.paths()}
@@ -99,7 +100,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         bias: Tensor | None = None,
         coding: Coding | None = None,
     ) -> Matrix:
-        form = _native.DType[str(dtype).removeprefix("torch.")], _native.Coding[coding or "plain"]
+        form = _native.DType[dtype_name(dtype)], _native.Coding[coding or "plain"]
         storage = Reservation((_native.matrix_bytes(*shape, *form),), torch.uint8).tensor
         matrix = Matrix(to_dlpack(storage), *shape, *form, _floats(bias))
         first = 0

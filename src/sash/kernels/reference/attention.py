@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sash.kernels.interface import PAGE_SIZE, Scoring, Span
+from sash.kernels.interface import Scoring, Span
 from sash.kernels.merge import merge
+from sash.paging import PAGE_SIZE
 from sash.window import Window
 
 # Queries go a slice at a time, which keeps memory linear in the length.

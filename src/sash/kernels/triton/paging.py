@@ -18,8 +18,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sash.kernels.interface import PAGE_SIZE, Span
+from sash.kernels.interface import Span
 from sash.kernels.memory import upload
+from sash.paging import PAGE_SIZE
 from sash.window import Window
 
 PAGE = tl.constexpr(PAGE_SIZE)

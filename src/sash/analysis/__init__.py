@@ -1,0 +1,1 @@
+"""What a layout costs, and what a model really remembers."""

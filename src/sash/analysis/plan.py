@@ -1,0 +1,141 @@
+"""What a layout costs. It asks the engine's own topology and ledger, and imports no torch."""
+
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+
+from sash.cache.ledger import Ledger
+from sash.errors import SashError
+from sash.paging import ELEMENT_BYTES
+from sash.topology import KeyShape, Topology
+from sash.window import ENDLESS, Window
+
+MAX_CONTEXT = 1 << 24
+COMPARED = {"Full": "G", "Uniform": "L", "1:1": "LG", "5:1": "LLLLLG"}
+
+
+@dataclass(frozen=True)
+class Design:
+    name: str
+    topology: Topology
+    heads: int  # query heads in a layer
+    dtype: str  # of the cache
+    weight_bytes: int = 0
+    active_weight_bytes: int = 0  # those that a decoded token reads
+    positions: int | None = None  # if the model has a limit
+
+    def with_layout(self, name: str, window: int | None, pattern: str | None) -> "Design":
+        return replace(self, name=name, topology=self.topology.with_layout(window, pattern))
+
+    def kv_bytes(self, context: int) -> int:
+        return sum(
+            self.layer_bytes(self.topology.shapes[i], context) for i in self.topology.writers
+        )
+
+    def layer_bytes(self, shape: KeyShape, context: int) -> int:
+        """The keys and values that the last token sees in one layer."""
+        head = shape.head_size * ELEMENT_BYTES[self.dtype] + 4 * (self.dtype == "int8")
+        return len(shape.window.visible(context - 1)) * 2 * shape.key_heads * head
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    window: int | None
+    layers: int
+    caching_layers: int  # the others read these ones' keys
+    kv_bytes: int
+    read_bytes_per_layer: int  # for each decoded token
+    pairs_per_layer: int
+
+
+@dataclass(frozen=True)
+class Fit:
+    memory_bytes: int
+    longest_context: int | None  # None if there is no end
+    streams: int
+
+
+@dataclass(frozen=True)
+class Cost:
+    name: str
+    context: int
+    dtype: str
+    kinds: list[LayerKind]
+    kv_bytes: int  # the live keys and values
+    allocated_kv_bytes: int  # the most that the engine holds, in whole pages and with its chunk
+    full_kv_bytes: int
+    read_bytes_per_token: int  # of keys and values
+    weight_bytes: int
+    weight_bytes_per_token: int
+    attention_pairs: int
+    full_attention_pairs: int
+    attention_flops: int
+    receptive_field: int | None
+    worst_replay: int
+    positions: int | None
+    fit: Fit | None
+
+
+def cost_of(design: Design, context: int, chunk_size: int, memory: int | None = None) -> Cost:
+    if context > MAX_CONTEXT:
+        raise SashError(f"the context is {context:,} tokens; the planner goes to {MAX_CONTEXT:,}")
+    topology, ledger = design.topology, Ledger(design.topology, design.dtype, ENDLESS)
+    full = Window.of(None)
+    kinds = [
+        LayerKind(
+            window=None if shape.window.is_global else shape.window.size,
+            layers=topology.shapes.count(shape),
+            caching_layers=len(writers),
+            kv_bytes=len(writers) * design.layer_bytes(shape, context),
+            read_bytes_per_layer=design.layer_bytes(shape, context),
+            pairs_per_layer=shape.window.pairs(context),
+        )
+        for shape, writers in zip(ledger.kinds, ledger.writers, strict=True)
+    ]
+    # Two products, each a multiply and an add for every feature.
+    flops = sum(
+        4 * design.heads * own.head_size * own.window.pairs(context) for own in topology.shapes
+    )
+    return Cost(
+        name=design.name,
+        context=context,
+        dtype=design.dtype,
+        kinds=kinds,
+        kv_bytes=design.kv_bytes(context),
+        allocated_kv_bytes=_peak_bytes(ledger, context, chunk_size),
+        full_kv_bytes=design.with_layout("", None, "G").kv_bytes(context),
+        read_bytes_per_token=sum(kind.layers * kind.read_bytes_per_layer for kind in kinds),
+        weight_bytes=design.weight_bytes,
+        weight_bytes_per_token=design.active_weight_bytes,
+        attention_pairs=topology.pairs(context),
+        full_attention_pairs=len(topology.shapes) * full.pairs(context),
+        attention_flops=flops,
+        receptive_field=topology.receptive_field,
+        worst_replay=topology.worst_replay,
+        positions=None if topology.receptive_field else design.positions,
+        fit=None if memory is None else _fit(design, ledger, context, chunk_size, memory),
+    )
+
+
+def _peak_bytes(ledger: Ledger, context: int, chunk_size: int) -> int:
+    """Takes a prompt through the engine's own steps, with nothing in the pages."""
+    lease = ledger.cold_lease(context, context)
+    while lease.unread:
+        lease.grow(stop := lease.position + min(chunk_size, lease.unread))
+        lease.advance(stop, ())
+    return lease.peak_bytes
+
+
+def _fit(design: Design, ledger: Ledger, context: int, chunk_size: int, memory: int) -> Fit:
+    """By the rule with which the engine admits requests."""
+
+    def promised(length: int) -> int:
+        return ledger.bytes_needed([ledger.cold_lease(length, length)], chunk_size)
+
+    room = memory - design.weight_bytes
+    if room <= 0:
+        raise SashError(
+            f"the weights alone need {design.weight_bytes:,} bytes, and the memory is {memory:,}"
+        )
+    lengths = range(1, 1 << 40)
+    longest = bisect_right(lengths, room, key=promised)
+    return Fit(memory, None if longest == len(lengths) else longest, room // promised(context))

@@ -1,0 +1,189 @@
+"""`sash plan`."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Annotated
+
+from typer import Argument, Option
+
+from sash.analysis.plan import COMPARED, Cost, Design, cost_of
+from sash.cli import arguments, terminal
+from sash.cli.sizes import parse_bytes, parse_count, show_bytes
+from sash.errors import SashError
+from sash.paging import dtype_name
+from sash.topology import KeyShape, Topology
+from sash.window import Window
+
+_SHAPE = "A shape, in place of MODEL"
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def plan(
+    context: Annotated[int, Option(parser=parse_count, metavar="TOKENS", help="As 32768, or 32k.")],
+    model: Annotated[
+        str | None, Argument(help="A folder or a hub name. Only its config is read.")
+    ] = None,
+    memory: Annotated[
+        int | None,
+        Option(parser=parse_bytes, metavar="BYTES", help="As 24GB or 24GiB: adds what fits in it."),
+    ] = None,
+    compare: Annotated[
+        bool, Option("--compare", help="Set full, uniform, 1:1 and 5:1 layouts side by side.")
+    ] = False,
+    dtype: Annotated[
+        str | None,
+        Option(help="float32, bfloat16 or float16. By default the model's, or bfloat16."),
+    ] = None,
+    chunk_size: Annotated[int, Option(min=1, help="Prompt tokens read at once.")] = 512,
+    as_json: arguments.AsJson = False,
+    plot: arguments.Plot = None,
+    layers: Annotated[int | None, Option(min=1, max=4096, rich_help_panel=_SHAPE)] = None,
+    kv_heads: Annotated[int | None, Option(min=1, max=4096, rich_help_panel=_SHAPE)] = None,
+    head_dim: Annotated[int | None, Option(min=1, max=4096, rich_help_panel=_SHAPE)] = None,
+    heads: Annotated[
+        int | None,
+        Option(min=1, max=4096, help="For FLOPs. By default --kv-heads.", rich_help_panel=_SHAPE),
+    ] = None,
+    weights: Annotated[
+        int | None,
+        Option(parser=parse_bytes, metavar="BYTES", help="For --memory.", rich_help_panel=_SHAPE),
+    ] = None,
+    window: arguments.WindowSize = None,
+    pattern: arguments.Pattern = None,
+    quantize: arguments.Quantize = None,
+    kv_dtype: arguments.KvDType = None,
+) -> None:
+    """Work out what a model or a layout costs: cache, reads, attention and reach."""
+    if dtype not in (None, *_DTYPES):
+        raise SashError(f"--dtype must be {', '.join(_DTYPES)}, not {dtype}")
+    if kv_dtype not in (None, "int8"):
+        raise SashError(f"--kv-dtype must be int8, not {kv_dtype}")
+    if compare and pattern:
+        raise SashError("--compare has patterns of its own, so it cannot go with --pattern")
+    shape = {"--layers": layers, "--kv-heads": kv_heads, "--head-dim": head_dim}
+    if model:
+        if given := [
+            flag for flag, own in (shape | {"--heads": heads, "--weights": weights}).items() if own
+        ]:
+            raise SashError(f"{given[0]} contradicts MODEL, whose config gives the shape")
+        design = _from_config(model, dtype, quantize)
+    elif layers and kv_heads and head_dim:
+        if (heads := heads or kv_heads) % kv_heads:
+            raise SashError(f"--heads {heads} is not a multiple of --kv-heads {kv_heads}")
+        if quantize:
+            raise SashError("--quantize needs a MODEL; for a shape, give --weights")
+        shapes = (KeyShape(Window.of(None), kv_heads, head_dim),) * layers
+        topology = Topology(shapes, tuple(range(layers)))
+        design = Design("Layout", topology, heads, dtype or "bfloat16", weights or 0)
+    else:
+        missing = ", ".join(flag for flag, own in shape.items() if not own)
+        raise SashError(f"give a MODEL, or a shape, which lacks {missing}")
+
+    design = replace(design, dtype=kv_dtype or design.dtype)
+    if compare:
+        designs = _compared(design, window)
+    elif window or pattern is not None:
+        name = f"{model}, in a layout not its own" if model else design.name
+        designs = [design.with_layout(name, window, pattern)]
+    else:
+        designs = [design]
+    costs = [cost_of(own, context, chunk_size, memory) for own in designs]
+    if as_json:
+        print(json.dumps([asdict(own) for own in costs] if compare else asdict(costs[0])))
+    else:
+        _print(costs, design.heads)
+    if plot:
+        from sash.analysis.plots import plot_plan
+
+        beside = [] if compare else [design.with_layout("Full attention", None, "G")]
+        title = f"{model or f'{layers} layers, {kv_heads} key heads of {head_dim}'}, {design.dtype}"
+        plot_plan(beside + designs, context, plot, title)
+
+
+def _from_config(model: str, dtype: str | None, quantize: str | None) -> Design:
+    from sash.model.config import read_spec
+    from sash.model.source import Source
+
+    config = Source(model).read_json("config.json") or {}
+    spec = read_spec(config).quantized(quantize, None)
+    stated = (
+        own.get(key)
+        for own in (config, config.get("text_config") or {})
+        for key in ("dtype", "torch_dtype")
+    )
+    dtype = dtype or next((dtype_name(own) for own in stated if own in _DTYPES), "float32")
+    sizes = (spec.weight_bytes(4 if dtype == "float32" else 2, active=own) for own in (False, True))
+    design = Design(model, spec.topology, spec.layers[0].heads, dtype, *sizes)
+    return replace(design, positions=spec.positions)
+
+
+def _compared(design: Design, window: int | None) -> list[Design]:
+    designs = []
+    for name, pattern in COMPARED.items():
+        if not window and not design.topology.local_window:
+            raise SashError(
+                "--compare needs a --window, since there is no local layer to take it from"
+            )
+        try:
+            designs.append(design.with_layout(name, window if "L" in pattern else None, pattern))
+        except SashError as error:
+            terminal.console.print(f"{name} is left out: {error}", style="dim")
+    return designs
+
+
+def _print(costs: list[Cost], heads: int) -> None:
+    rows: list[list[str]] = []
+
+    def row(label: str, cell: Callable[[Cost], str]) -> None:
+        rows.append([label, *map(cell, costs)])
+
+    def by_kind(label: str, local: bool, show: Callable[..., str]) -> None:
+        kinds = [[k for k in cost.kinds if (k.window is not None) == local] for cost in costs]
+        if any(kinds):
+            rows.append([label, *(" + ".join(map(show, own)) or "-" for own in kinds)])
+
+    wide = len(costs) == 1
+    by_kind("Local layers", True, lambda kind: f"{kind.layers}, W={kind.window:,}")
+    by_kind("Global layers", False, lambda kind: str(kind.layers))
+    row("Cache", lambda cost: show_bytes(cost.kv_bytes, wide))
+    for name, local in (("local", True), ("global", False)):
+        by_kind(f"  in {name} layers", local, lambda kind: show_bytes(kind.kv_bytes, wide))
+    row("  as allocated", lambda cost: show_bytes(cost.allocated_kv_bytes, wide))
+    row("  with full attention", lambda cost: show_bytes(cost.full_kv_bytes, wide))
+    row("Cache read a token", lambda cost: show_bytes(cost.read_bytes_per_token))
+    for name, local in (("local", True), ("global", False)):
+        by_kind(f"  in a {name} layer", local, lambda kind: show_bytes(kind.read_bytes_per_layer))
+    if costs[0].weight_bytes:
+        row("Weights", lambda cost: show_bytes(cost.weight_bytes, wide))
+    if costs[0].weight_bytes_per_token:
+        row("  read a token", lambda cost: show_bytes(cost.weight_bytes_per_token))
+    row("Attention pairs", lambda cost: f"{cost.attention_pairs:.3e}")
+    row(
+        "  fewer than full",
+        lambda cost: f"{1 - cost.attention_pairs / cost.full_attention_pairs:.1%}",
+    )
+    row(f"  FLOPs, {heads} heads", lambda cost: f"{cost.attention_flops:.3e}")
+    row(
+        "Receptive field",
+        lambda cost: f"{cost.receptive_field:,}" if cost.receptive_field else "all",
+    )
+    row("Worst replay", lambda cost: f"{cost.worst_replay:,}")
+    if fit := costs[0].fit:
+        rows.append([f"In {show_bytes(fit.memory_bytes)}", *[""] * len(costs)])
+        row("  longest context", _longest)
+        row("  streams", lambda cost: f"{cost.fit.streams:,}" if cost.fit else "")
+    heading = f"{costs[0].context:,} tokens, {costs[0].dtype}"
+    terminal.print_table([heading, *(cost.name for cost in costs)], rows)
+    if limit := next(
+        (own.positions for own in costs if own.context > (own.positions or own.context)), 0
+    ):
+        terminal.console.print(f"the model itself ends at {limit:,} positions", style="yellow")
+
+
+def _longest(cost: Cost) -> str:
+    assert cost.fit
+    longest = cost.fit.longest_context
+    if cost.positions and (longest is None or longest >= cost.positions):
+        return f"all {cost.positions:,}"
+    return "no end" if longest is None else f"{longest:,}"

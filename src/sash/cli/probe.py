@@ -1,0 +1,146 @@
+"""`sash probe`."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option, Typer
+
+from sash.cli import arguments, terminal
+from sash.cli.sizes import parse_count
+
+if TYPE_CHECKING:
+    from sash.engine.llm import LLM
+
+app = Typer(help="Measure what a model really remembers.", no_args_is_help=True)
+
+Context = Annotated[
+    int | None,
+    Option(parser=parse_count, metavar="TOKENS", help="By default 2k, or what the model allows."),
+]
+Text = Annotated[str | None, Option(help="UTF-8 text to use; - is standard input.")]
+Trials = Annotated[int, Option(min=1, help="For each point.")]
+
+
+@app.command()
+def reach(
+    model: arguments.Model,
+    file: Text = None,
+    context: Annotated[
+        int | None,
+        Option(
+            parser=parse_count,
+            metavar="TOKENS",
+            help="By default twice the receptive field, or 2k.",
+        ),
+    ] = None,
+    trials: Trials = 3,
+    seed: int = 0,
+    as_json: arguments.AsJson = False,
+    plot: arguments.Plot = None,
+    window: arguments.WindowSize = None,
+    pattern: arguments.Pattern = None,
+    quantize: arguments.Quantize = None,
+    dtype: arguments.DType = "auto",
+    device: arguments.Device = "auto",
+) -> None:
+    """How far the last output moves when one earlier token is changed."""
+    text = None if file is None else arguments.read_text(file)
+    from sash import LLM
+    from sash.analysis import probes
+
+    llm = LLM(model, window=window, pattern=pattern, quantize=quantize, dtype=dtype, device=device)
+    result = probes.reach(llm, text, context, trials, seed, terminal.track)
+    field = result.receptive_field or result.context
+    rows = [
+        [f"{distance:,}", f"{change:.3g}", "" if distance < field else "past the receptive field"]
+        for distance, change in zip(result.distances, result.changes, strict=True)
+    ]
+    _report("reach", model, llm, result, ["Tokens back", "Change", ""], rows, as_json, plot)
+
+
+@app.command()
+def needle(
+    model: arguments.Model,
+    file: Text = None,
+    context: Context = None,
+    steps: Annotated[int, Option(min=2, max=20, help="Depths, and lengths that halve.")] = 5,
+    trials: Trials = 3,
+    seed: int = 0,
+    as_json: arguments.AsJson = False,
+    plot: arguments.Plot = None,
+    window: arguments.WindowSize = None,
+    pattern: arguments.Pattern = None,
+    quantize: arguments.Quantize = None,
+    dtype: arguments.DType = "auto",
+    device: arguments.Device = "auto",
+) -> None:
+    """Whether it finds a pass key, by the text's length and the key's depth."""
+    text = None if file is None else arguments.read_text(file)
+    from sash import LLM
+    from sash.analysis import probes
+
+    llm = LLM(model, window=window, pattern=pattern, quantize=quantize, dtype=dtype, device=device)
+    result = probes.needle(llm, text, context, steps, trials, seed, terminal.track)
+    heading = ["Depth", *(f"{length:,}" for length in result.lengths)]
+    rows = [
+        [f"{depth:.0%}", *(f"{round(share * trials)}/{trials}" for share in shares)]
+        for depth, shares in zip(result.depths, result.found, strict=True)
+    ]
+    _report("needle", model, llm, result, heading, rows, as_json, plot)
+
+
+@app.command()
+def perplexity(
+    model: arguments.Model,
+    file: Annotated[str, Option(help="UTF-8 text to score; - is standard input.")],
+    context: Context = None,
+    passages: Annotated[int, Option(min=1, help="The most passages to average over.")] = 8,
+    as_json: arguments.AsJson = False,
+    plot: arguments.Plot = None,
+    window: arguments.WindowSize = None,
+    pattern: arguments.Pattern = None,
+    quantize: arguments.Quantize = None,
+    dtype: arguments.DType = "auto",
+    device: arguments.Device = "auto",
+) -> None:
+    """Perplexity by position, on your text."""
+    text = arguments.read_text(file)
+    from sash import LLM
+    from sash.analysis import probes
+
+    llm = LLM(model, window=window, pattern=pattern, quantize=quantize, dtype=dtype, device=device)
+    result = probes.perplexity(llm, text, context, passages, terminal.track)
+    used = f"{result.passages} x {result.context:,} of the text's {result.text_tokens:,} tokens"
+    terminal.console.print(f"scored {used}", style="dim")
+    rows = [
+        [f"{start:,}", f"{own:.1f}"]
+        for start, own in zip(result.starts, result.perplexities, strict=True)
+    ]
+    _report("perplexity", model, llm, result, ["From position", "Perplexity"], rows, as_json, plot)
+
+
+def _report(
+    probe: str,
+    model: str,
+    llm: LLM,
+    result: Any,
+    heading: list[str],
+    rows: list[list[str]],
+    as_json: bool,
+    plot: Path | None,
+) -> None:
+    lossy, title = llm.spec.lossy, model
+    if lossy:
+        title += f"\nno longer the same model: {', '.join(lossy)}"
+    if as_json:
+        print(json.dumps({"probe": probe, "model": model, "lossy": lossy, **asdict(result)}))
+    else:
+        terminal.print_table(heading, rows, title)
+    if plot:
+        from sash.analysis import plots
+
+        getattr(plots, f"plot_{probe}")(result, plot, title)
