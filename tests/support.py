@@ -221,10 +221,12 @@ def with_float64_angles(model):
 
     def exact(module, arguments, keywords, _):
         positions = keywords["position_ids"] if "position_ids" in keywords else arguments[1]
-        angles = (positions[..., None] * module.inv_freq.double()).repeat(1, 1, 2)
+        by_layer_type = f"{arguments[2]}_" if arguments[2:] else ""
+        frequencies = getattr(module, f"{by_layer_type}inv_freq")
+        angles = (positions[..., None] * frequencies.double()).repeat(1, 1, 2)
         return angles.cos().float(), angles.sin().float()
 
-    model.model.rotary_emb.register_forward_hook(exact, with_kwargs=True)
+    model.get_decoder().rotary_emb.register_forward_hook(exact, with_kwargs=True)
     return model
 
 

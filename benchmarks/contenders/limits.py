@@ -32,7 +32,7 @@ def machine() -> Callable[..., Figures]:
     matrix = kernels.matrix((width, width), weight.dtype, [weight])
     own = kernels.feed_forward(FeedForwardWeights(None, matrix, None, "silu", matrix, None))
     products: list[Callable[[], object]] = [
-        partial(own, x),
+        partial(own, x, x),
         partial(torch.mm, x.repeat(2, 1), weight.float()),
     ]
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():

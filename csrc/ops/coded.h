@@ -55,7 +55,8 @@ inline void put_codes(const Matrix& matrix, Index output, Index group, const std
 }
 
 // Tries a few steps around the one that puts the largest weight on the lowest code, fits each one's
-// scale by least squares, and keeps the best. reference/quantize.py says the same in PyTorch.
+// scale by least squares, and keeps the best. An error counts by its weight's magnitude: a plain
+// fit shrinks the large weights, and the model then drifts further than with no fit at all.
 inline float quantize_group(const float* weights, bool wide, std::uint16_t* codes) {
   const float levels = wide ? 128 : 8;
   Vec high{}, low{};
@@ -68,16 +69,21 @@ inline float quantize_group(const float* weights, bool wide, std::uint16_t* code
   const auto coded = [&](Index i, float inverse) {
     return max(splat(-levels), at_most(nearest(load(weights + i) * inverse), levels - 1));
   };
-  float best = -1, scale = 0, chosen = 0;
+  float least = kInfinity, scale = 0, chosen = 0;
   for (int trial = 0; trial < 9; ++trial) {
-    const float inverse = -(wide ? levels - trial : levels + 1 - 0.25f * trial) / peak;
-    Vec cross{}, squares{};
+    const float steps = wide ? levels - trial : levels + 1 - 0.25f * trial;
+    const float inverse = -steps / peak, step = -peak / steps;
+    Vec errors{}, cross{}, squares{};
     for (Index i = 0; i < kGroup; i += kLanes) {
-      cross = fma(coded(i, inverse), load(weights + i), cross);
-      squares = fma(coded(i, inverse), coded(i, inverse), squares);
+      const Vec weight = load(weights + i), code = coded(i, inverse);
+      const Vec magnitude = max(weight, -weight), error = weight - code * step;
+      errors = fma(magnitude * error, error, errors);
+      cross = fma(magnitude * code, error, cross);
+      squares = fma(magnitude * code, code, squares);
     }
-    const float product = sum_lanes(cross), fitted = product / std::max(1.0f, sum_lanes(squares));
-    if (!(product * fitted <= best)) best = product * fitted, scale = fitted, chosen = inverse;
+    const float product = sum_lanes(cross), nudge = product / std::max(1e-30f, sum_lanes(squares));
+    const float left = sum_lanes(errors) - product * nudge;
+    if (!(left >= least)) least = left, scale = step + nudge, chosen = inverse;
   }
   for (Index i = 0; i < kGroup; i += kLanes)
     write_lanes(codes + i, to_integers(coded(i, chosen)), kLanes);
@@ -226,19 +232,27 @@ class IntegerRows {
       for (int w = 0; w < Own::kWords; ++w, a += 2 * Own::kFields) {
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; v += kPanelVectors) prefetch(block_of(v) + w * 64, kAhead);
-        // With one row, a word is read once for all its fields. With more, registers are short.
-#pragma GCC unroll 32
-        for (int i = 0; i < Own::kFields * kVectors; ++i) {
-          const int j = kTileRows == 1 ? i % Own::kFields : i / kVectors;
-          const int v = kTileRows == 1 ? i / Own::kFields : i % kVectors;
-          if (kTileRows > 1) asm volatile("" ::: "memory");
-          const auto* words = block_of(v) + (w * kPanel + v % kPanelVectors * kLanes) * 4;
-          const Pairs codes = Own::field(read_lanes<Pairs>(words), j);
-#pragma GCC unroll 6
-          for (int r = 0; r < kTileRows; ++r) {
-            std::int32_t pair;
-            std::memcpy(&pair, a + r * a_stride + 2 * j, sizeof pair);
-            sums[r][v] = dot_pairs(sums[r][v], Pairs(pair + Ints{}), codes);
+        // The shorter side's operands stay in registers while the other's pass.
+        constexpr int kHeld = kVectors > kTileRows ? 1 : kVectors;
+#pragma GCC unroll 16
+        for (int first = 0; first < kVectors; first += kHeld) {
+#pragma GCC unroll 4
+          for (int j = 0; j < Own::kFields; ++j) {
+            // Reading the words again is cheaper than the registers to keep them.
+            if (kHeld > 1) asm volatile("" ::: "memory");
+            Pairs codes[kHeld];
+#pragma GCC unroll 4
+            for (int v = first; v < first + kHeld; ++v) {
+              const auto* words = block_of(v) + (w * kPanel + v % kPanelVectors * kLanes) * 4;
+              codes[v - first] = Own::field(read_lanes<Pairs>(words), j);
+            }
+#pragma GCC unroll 24
+            for (int i = 0; i < kTileRows * kHeld; ++i) {
+              std::int32_t pair;
+              std::memcpy(&pair, a + i / kHeld * a_stride + 2 * j, sizeof pair);
+              Ints& sum = sums[i / kHeld][first + i % kHeld];
+              sum = dot_pairs(sum, Pairs(pair + Ints{}), codes[i % kHeld]);
+            }
           }
         }
       }

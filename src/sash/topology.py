@@ -119,7 +119,7 @@ class Topology:
                 writes = min(own.stop, length)
             elif self.shapes[layer].window.first and source == layer:
                 # The first keys are needed as well, and the cone has no holes.
-                writes = own.stop if own and own.start <= writes else 0
+                writes = own.stop if own.start <= writes else 0
             rows.append(LayerRows(wanted, writes))
             wanted = min(wanted, writes)
         return rows[::-1]

@@ -47,7 +47,9 @@ def test_distances_are_counted_within_the_cache(path, tiny, window, prompt, new)
 
 
 @pytest.mark.parametrize("layout", ["GG", "LG", "GL"])
-@pytest.mark.parametrize("window", [Window(8, first=4), Window(70, first=67)], ids=repr)
+@pytest.mark.parametrize(
+    "window", [Window(1, first=4), Window(8, first=4), Window(70, first=67)], ids=repr
+)
 def test_it_is_the_same_warm_and_in_fixed_memory(tiny, layout, window):
     folder = tiny("gemma2", layout=layout, max_position_embeddings=140)
     warm = sash.LLM(folder, streaming=window, chunk_size=50)
@@ -57,8 +59,9 @@ def test_it_is_the_same_warm_and_in_fixed_memory(tiny, layout, window):
         outputs.append(out := warm.generate(prompt, **options))
         assert out.logprobs == cold.generate(prompt, **options).logprobs
         assert_pages_conserved(warm.cache)
-    assert outputs[3].stats.reused_tokens >= 832
-    assert outputs[4].stats.reused_tokens > 1800
+    if window.back:  # or there is no window to retain
+        assert outputs[3].stats.reused_tokens >= 832
+        assert outputs[4].stats.reused_tokens > 1800
     assert max(out.stats.kv_bytes for out in outputs) <= warm.cache.full_attention_bytes(6 * 64)
     assert out.stats.lossy == (f"streaming {window.first}+{window.size}",)
 

@@ -181,6 +181,16 @@ def test_it_is_undone_and_touches_no_other_model():
         assert not any(isinstance(layer, RingLayer) for layer in cache.layers)
 
 
+def test_whoever_would_read_past_the_ring_is_stopped():
+    stock, ours = pair("diffllama", sliding_window=None)  # which rearranges its cached values
+    with pytest.raises(sash.SashError, match="computes with its cached values"):
+        ours.generate(batch(9), max_new_tokens=2)
+    assert_generates_alike((stock, sash.hf.enable(ours, cache=False)), batch(9))
+    cache = assert_generates_alike(pair("mistral"), batch(9))
+    with pytest.raises(sash.SashError, match="no plain keys"):
+        DynamicCache(cache)
+
+
 def test_what_it_cannot_honour_is_refused():
     (_, model), ids = pair("mistral", attention_dropout=0.1), batch(9)
 

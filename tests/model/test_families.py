@@ -34,6 +34,8 @@ LLAMA3 = {
 def test_tiny_checkpoint(path, tiny, family, overrides):
     folder = tiny(family, **overrides)
     llm, model = sash.LLM(folder, chunk_size=50), load_transformers(folder)
+    if family.startswith("gemma4"):  # whose unscaled scores show the drift of float32 angles early
+        support.with_float64_angles(model)
     assert_matches(llm, model, token_ids(400), 70)
     assert_matches(llm, model, [*token_ids(330), 5], 3)  # a rewind, into what was retained
 

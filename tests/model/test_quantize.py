@@ -142,7 +142,7 @@ def test_the_gpu_path_refuses(triton_path, tiny):
 @pytest.mark.parametrize(
     ("free", "advice"),
     [
-        (16e9, "bfloat16. they would need 14,482,931,712"),
+        (20e9, "bfloat16. they would need 14,482,931,712"),
         (10e9, "--quantize int8"),
         (5e9, "--quantize int4"),
         (4e9, "no option"),

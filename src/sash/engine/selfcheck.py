@@ -92,4 +92,4 @@ class _RandomWeights:
 
     def part(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
         whole = torch.randn(shape, generator=self._generator, dtype=torch.float32)
-        return whole[rows] * shape[-1] ** -0.5
+        return whole[rows] / math.sqrt(shape[-1])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sash.errors import SashError
-from sash.hf.cache import NewKeys
+from sash.hf.cache import USE_DEFAULT_CACHE, NewKeys
 from sash.hf.masks import Bounds
 from sash.kernels.bands import Band
 from sash.kernels.checks import check_heads, check_no_gradients, checked_scoring
@@ -53,6 +53,8 @@ def attend(
             raise SashError(f"this model gives its attention {name}, which Sash cannot honour")
     scoring = checked_scoring(query, scaling, softcap, s_aux)
     if isinstance(key, NewKeys):
+        if value is not key.new_values:
+            raise SashError(f"this model computes with its cached values; {USE_DEFAULT_CACHE}")
         check_no_gradients(query=query, sinks=s_aux)
         bands = _bands(module, attention_mask, query, key.layer.key_count, others)
         return key.layer.attend(query.transpose(1, 2), bands, scoring), None

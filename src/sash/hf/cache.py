@@ -27,6 +27,7 @@ from sash.kernels.packed import to_rows
 from sash.paging import PAGE_SIZE, pages_of
 from sash.window import Window
 
+USE_DEFAULT_CACHE = "call sash.hf.enable(model, cache=False)"
 _SPARE_PAGES = 2  # so that decoding never resizes a full ring
 
 
@@ -49,6 +50,7 @@ class NewKeys(Tensor):
     """A model that computed with these would miss all the older ones, so that is refused."""
 
     layer: "RingLayer"
+    new_values: Tensor
 
     @classmethod
     def __torch_function__(
@@ -61,7 +63,7 @@ class NewKeys(Tensor):
                 return result
         raise SashError(
             f"this model computes with its cached keys ({name}) outside Sash's attention; "
-            "call sash.hf.enable(model, cache=False)"
+            f"{USE_DEFAULT_CACHE}"
         )
 
 
@@ -80,6 +82,18 @@ class RingLayer(CacheLayerMixin):
     def nbytes(self) -> int:
         return self._ring.storage.nbytes
 
+    @property
+    def keys(self) -> None:
+        """To give None would let a copy that is made from these start empty, and in silence."""
+        if self.is_initialized:
+            raise SashError(f"a rolling cache has no plain keys or values; {USE_DEFAULT_CACHE}")
+
+    @keys.setter
+    def keys(self, _: None) -> None:
+        pass
+
+    values = keys
+
     def reset(self) -> None:
         self._ring = Ring(self._window)
         self._settled = self._oldest_seen = 0
@@ -97,8 +111,7 @@ class RingLayer(CacheLayerMixin):
     ) -> tuple[Tensor, Tensor]:
         if key_states.shape != value_states.shape:
             raise SashError(
-                "this model's cached keys and values differ in shape; "
-                "call sash.hf.enable(model, cache=False)"
+                f"this model's cached keys and values differ in shape; {USE_DEFAULT_CACHE}"
             )
         check_no_gradients(key=key_states, value=value_states)
         self.lazy_initialization(key_states, value_states)
@@ -124,7 +137,7 @@ class RingLayer(CacheLayerMixin):
         if not start:
             return key_states, value_states
         new_keys = key_states.as_subclass(NewKeys)
-        new_keys.layer = self
+        new_keys.layer, new_keys.new_values = self, value_states
         return new_keys, value_states
 
     @property

@@ -24,17 +24,18 @@ def _from_mxfp4(rows: Tensor) -> Tensor:
 
 def _rounded(rows: Tensor, coding: Coding) -> Tensor:
     """Tries a few steps around the one that puts the largest weight on the lowest code, fits each
-    one's scale by least squares, and keeps the best."""
+    one's scale by least squares weighted by magnitude, and keeps the best."""
     groups = torch.nn.functional.pad(rows, (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     top, bottom = groups.amax(dim=2, keepdim=True), groups.amin(dim=2, keepdim=True)
     peak = torch.where(top > -bottom, top, bottom.clamp(max=-1e-30))
     levels = 128 if coding == "int8" else 8
-    best, kept = torch.full_like(peak, -1), groups
+    least, magnitudes = torch.full_like(peak, torch.inf), groups.abs()
+    kept: Tensor = groups
     for trial in range(9):
         steps = levels - trial if coding == "int8" else levels + 1 - trial / 4
         codes = (groups * (-steps / peak)).round().clamp(-levels, levels - 1)
-        product = (codes * groups).sum(dim=2, keepdim=True)
-        scale = product / codes.square().sum(dim=2, keepdim=True).clamp(min=1)
-        kept = torch.where(product * scale > best, codes * scale.half(), kept)
-        best = torch.maximum(best, product * scale)
+        product = (magnitudes * codes * groups).sum(dim=2, keepdim=True)
+        scale = product / (magnitudes * codes**2).sum(dim=2, keepdim=True).clamp(min=1e-30)
+        error = (magnitudes * (groups - codes * scale) ** 2).sum(dim=2, keepdim=True)
+        kept, least = torch.where(error < least, codes * scale.half(), kept), least.minimum(error)
     return kept.flatten(1)[:, : rows.shape[1]]

@@ -56,7 +56,7 @@ def activation(config: Config, key: str) -> Activation:
 
 
 def head_size(config: Config) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
 
 
 def alike(config: Config) -> list[str]:
