@@ -109,9 +109,13 @@ def layouts() -> Figure:
             points = [(number(row[0]), number(row[column])) for row in rows if row[1] == layout]
             axes.plot(*zip(*points, strict=True), marker="o", label=layout)
         axes.set(xscale="log", xlabel="Tokens")
-        axes.set(yscale="log") if column == 2 else axes.set_ylim(0)
+        if column == 2:
+            axes.set_yscale("log")
+            axes.set_yticks([100, 300, 1000, 3000], ["100", "300", "1,000", "3,000"])
+        else:
+            axes.set_ylim(0)
         axes.set_xticks([x for x, _ in points], [f"{x:,.0f}" for x, _ in points])
-        axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
+        axes.minorticks_off()
         axes.set_title(heading[column], fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)

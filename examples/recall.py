@@ -3,7 +3,7 @@
 Each sequence states eight facts at random places, and asks for one of them at every position. A
 layer that sees the fact can look it up. Local layers further away must have passed it along.
 
-    python examples/recall.py [--steps 500] [--seeds 3] [--plot recall.png]
+    python examples/recall.py [--steps 1000] [--seeds 3] [--plot recall.png]
 """
 
 import argparse
@@ -29,10 +29,8 @@ class Model(nn.Module):
     def __init__(self, layout: str) -> None:
         super().__init__()
         self.windows = [WINDOW if kind == "L" else None for kind in layout]
-        self.stated, self.asked = (
-            nn.Embedding(FACTS * VALUES + 1, WIDTH),
-            nn.Embedding(FACTS, WIDTH),
-        )
+        # A position's input is three tokens: the key and the value that it states, and its question.
+        self.embed = nn.EmbeddingBag(1 + FACTS + VALUES + FACTS, WIDTH, mode="sum", padding_idx=0)
         self.attention_in, self.attention_out, self.mlps = (nn.ModuleList() for _ in range(3))
         for _ in layout:
             self.attention_in.append(
@@ -46,8 +44,8 @@ class Model(nn.Module):
             )
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VALUES))
 
-    def forward(self, stated: Tensor, asked: Tensor) -> Tensor:
-        x = self.stated(stated) + self.asked(asked)
+    def forward(self, inputs: Tensor) -> Tensor:
+        x = self.embed(inputs.flatten(0, 1)).view(len(inputs), LENGTH, WIDTH)
         layers = zip(self.windows, self.attention_in, self.attention_out, self.mlps, strict=True)
         for window, project, combine, mlp in layers:
             q, k, v = project(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
@@ -56,13 +54,14 @@ class Model(nn.Module):
         return self.head(x)
 
 
-def problems(count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """What is stated and asked at each position, the answer, and how far back it was stated."""
+def problems(count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For each position: its input, the answer, and how far back it was stated."""
     places = torch.rand(count, LENGTH).argsort(dim=1)[:, :FACTS]
     values, asked = torch.randint(VALUES, (count, FACTS)), torch.randint(FACTS, (count, LENGTH))
-    facts = 1 + torch.arange(FACTS) * VALUES + values
-    stated = torch.zeros_like(asked).scatter(1, places, facts)
-    return stated, asked, values.gather(1, asked), torch.arange(LENGTH) - places.gather(1, asked)
+    keys = 1 + torch.arange(FACTS).expand_as(values)
+    stated = [torch.zeros_like(asked).scatter(1, places, own) for own in (keys, 1 + FACTS + values)]
+    inputs = torch.stack([*stated, 1 + FACTS + VALUES + asked], dim=2)
+    return inputs, values.gather(1, asked), torch.arange(LENGTH) - places.gather(1, asked)
 
 
 def recall_by_distance(layout: str, seed: int, steps: int) -> Tensor:
@@ -72,16 +71,16 @@ def recall_by_distance(layout: str, seed: int, steps: int) -> Tensor:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, total_steps=steps)
     for _ in range(steps):
-        stated, asked, answers, distances = problems(BATCH)
+        inputs, answers, distances = problems(BATCH)
         known = distances >= 0
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(stated, asked)[known], answers[known]).backward()
+        nn.functional.cross_entropy(model(inputs)[known], answers[known]).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         schedule.step()
-    stated, asked, answers, distances = problems(2 * steps)
+    inputs, answers, distances = problems(2 * steps)
     with torch.no_grad():
-        right = (model(stated, asked).argmax(dim=2) == answers).float()
+        right = (model(inputs).argmax(dim=2) == answers).float()
     return torch.stack([right[distances // BIN == own].mean() for own in range(LENGTH // BIN - 1)])
 
 
@@ -111,7 +110,7 @@ def draw(recalls: dict[str, Tensor], path: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", default="recall.png")
     options = parser.parse_args()
