@@ -60,9 +60,10 @@ def assert_right(pattern, tensors, softcap=None):
     for name, own, rough, exact in zip(
         ("out", "q", "k", "v", "sinks"), found, plain, truth, strict=False
     ):
-        allowed = 3 * (rough - exact).abs().max() + torch.finfo(dtype).eps * exact.abs().max()
-        if dtype == torch.float32:
-            allowed = 1e-5 * max(1, exact.abs().max())
+        allowed = 1e-5 * max(1, exact.abs().max())  # every dtype is summed in float32
+        if dtype != torch.float32:
+            rounding = torch.finfo(dtype).eps * exact.abs().max()
+            allowed = max(allowed, 3 * (rough - exact).abs().max() + rounding)
         assert (own.dtype, own.shape) == (dtype, exact.shape)
         assert (own - exact).abs().max() <= allowed, name
 
