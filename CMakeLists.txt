@@ -17,9 +17,8 @@ find_package(OpenMP REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB paths CONFIGURE_DEPENDS csrc/paths/*.cpp)
-nanobind_add_module(_native NOMINSIZE csrc/module.cpp csrc/batch.cpp csrc/paths.cpp
-                    csrc/runtime.cpp ${paths})
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
+nanobind_add_module(_native NOMINSIZE ${sources})
 target_include_directories(_native PRIVATE csrc)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 # Left to itself the compiler fuses a multiply and an add in one copy of a loop and not in

@@ -56,7 +56,7 @@ gpu-check:
 	@$(PYTHON) -c 'import sash.kernels.paths as p; p.choose_device("cuda")' 2>&1 | tail -n 1
 	mkdir -p $(RESULTS)
 	OMP_NUM_THREADS=1 timeout -s INT 220 $(PYTHON) -m pytest -q -n 8 -k triton --tb=short \
-	  tests/kernels tests/cache tests/model tests/engine | tee $(RESULTS)/tests.txt; failed=$$?; \
+	  tests/kernels tests/cache tests/model tests/engine tests/hf | tee $(RESULTS)/tests.txt; failed=$$?; \
 	timeout -s INT 170 $(PYTHON) -m benchmarks gpu-attention gpu-decode || failed=1; \
 	timeout -s INT 170 $(PYTHON) -m benchmarks gpu-model || failed=1; \
 	exit $$failed

@@ -91,6 +91,16 @@ def test_an_error_is_one_line(run, model, arguments, stdin, message):
     assert message in line
 
 
+def test_lossy_options_are_named_in_the_output(run, model):
+    options = ["--streaming", "4+12", "--quantize", "int8", "--kv-dtype", "int8"]
+    code, out, err = run("generate", model, "a", "--max-tokens", 2, "--json", *options)
+    lossy = ["int8 weights", "int8 cache", "streaming 4+12"]
+    assert (code, json.loads(out)["stats"]["lossy"]) == (0, lossy)
+    assert f"not exact: {', '.join(lossy)}" in err
+    assert "not exact" not in run("generate", model, "a", "--max-tokens", 2)[2]
+    assert run("generate", model, "a", "--streaming", "1020")[0] == 2
+
+
 def test_chat_remembers_the_conversation(run, model, tmp_path):
     (tmp_path / "text").write_text(TEXT)
     options = ["--system", "be brief", "--file", tmp_path / "text", "--max-tokens", 9]

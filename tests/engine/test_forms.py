@@ -2,12 +2,15 @@
 
 import json
 
-import jsonschema
 import pytest
 
 import sash
 import support
 from support import with_tokenizer
+
+# Skipped on a GPU machine that has only torch's own packages.
+jsonschema = pytest.importorskip("jsonschema")
+pytest.importorskip("llguidance")
 
 WEATHER = {
     "type": "object",
@@ -178,6 +181,13 @@ def test_reasoning_is_set_apart(load, scripted, arguments, reply, schema):
     scripted(llm, reply.format("X é", OSLO))
     out = llm.chat(USER, json_schema=schema, stop="X")
     assert (out.reasoning, out.text, out.finish_reason) == ("X é", OSLO, "stop")
+
+
+def test_chat_prints_reasoning_to_stderr(load, scripted, run, tmp_path):
+    arguments = {"template": template(TAGGED, answer="<think></think>"), "added": TAGS}
+    scripted(load(**arguments), "<think>\nwhy</think>\n\nso")
+    code, out, err = run("chat", tmp_path, stdin=b"a")
+    assert (code, out, err.splitlines()[0]) == (0, "so\n", "why")
 
 
 def test_json_within_content_is_no_call(load, scripted):

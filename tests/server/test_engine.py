@@ -109,6 +109,12 @@ def test_a_hang_up_frees_its_work_within_a_step(client, backend, llm, monkeypatc
     assert_pages_conserved(llm.cache)
 
 
+def test_a_lossy_model_says_so(tiny, tmp_path):
+    llm = sash.LLM(with_tokenizer(tiny("gemma2"), tmp_path), quantize="int4")
+    with closing(LocalBackend(llm)) as backend, in_thread(backend) as client:
+        assert complete(client, [5])["system_fingerprint"] == "not exact: int4 weights"
+
+
 def test_a_failed_step_fails_its_requests_and_not_the_server(client, llm, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Runner, "forward", lambda *_: 1 / 0)

@@ -6,9 +6,8 @@ import logging
 import os
 import secrets
 from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import aclosing, contextmanager
+from contextlib import ExitStack, aclosing, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -17,6 +16,7 @@ from sash.kernels.interface import CPU
 from sash.kernels.memory import free_bytes
 from sash.server.backend import Delta, Job, Load, Unavailable
 from sash.server.local import load_backend
+from sash.server.ray_start import start_ray
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _START_CHARACTERS, _START_TOKENS = 256, 64
@@ -112,12 +112,13 @@ def replicated(
     """On the cluster at RAY_ADDRESS, or else on a Ray of its own."""
     address = os.environ.get("RAY_ADDRESS", "")
     local = address in ("", "local")
-    _start_ray(None if local else address)
+    start_ray(None if local else address)
     import ray
     from ray import serve
 
     name = f"sash-{secrets.token_hex(4)}"  # a cluster may serve several
-    try:
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
         resources = _share_of_cluster(ray.nodes(), count, options["device"])
         if local and options["kv_budget"] is None and not resources["num_gpus"]:
             # Each would otherwise count on the same half of the memory.
@@ -132,16 +133,14 @@ def replicated(
         logging.getLogger("ray.serve").disabled = True  # here, it tells only of routing
         # On a cluster that serves already, this changes nothing.
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
+        if not local:
+            stack.callback(serve.delete, name)
         threads = max(1, int(resources["num_cpus"]))
         handle = serve.run(deployment.bind(model, options, threads), name=name, route_prefix=None)
         for refusal in handle.broadcast("refusal").results():
             if refusal:
                 raise SashError(refusal)
         yield RayBackend(handle, name)
-    finally:
-        if not local:
-            serve.delete(name)
-        ray.shutdown()
 
 
 def _share_of_cluster(nodes: list[dict[str, Any]], count: int, device: str) -> dict[str, float]:
@@ -166,43 +165,3 @@ def _share_of_cluster(nodes: list[dict[str, Any]], count: int, device: str) -> d
 def _rounded(share: float) -> float:
     """Ray takes whole numbers, and fractions of one."""
     return int(share) or int(share * 1000) / 1000
-
-
-def _start_ray(address: str | None) -> None:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    if address is None:
-        # Despite its name, this is what keeps every Ray process on loopback, and from asking which
-        # interface leads to the internet. It is read on import.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-        # Whoever reaches Ray can run code, and other users of the machine reach loopback.
-        os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    try:
-        import ray.serve
-    except ImportError as error:
-        raise SashError("--replicas needs Ray: install Sash with its extra, '.[ray]'") from error
-    quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
-    if address:
-        try:
-            ray.init(address, **quiet)
-        except (OSError, ValueError) as error:
-            raise SashError(f"cannot reach the Ray cluster at RAY_ADDRESS: {error}") from error
-        return
-    # The dashboard's process starts even when it is off. It probes cloud metadata addresses, and
-    # reports that reporting is off. On a TPU host, counting the chips probes them too.
-    with mock.patch("ray._private.node.Node.start_api_server"):
-        ray.init(
-            "local",
-            include_dashboard=False,
-            resources={"TPU": 0},
-            object_store_memory=256 << 20,
-            runtime_env={"worker_process_setup_hook": f"{__name__}.stay_on_loopback"},
-            **quiet,
-        )
-
-
-def stay_on_loopback() -> None:
-    """Runs in each Ray worker. A replica opens a gRPC port on every interface, with no option."""
-    from ray.serve._private import replica
-
-    add_port = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")

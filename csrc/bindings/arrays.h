@@ -1,0 +1,48 @@
+// What the bindings share: arrays as they arrive, and the records that own one.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "records.h"
+
+namespace sash {
+
+namespace nb = nanobind;
+
+template <int kRank, class... Traits>
+using Array = nb::ndarray<nb::ndim<kRank>, nb::device::cpu, Traits...>;
+template <int kRank>
+using Floats = Array<kRank, float, nb::c_contig>;
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+DType dtype_of(const auto& array) {
+  using Code = nb::dlpack::dtype_code;
+  const auto code = static_cast<Code>(array.dtype().code);
+  const int bits = array.dtype().bits;
+  if (code == Code::Int && bits == 8) return DType::kInt8;
+  if (code == Code::Bfloat && bits == 16) return DType::kBFloat16;
+  require(code == Code::Float && (bits == 16 || bits == 32), "unsupported element type");
+  return bits == 16 ? DType::kFloat16 : DType::kFloat32;
+}
+
+Index size(const auto& array, int axis) { return static_cast<Index>(array.shape(axis)); }
+
+// A record with the array that it points into.
+struct OwnedPages : Pages {
+  Array<4> storage;
+};
+struct OwnedMatrix : Matrix {
+  Array<1, std::uint8_t, nb::c_contig> storage;
+};
+
+void bind_records(nb::module_& m);
+void bind_paths(nb::module_& m);
+
+}  // namespace sash

@@ -1,0 +1,244 @@
+// Each operation, behind a check of every shape that its kernel relies on.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+
+#include "bindings/arrays.h"
+#include "paths.h"
+
+namespace sash {
+namespace {
+
+using namespace nb::literals;
+
+Rows rows_of(const Floats<2>& x, Index width) {
+  require(size(x, 0) > 0 && size(x, 1) == width, "the rows do not match the weights");
+  return {x.data(), size(x, 0), width};
+}
+
+Heads heads_of(const Array<3>& x, const Pages& pages, Index rows, Index heads) {
+  require(pages.dtype != DType::kInt8 && dtype_of(x) == pages.dtype && size(x, 0) == rows &&
+              size(x, 1) == heads && size(x, 2) == pages.head_size &&
+              (x.stride(2) == 1 || pages.head_size == 1),
+          "the heads do not match the batch and the pages");
+  return {x.data(), heads, x.stride(0), x.stride(1)};
+}
+
+void check_norm(const Norm& norm, Index width) {
+  require((norm.gain.empty() || std::ssize(norm.gain) == width) &&
+              (norm.bias.empty() || std::ssize(norm.bias) == width),
+          "a norm has the wrong width");
+}
+
+// One that spans all the heads is as good.
+void check_head_norm(const Norm& norm, Index heads, Index size) {
+  check_norm(norm, std::ssize(norm.gain) == size ? size : heads * size);
+}
+
+void check_pages(const Pages& pages, const Matrix& matrix) {
+  require(pages.dtype == matrix.dtype || pages.dtype == DType::kInt8,
+          "the pages have another type");
+}
+
+void check_matrix(const Matrix& matrix, const Matrix& like, Index outputs, Index inputs) {
+  require(matrix.dtype == like.dtype && matrix.coding == like.coding && matrix.outputs == outputs &&
+              matrix.inputs == inputs,
+          "a matrix has the wrong shape or type");
+}
+
+void check_queries(const Pages& pages, const Batch& batch, const Scoring& scoring, Index heads) {
+  require(heads > 0 && heads % pages.heads == 0, "the query heads do not form groups");
+  require(scoring.sinks.empty() || std::ssize(scoring.sinks) == heads, "one sink for each head");
+  require(batch.rows * heads <= UINT32_MAX, "too many queries for one call");
+  batch.check(pages, true);
+}
+
+void write(const Path& path, int threads, const OwnedPages& pages, const Batch& batch,
+           const Array<3>& keys, const Array<3>& values) {
+  batch.check(pages, false);
+  path.operations(pages.dtype)
+      .write(threads, pages, batch, heads_of(keys, pages, batch.rows, pages.heads),
+             heads_of(values, pages, batch.rows, pages.heads));
+}
+
+void attend(const Path& path, int threads, const OwnedPages& pages, const Batch& batch,
+            const Scoring& scoring, const Array<3>& queries, const Array<3>& out,
+            const std::optional<Floats<2>>& log_sum_exp) {
+  const Index heads = size(queries, 1);
+  check_queries(pages, batch, scoring, heads);
+  require(!log_sum_exp || rows_of(*log_sum_exp, heads).count == batch.rows, "one sum a query");
+  path.operations(pages.dtype)
+      .attend(threads, pages, batch, scoring, heads_of(queries, pages, batch.rows, heads),
+              heads_of(out, pages, batch.rows, heads), log_sum_exp ? log_sum_exp->data() : nullptr);
+}
+
+// `given` are the queries, the outputs and their gradients; `found` are the gradients to fill.
+void attend_backward(const Path& path, int threads, const OwnedPages& keys,
+                     const OwnedPages& values, const Batch& batch, const Scoring& scoring,
+                     const std::array<Array<3>, 3>& given, const Floats<2>& log_sum_exp,
+                     const std::array<Array<3>, 3>& found, const Floats<2>& products) {
+  const Index heads = size(given[0], 1), spans = std::ssize(batch.spans);
+  require(spans > 0 && keys.dtype == values.dtype && keys.heads == values.heads &&
+              keys.head_size == values.head_size && keys.count == values.count,
+          "the keys do not match the values");
+  check_queries(keys, batch, scoring, heads);
+  require(rows_of(log_sum_exp, heads).count == batch.rows &&
+              rows_of(products, heads).count == batch.rows,
+          "one sum and one product a query");
+  const Index length = size(found[1], 0) / spans;
+  const auto by_query = [&](const Array<3>& x) { return heads_of(x, keys, batch.rows, heads); };
+  const auto by_key = [&](const Array<3>& x) {
+    return heads_of(x, keys, spans * length, keys.heads);
+  };
+  path.operations(keys.dtype)
+      .attend_backward(
+          threads,
+          {keys, values, by_query(given[0]), by_query(given[1]), by_query(given[2]),
+           log_sum_exp.data()},
+          batch, scoring,
+          {by_query(found[0]), by_key(found[1]), by_key(found[2]), length, products.data()});
+}
+
+void pack(const Path& path, int threads, const OwnedMatrix& matrix, Index first,
+          const Array<2, nb::c_contig>& rows) {
+  const bool fits =
+      matrix.coding == Coding::kMxfp4
+          ? rows.itemsize() == 1 && size(rows, 1) == matrix.depth / kGroup * kMxfp4Bytes
+          : dtype_of(rows) == matrix.dtype && size(rows, 1) == matrix.inputs;
+  require(fits && first >= 0 && first + size(rows, 0) <= matrix.outputs,
+          "the rows do not fit the matrix");
+  path.operations(matrix.dtype).pack(threads, matrix, first, rows.data(), size(rows, 0));
+}
+
+void embed(const Path& path, const OwnedMatrix& matrix, const std::vector<Index>& tokens,
+           const Floats<2>& out) {
+  require(size(out, 0) == std::ssize(tokens), "one row for each token");
+  for (const Index token : tokens) require(token >= 0 && token < matrix.outputs, "no such row");
+  path.operations(matrix.dtype).embed(matrix, tokens, rows_of(out, matrix.inputs));
+}
+
+void store_keys(const Path& path, const KeyWeights& weights, int threads, const Floats<2>& x,
+                const OwnedPages& pages, const Batch& batch) {
+  const Index width = size(x, 1);
+  require(size(x, 0) == batch.rows, "the rows do not match the batch");
+  check_norm(weights.before, width);
+  check_pages(pages, *weights.key);
+  check_matrix(*weights.key, *weights.key, pages.heads * pages.head_size, width);
+  check_matrix(*weights.value, *weights.key, pages.heads * pages.head_size, width);
+  check_head_norm(weights.key_norm, pages.heads, pages.head_size);
+  check_norm(weights.value_norm, pages.head_size);
+  batch.check(pages, false);
+  path.operations(weights.key->dtype).store_keys(threads, weights, rows_of(x, width), pages, batch);
+}
+
+void add_attention(const Path& path, const AttentionWeights& weights, int threads,
+                   const Floats<2>& x, const OwnedPages& pages, const Batch& batch) {
+  const Index width = size(x, 1), heads = weights.query->outputs / pages.head_size;
+  require(size(x, 0) == batch.rows, "the rows do not match the batch");
+  check_norm(weights.before, width);
+  check_pages(pages, *weights.query);
+  check_matrix(*weights.query, *weights.query, heads * pages.head_size, width);
+  check_head_norm(weights.query_norm, heads, pages.head_size);
+  check_matrix(*weights.output, *weights.query, width, heads * pages.head_size);
+  check_norm(weights.after, width);
+  check_queries(pages, batch, weights.scoring, heads);
+  path.operations(weights.query->dtype)
+      .add_attention(threads, weights, rows_of(x, width), pages, batch);
+}
+
+Rows rows_like(const Floats<2>& x, const Floats<2>& other, Index width) {
+  require(size(x, 0) == size(other, 0), "the rows differ in number");
+  return rows_of(x, width);
+}
+
+void check_feed_forward(const FeedForwardWeights& weights, const Matrix& like) {
+  check_matrix(*weights.up, like, like.outputs, like.inputs);
+  if (weights.gate) check_matrix(*weights.gate, like, like.outputs, like.inputs);
+  check_matrix(*weights.down, like, like.inputs, like.outputs);
+  check_norm(weights.before, like.inputs);
+  check_norm(weights.after, like.inputs);
+}
+
+void add_feed_forward(const Path& path, const FeedForwardWeights& weights, int threads,
+                      const Floats<2>& x, const Floats<2>& into,
+                      const std::optional<Floats<2>>& factors) {
+  const Matrix& up = *weights.up;
+  check_feed_forward(weights, up);
+  path.operations(up.dtype).add_feed_forward(threads, weights, rows_of(x, up.inputs),
+                                             rows_like(into, x, up.inputs),
+                                             factors ? rows_like(*factors, x, up.outputs) : Rows{});
+}
+
+void add_experts(const Path& path, const MixtureWeights& weights, int threads, const Floats<2>& x,
+                 const Floats<2>& into) {
+  const Index count = std::ssize(weights.experts), width = size(x, 1);
+  require(0 < weights.top && weights.top <= count &&
+              (weights.gains.empty() || std::ssize(weights.gains) == count),
+          "too few experts or gains");
+  const Matrix& up = *weights.experts[0]->up;
+  for (const FeedForwardWeights* expert : weights.experts) check_feed_forward(*expert, up);
+  check_matrix(*weights.router, *weights.router, count, width);
+  require(weights.router->dtype == up.dtype, "the router has another type");
+  for (const Norm* norm : {&weights.before_router, &weights.before, &weights.after}) {
+    check_norm(*norm, width);
+  }
+  path.operations(up.dtype).add_experts(threads, weights, rows_of(x, up.inputs),
+                                        rows_like(into, x, width));
+}
+
+void linear(const Path& path, const OwnedMatrix& matrix, int threads, const Floats<2>& x,
+            const Floats<2>& out) {
+  path.operations(matrix.dtype)
+      .linear(threads, matrix, rows_of(x, matrix.inputs), rows_like(out, x, matrix.outputs));
+}
+
+void add_normalized(const Path& path, const Norm& norm, int threads, const Floats<2>& x,
+                    const Floats<2>& into) {
+  const Index width = size(x, 1);
+  check_norm(norm, width);
+  path.operations(DType::kFloat32)
+      .add_normalized(threads, norm, rows_of(x, width), rows_like(into, x, width));
+}
+
+void head(const Path& path, const HeadWeights& weights, int threads, const Floats<2>& x,
+          const Floats<2>& logits, const Floats<1>& log_sum_exp) {
+  const Matrix& matrix = *weights.output;
+  require(size(logits, 0) == size(x, 0) && size(log_sum_exp, 0) == size(x, 0), "one result a row");
+  check_norm(weights.before, matrix.inputs);
+  path.operations(matrix.dtype)
+      .head(threads, weights, rows_of(x, matrix.inputs), rows_of(logits, matrix.outputs),
+            log_sum_exp.data());
+}
+
+Index draw(const Path& path, const Floats<1>& logits, float temperature, Index top_k, double top_p,
+           double min_p, double uniform) {
+  require(size(logits, 0) > 0, "no logits to draw from");
+  return path.operations(DType::kFloat32)
+      .draw(logits.data(), size(logits, 0), {temperature, top_k, top_p, min_p}, uniform);
+}
+
+}  // namespace
+
+void bind_paths(nb::module_& m) {
+  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  nb::class_<Path>(m, "Path")
+      .def_ro("name", &Path::name)
+      .def("runs_here", [](const Path& path) { return path.runs_here(); })
+      .def("write", write, unlocked)
+      .def("attend", attend, "threads"_a, "pages"_a, "batch"_a, "scoring"_a, "queries"_a, "out"_a,
+           "log_sum_exp"_a.none(), unlocked)
+      .def("attend_backward", attend_backward, unlocked)
+      .def("pack", pack, unlocked)
+      .def("embed", embed, unlocked)
+      .def("store_keys", store_keys, unlocked)
+      .def("add_attention", add_attention, unlocked)
+      .def("add_feed_forward", add_feed_forward, "weights"_a, "threads"_a, "x"_a, "into"_a,
+           "factors"_a.none(), unlocked)
+      .def("add_experts", add_experts, unlocked)
+      .def("linear", linear, unlocked)
+      .def("add_normalized", add_normalized, unlocked)
+      .def("head", head, unlocked)
+      .def("draw", draw, unlocked);
+  m.def("paths", paths, nb::rv_policy::copy);
+}
+
+}  // namespace sash

@@ -1,0 +1,131 @@
+// Makes the kernels' records from Python's values.
+#include <nanobind/stl/tuple.h>
+
+#include <cstring>
+
+#include "bindings/arrays.h"
+
+namespace sash {
+namespace {
+
+using namespace nb::literals;
+
+Index depth_of(Index inputs, DType dtype, Coding coding) {
+  return coding == Coding::kPlain ? padded_depth(inputs, dtype) : round_up(inputs, kGroup);
+}
+
+Index matrix_bytes(Index outputs, Index inputs, DType dtype, Coding coding) {
+  const Index panels = ceil_div(outputs, kPanel), depth = depth_of(inputs, dtype, coding);
+  if (coding != Coding::kPlain) return panels * depth / kGroup * block_bytes(coding);
+  return panels * depth * kPanel * (dtype == DType::kFloat32 ? 4 : 2);
+}
+
+void bind_storage(nb::module_& m) {
+  nb::enum_<DType>(m, "DType")
+      .value("float32", DType::kFloat32)
+      .value("bfloat16", DType::kBFloat16)
+      .value("float16", DType::kFloat16);
+  nb::enum_<Coding>(m, "Coding")
+      .value("plain", Coding::kPlain)
+      .value("int8", Coding::kInt8)
+      .value("int4", Coding::kInt4)
+      .value("mxfp4", Coding::kMxfp4);
+  m.def("matrix_bytes", matrix_bytes);
+  nb::class_<OwnedPages>(m, "Pages")
+      .def("__init__", [](OwnedPages* self, Array<4> storage, Index head_size) {
+        const DType dtype = dtype_of(storage);
+        const Index padded = padded_depth(head_size, dtype);
+        const Index slab = kPage * (padded + (dtype == DType::kInt8 ? sizeof(float) : 0));
+        require(head_size > 0 && head_size <= kMaxHeadSize && size(storage, 1) > 0 &&
+                    size(storage, 2) == 2 && size(storage, 3) == slab && storage.stride(3) == 1 &&
+                    storage.stride(2) == slab &&
+                    (storage.stride(1) == 2 * slab || size(storage, 1) == 1),
+                "the storage is not laid out as pages");
+        new (self) OwnedPages{{storage.data(), dtype, size(storage, 0), storage.stride(0),
+                               size(storage, 1), head_size, padded, slab},
+                              storage};
+      });
+  nb::class_<OwnedMatrix>(m, "Matrix")
+      .def("__init__",
+           [](OwnedMatrix* self, Array<1, std::uint8_t, nb::c_contig> storage, Index outputs,
+              Index inputs, DType dtype, Coding coding, std::vector<float> bias) {
+             require(outputs > 0 && inputs > 0 &&
+                         size(storage, 0) == matrix_bytes(outputs, inputs, dtype, coding) &&
+                         (bias.empty() || std::ssize(bias) == outputs),
+                     "the storage does not match the matrix");
+             const Index depth = depth_of(inputs, dtype, coding);
+             new (self) OwnedMatrix{
+                 {storage.data(), dtype, outputs, inputs, depth, std::move(bias), coding}, storage};
+           })
+      .def_ro("outputs", &OwnedMatrix::outputs)
+      .def_ro("inputs", &OwnedMatrix::inputs);
+}
+
+// Position, count, first page, table and the table of the first keys.
+using SpanFields = std::tuple<Index, Index, Index, std::vector<Index>, std::vector<Index>>;
+
+std::vector<Span> spans_of(std::vector<SpanFields>& fields) {
+  std::vector<Span> spans;
+  for (auto& [position, count, first_page, table, _] : fields) {
+    spans.push_back({0, position, count, first_page, std::move(table)});
+  }
+  return spans;
+}
+
+void bind_batch(nb::module_& m) {
+  nb::class_<Batch>(m, "Batch")
+      .def("__init__",
+           [](Batch* self, std::vector<SpanFields> fields, Index back, Index first,
+              const std::vector<double>& frequencies) {
+             Batch batch(spans_of(fields), back, frequencies);
+             if (first > 0) {
+               std::vector<std::vector<Index>> tables;
+               for (auto& own : fields) tables.push_back(std::move(std::get<4>(own)));
+               batch.anchor(first, back, tables, frequencies);
+             }
+             new (self) Batch(std::move(batch));
+           })
+      .def("__init__", [](Batch* self, std::vector<SpanFields> fields,
+                          const Array<2, Index, nb::c_contig>& given) {
+        require(size(given, 1) == 2, "bounds are pairs");
+        std::vector<Bounds> bounds(size(given, 0));
+        std::memcpy(bounds.data(), given.data(), given.nbytes());
+        new (self) Batch(spans_of(fields), std::move(bounds));
+      });
+}
+
+void bind_weights(nb::module_& m) {
+  using Given = const OwnedMatrix*;
+  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, float, std::vector<float>>());
+  nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>());
+  nb::enum_<Activation>(m, "Activation")
+      .value("silu", Activation::kSilu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("clamped_swiglu", Activation::kClampedSwiglu);
+  nb::class_<KeyWeights>(m, "KeyWeights")
+      .def(nb::init<Norm, Given, Given, Norm, Norm>(), nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 4>());
+  nb::class_<AttentionWeights>(m, "AttentionWeights")
+      .def(nb::init<Norm, Given, Norm, Scoring, Given, Norm>(), nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 6>());
+  nb::class_<FeedForwardWeights>(m, "FeedForwardWeights")
+      .def(nb::init<Norm, Given, Given, Activation, Given, Norm>(), "before"_a, "up"_a,
+           "gate"_a.none(), "activation"_a, "down"_a, "after"_a, nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 4>(), nb::keep_alive<1, 6>());
+  nb::class_<MixtureWeights>(m, "MixtureWeights")
+      .def(nb::init<Norm, Given, Index, std::vector<float>, Norm,
+                    std::vector<const FeedForwardWeights*>, Norm>(),
+           nb::keep_alive<1, 3>(), nb::keep_alive<1, 7>());
+  nb::class_<HeadWeights>(m, "HeadWeights")
+      .def(nb::init<Norm, Given, float>(), nb::keep_alive<1, 3>());
+}
+
+}  // namespace
+
+void bind_records(nb::module_& m) {
+  bind_storage(m);
+  bind_batch(m);
+  bind_weights(m);
+}
+
+}  // namespace sash
