@@ -29,7 +29,7 @@ class Model(nn.Module):
     def __init__(self, layout: str) -> None:
         super().__init__()
         self.windows = [WINDOW if kind == "L" else None for kind in layout]
-        # A position's input is three tokens: the key and the value that it states, and its question.
+        # A position has three tokens: the key and the value that it states, and its question.
         self.embed = nn.EmbeddingBag(1 + FACTS + VALUES + FACTS, WIDTH, mode="sum", padding_idx=0)
         self.attention_in, self.attention_out, self.mlps = (nn.ModuleList() for _ in range(3))
         for _ in layout:

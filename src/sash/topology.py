@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import NamedTuple
 
-from sash.errors import SashError
+from sash.errors import SashError, whole_number
 from sash.window import ENDLESS, Window
 
 
@@ -57,9 +57,16 @@ class Topology:
     def local_window(self) -> int | None:
         return next((own.window.size for own in self.shapes if not own.window.is_global), None)
 
+    def max_length(self, positions: int, learned: bool) -> int | None:
+        """None if no query can meet a position or a distance that the model was not trained on."""
+        within = all(shape.window.size <= positions for shape in self.shapes)
+        return None if within and not learned else positions
+
     def with_layout(self, window: int | None, pattern: str | None) -> "Topology":
         """`pattern` repeats, with L for a local layer and G for a global one. What is not given
         stays; but a window alone makes every layer local if none was."""
+        if window is not None:
+            window = whole_number("window", window, 1)
         if pattern is None:
             kinds = ("G" if own.window.is_global else "L" for own in self.shapes)
             pattern = "".join(kinds) if self.local_window else "L"

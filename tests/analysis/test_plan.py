@@ -78,6 +78,14 @@ def test_what_fits_is_what_the_engine_admits(plan, tiny):
         llm.generate(token_ids(fit["longest_context"] + 1), max_tokens=1)
 
 
+def test_the_model_s_own_limit_and_layout(plan, tiny):
+    for family, longest in (("gpt_neo", 512), ("mistral", None)):
+        cost = plan(tiny(family), "--pattern", "L", "--context", 9, "--memory", "1GB")
+        assert cost["fit"]["longest_context"] == cost["max_length"] == longest
+    compared = plan(tiny("olmo3", num_hidden_layers=8), "--context", 9, "--compare")
+    assert [own["name"] for own in compared] == ["Its own", "Full", "Uniform", "1:1", "5:1"]
+
+
 def test_gb_is_not_gib(plan):
     for memory, count in (("24GB", 24 * 10**9), ("24 gib", 24 << 30), ("1.5TB", 15 * 10**11)):
         fit = plan(*SHAPE, "--window", 9, "--context", 9, "--memory", memory)["fit"]
@@ -105,6 +113,7 @@ def test_a_shape_needs_no_torch(tmp_path):
         ([*SHAPE, "--heads", 12], "not a multiple"),
         ([*SHAPE, "--memory", "24"], "needs a number and a unit"),
         ([*SHAPE, "--memory", "1GB", "--weights", "2GB"], "the weights alone"),
+        ([*SHAPE, "--weights", "7B"], "not a count of parameters"),
         ([*SHAPE, "--compare"], "needs a --window"),
         ([*SHAPE, "--compare", "--pattern", "LG"], "cannot go with --pattern"),
         ([*SHAPE, "--plot", "a.doc"], ".png, .svg or .pdf"),

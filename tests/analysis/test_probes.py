@@ -42,6 +42,15 @@ def test_another_layout_is_that_model_and_says_so(run, tiny):
         sash.LLM(tiny("gemma4_text"), pattern="LG")
 
 
+def test_a_layout_takes_a_plain_window_and_keeps_the_trained_length(tiny):
+    with pytest.raises(sash.SashError, match="window must be a whole number"):
+        sash.LLM(tiny("llama"), window=sash.Window(8, dilation=2))
+    assert [sash.LLM(tiny("llama"), window=own).spec.max_length for own in (4096, 4097)] == [
+        None,
+        4096,
+    ]
+
+
 def test_perplexity_is_that_of_transformers(run, model, tmp_path):
     text = "".join(random.Random(0).choices("xyz é\n", k=300))
     (tmp_path / "text").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
@@ -79,7 +88,7 @@ def test_a_window_loses_the_needle(run, tmp_path):
     [
         (["perplexity", "--file", "-"], "the text has 3 tokens, and the probe needs 64"),
         (["reach", "--file", "-", "--context", 50], "the probe needs 50"),
-        (["needle", "--file", "-"], "the probe needs 2,048"),
+        (["needle", "--file", "-"], "the probe needs 64"),
         (["needle", "--context", 20], "needs a context of at least"),
         (["reach", "--pattern", "LXG"], "only the letters L and G"),
     ],

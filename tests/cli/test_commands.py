@@ -92,7 +92,16 @@ def test_an_error_is_one_line(run, model, arguments, stdin, message):
 
 
 def test_lossy_options_are_named_in_the_output(run, model):
-    options = ["--streaming", "4+12", "--quantize", "int8", "--kv-dtype", "int8"]
+    options = [
+        "--streaming",
+        "4+12",
+        "--quantize",
+        "int8",
+        "--kv-dtype",
+        "int8",
+        "--kv-budget",
+        "1MB",
+    ]
     code, out, err = run("generate", model, "a", "--max-tokens", 2, "--json", *options)
     lossy = ["int8 weights", "int8 cache", "streaming 4+12"]
     assert (code, json.loads(out)["stats"]["lossy"]) == (0, lossy)

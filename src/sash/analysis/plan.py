@@ -21,7 +21,12 @@ class Design:
     dtype: str  # of the cache
     weight_bytes: int = 0
     active_weight_bytes: int = 0  # those that a decoded token reads
-    positions: int | None = None  # if the model has a limit
+    positions: int | None = None  # that the model was trained on
+    learned_positions: bool = False
+
+    @property
+    def max_length(self) -> int | None:
+        return self.positions and self.topology.max_length(self.positions, self.learned_positions)
 
     def with_layout(self, name: str, window: int | None, pattern: str | None) -> "Design":
         return replace(self, name=name, topology=self.topology.with_layout(window, pattern))
@@ -71,7 +76,7 @@ class Cost:
     attention_flops: int
     receptive_field: int | None
     worst_replay: int
-    positions: int | None
+    max_length: int | None  # the model's own limit in this layout
     fit: Fit | None
 
 
@@ -111,7 +116,7 @@ def cost_of(design: Design, context: int, chunk_size: int, memory: int | None = 
         attention_flops=flops,
         receptive_field=topology.receptive_field,
         worst_replay=topology.worst_replay,
-        positions=None if topology.receptive_field else design.positions,
+        max_length=design.max_length,
         fit=None if memory is None else _fit(design, ledger, context, chunk_size, memory),
     )
 
@@ -126,7 +131,7 @@ def _peak_bytes(ledger: Ledger, context: int, chunk_size: int) -> int:
 
 
 def _fit(design: Design, ledger: Ledger, context: int, chunk_size: int, memory: int) -> Fit:
-    """By the rule with which the engine admits requests."""
+    """By the most that the engine reckons a sequence of that length can come to hold."""
 
     def promised(length: int) -> int:
         return ledger.bytes_needed([ledger.cold_lease(length, length)], chunk_size)
@@ -138,4 +143,5 @@ def _fit(design: Design, ledger: Ledger, context: int, chunk_size: int, memory: 
         )
     lengths = range(1, 1 << 40)
     longest = bisect_right(lengths, room, key=promised)
+    longest = min(longest, design.max_length or longest)
     return Fit(memory, None if longest == len(lengths) else longest, room // promised(context))

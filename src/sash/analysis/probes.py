@@ -52,10 +52,12 @@ def reach(
 ) -> Reach:
     """Replaces one token at a time. Without a text, the tokens are random."""
     field, rng = llm.spec.topology.receptive_field, random.Random(seed)
-    context = context or min(2 * field if field else DEFAULT_CONTEXT, _longest(llm))
-    tokens = _tokens(llm, text, context) if text is not None else None
+    tokens = _tokens(llm, text, context or _SHORTEST_TEXT) if text is not None else []
+    wanted = min(2 * field if field else DEFAULT_CONTEXT, llm.spec.positions)
+    context = context or min(wanted, len(tokens) or wanted)
     llm.runner.check_prompt(context)
-    tokens = tokens or rng.choices(range(llm.spec.vocabulary), k=context)
+    start = llm.tokenizer.encode("") if llm.tokenizer else []
+    tokens = tokens or start + rng.choices(range(llm.spec.vocabulary), k=context)
     windows = sorted({own.window.size for own in llm.spec.layers if not own.window.is_global})
     spaced = {round(context ** (step / _DISTANCES)) - 1 for step in range(_DISTANCES + 1)}
     edges = {edge - back for edge in (*windows, field) if edge for back in (0, 1)}
@@ -87,7 +89,8 @@ def needle(
 ) -> Needle:
     """Hides a pass key in a text, asks for it at the end, and decodes greedily."""
     tokenizer, rng = llm.intake.tokenizer("the needle probe"), random.Random(seed)
-    context = context or min(DEFAULT_CONTEXT, _longest(llm))
+    given = _tokens(llm, text, context or _SHORTEST_TEXT) if text is not None else []
+    context = context or min(DEFAULT_CONTEXT, llm.spec.positions, len(given) or DEFAULT_CONTEXT)
     start, question = tokenizer.encode(""), tokenizer.encode_piece(_QUESTION)
     answer_tokens = _KEY_DIGITS + 1  # at worst one for each digit, and the space
     overhead = (
@@ -96,11 +99,7 @@ def needle(
     if context < 2 * overhead:
         raise SashError(f"the needle probe needs a context of at least {2 * overhead} tokens")
     llm.runner.check_prompt(context)
-    hay = (
-        tokenizer.encode_piece(_FILLER)
-        if text is None
-        else _tokens(llm, text, context)[len(start) :]
-    )
+    hay = given[len(start) :] or tokenizer.encode_piece(_FILLER)
     lengths = sorted({max(2 * overhead, context >> step) for step in range(steps)})
     depths = [step / (steps - 1) for step in range(steps)]
 
@@ -121,7 +120,7 @@ def perplexity(
 ) -> Perplexity:
     """Cuts the text into passages, scores each from its start, and averages them by position."""
     tokens = _tokens(llm, text, max(context or 0, _SHORTEST_TEXT))
-    context = context or min(len(tokens), DEFAULT_CONTEXT, _longest(llm))
+    context = context or min(len(tokens), DEFAULT_CONTEXT, llm.spec.positions)
     if context < _SHORTEST_TEXT:
         raise SashError(f"the perplexity probe needs a context of at least {_SHORTEST_TEXT} tokens")
     start = llm.intake.tokenizer("a text").encode("")
@@ -134,10 +133,6 @@ def perplexity(
         for low, high in pairwise(edges)
     ]
     return Perplexity(context, len(firsts), len(tokens), edges[:-1], perplexities)
-
-
-def _longest(llm: LLM) -> int:
-    return llm.spec.max_length or llm.spec.positions
 
 
 def _tokens(llm: LLM, text: str, least: int) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from sash.cli.sizes import parse_count
+from sash.cli.sizes import parse_bytes, parse_count
 from sash.errors import SashError
 from sash.window import Window
 
@@ -40,7 +40,10 @@ ChunkSize = Annotated[
 KvBudget = Annotated[
     int | None,
     Option(
-        help="The most bytes of cache. By default half of free memory.", rich_help_panel=_ENGINE
+        parser=lambda text: int(text) if text.isdecimal() else parse_bytes(text),
+        metavar="BYTES",
+        help="The most cache, as 8GB. By default half of free memory.",
+        rich_help_panel=_ENGINE,
     ),
 ]
 

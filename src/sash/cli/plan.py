@@ -32,9 +32,9 @@ def plan(
         bool, Option("--compare", help="Set full, uniform, 1:1 and 5:1 layouts side by side.")
     ] = False,
     dtype: Annotated[
-        str | None,
-        Option(help="float32, bfloat16 or float16. By default the model's, or bfloat16."),
-    ] = None,
+        str,
+        Option(help="float32, bfloat16 or float16. auto is the config's, or for a shape bfloat16."),
+    ] = "auto",
     chunk_size: Annotated[int, Option(min=1, help="Prompt tokens read at once.")] = 512,
     as_json: arguments.AsJson = False,
     plot: arguments.Plot = None,
@@ -55,8 +55,8 @@ def plan(
     kv_dtype: arguments.KvDType = None,
 ) -> None:
     """Work out what a model or a layout costs: cache, reads, attention and reach."""
-    if dtype not in (None, *_DTYPES):
-        raise SashError(f"--dtype must be {', '.join(_DTYPES)}, not {dtype}")
+    if dtype not in ("auto", *_DTYPES):
+        raise SashError(f"--dtype must be auto, {', '.join(_DTYPES)}, not {dtype}")
     if kv_dtype not in (None, "int8"):
         raise SashError(f"--kv-dtype must be int8, not {kv_dtype}")
     if compare and pattern:
@@ -67,15 +67,17 @@ def plan(
             flag for flag, own in (shape | {"--heads": heads, "--weights": weights}).items() if own
         ]:
             raise SashError(f"{given[0]} contradicts MODEL, whose config gives the shape")
-        design = _from_config(model, dtype, quantize)
+        design = _from_config(model, None if dtype == "auto" else dtype, quantize)
     elif layers and kv_heads and head_dim:
         if (heads := heads or kv_heads) % kv_heads:
             raise SashError(f"--heads {heads} is not a multiple of --kv-heads {kv_heads}")
+        if weights and weights < 1e6:
+            raise SashError("--weights takes bytes, as 14GB, and not a count of parameters")
         if quantize:
             raise SashError("--quantize needs a MODEL; for a shape, give --weights")
         shapes = (KeyShape(Window.of(None), kv_heads, head_dim),) * layers
         topology = Topology(shapes, tuple(range(layers)))
-        design = Design("Layout", topology, heads, dtype or "bfloat16", weights or 0)
+        design = Design("Layout", topology, heads, dtype.replace("auto", "bfloat16"), weights or 0)
     else:
         missing = ", ".join(flag for flag, own in shape.items() if not own)
         raise SashError(f"give a MODEL, or a shape, which lacks {missing}")
@@ -83,6 +85,8 @@ def plan(
     design = replace(design, dtype=kv_dtype or design.dtype)
     if compare:
         designs = _compared(design, window)
+        if model and design.topology not in [own.topology for own in designs]:
+            designs.insert(0, replace(design, name="Its own"))
     elif window or pattern is not None:
         name = f"{model}, in a layout not its own" if model else design.name
         designs = [design.with_layout(name, window, pattern)]
@@ -115,7 +119,9 @@ def _from_config(model: str, dtype: str | None, quantize: str | None) -> Design:
     dtype = dtype or next((dtype_name(own) for own in stated if own in _DTYPES), "float32")
     sizes = (spec.weight_bytes(4 if dtype == "float32" else 2, active=own) for own in (False, True))
     design = Design(model, spec.topology, spec.layers[0].heads, dtype, *sizes)
-    return replace(design, positions=spec.positions)
+    return replace(
+        design, positions=spec.positions, learned_positions=spec.names.positions is not None
+    )
 
 
 def _compared(design: Design, window: int | None) -> list[Design]:
@@ -175,15 +181,13 @@ def _print(costs: list[Cost], heads: int) -> None:
         row("  streams", lambda cost: f"{cost.fit.streams:,}" if cost.fit else "")
     heading = f"{costs[0].context:,} tokens, {costs[0].dtype}"
     terminal.print_table([heading, *(cost.name for cost in costs)], rows)
-    if limit := next(
-        (own.positions for own in costs if own.context > (own.positions or own.context)), 0
-    ):
-        terminal.console.print(f"the model itself ends at {limit:,} positions", style="yellow")
+    for cost in costs:
+        if cost.max_length and cost.context > cost.max_length:
+            warning = f"{cost.name}: the model ends at {cost.max_length:,} positions"
+            terminal.console.print(warning, style="yellow")
 
 
 def _longest(cost: Cost) -> str:
-    assert cost.fit
-    longest = cost.fit.longest_context
-    if cost.positions and (longest is None or longest >= cost.positions):
-        return f"all {cost.positions:,}"
-    return "no end" if longest is None else f"{longest:,}"
+    if cost.fit is None or (longest := cost.fit.longest_context) is None:
+        return "no end"
+    return f"all {longest:,}" if longest == cost.max_length else f"{longest:,}"

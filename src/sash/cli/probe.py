@@ -19,7 +19,7 @@ app = Typer(help="Measure what a model really remembers.", no_args_is_help=True)
 
 Context = Annotated[
     int | None,
-    Option(parser=parse_count, metavar="TOKENS", help="By default 2k, or what the model allows."),
+    Option(parser=parse_count, metavar="TOKENS", help="By default 2k, or what there is."),
 ]
 Text = Annotated[str | None, Option(help="UTF-8 text to use; - is standard input.")]
 Trials = Annotated[int, Option(min=1, help="For each point.")]
@@ -34,7 +34,7 @@ def reach(
         Option(
             parser=parse_count,
             metavar="TOKENS",
-            help="By default twice the receptive field, or 2k.",
+            help="By default twice the receptive field, or 2k; at most the model's positions.",
         ),
     ] = None,
     trials: Trials = 3,
@@ -55,6 +55,9 @@ def reach(
     llm = LLM(model, window=window, pattern=pattern, quantize=quantize, dtype=dtype, device=device)
     result = probes.reach(llm, text, context, trials, seed, terminal.track)
     field = result.receptive_field or result.context
+    if result.receptive_field and field >= result.context:
+        advice = f"the receptive field is {field:,}; to see its edge, give a longer --context"
+        terminal.console.print(advice, style="dim")
     rows = [
         [f"{distance:,}", f"{change:.3g}", "" if distance < field else "past the receptive field"]
         for distance, change in zip(result.distances, result.changes, strict=True)

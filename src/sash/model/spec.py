@@ -215,6 +215,4 @@ class ModelSpec:
 
     @cached_property
     def max_length(self) -> int | None:
-        """None if every layer is local and rotary: no query then meets an untrained distance."""
-        endless = self.names.positions is None and self.topology.receptive_field is not None
-        return None if endless else self.positions
+        return self.topology.max_length(self.positions, learned=self.names.positions is not None)
