@@ -39,6 +39,7 @@ SUITES = {
     "harness": serve.harness,
     "drop-in": drop_in.transformers,
     "training": drop_in.training,
+    "training-memory": drop_in.training_memory,
     "longformer": drop_in.longformer,
     "streaming": quality.streaming,
     "rounding": quality.rounding,

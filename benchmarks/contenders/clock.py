@@ -1,9 +1,11 @@
-"""Times work on either device."""
+"""Times work on either device, and reads the peak of memory."""
 
+import re
 from collections.abc import Callable
+from pathlib import Path
 from time import perf_counter
 
-import torch
+import psutil
 
 _GPU_REPEATS = 10
 
@@ -14,6 +16,8 @@ def seconds(call: Callable[[], object], device: str = "cpu") -> float:
         started = perf_counter()
         call()
         return perf_counter() - started
+    import torch  # not above, or it would count among a peer's imports
+
     call()
     torch.cuda.synchronize()
     started = perf_counter()
@@ -21,3 +25,13 @@ def seconds(call: Callable[[], object], device: str = "cpu") -> float:
         call()
     torch.cuda.synchronize()
     return (perf_counter() - started) / _GPU_REPEATS
+
+
+def peak_bytes() -> int:
+    """The resident high-water marks of this process and its children.
+
+    getrusage would not do: it starts from the mark of the process that made this one.
+    """
+    own = psutil.Process()
+    statuses = (Path(f"/proc/{p.pid}/status").read_text() for p in (own, *own.children(True)))
+    return 1024 * sum(int(kb) for text in statuses for kb in re.findall(r"VmHWM:\s*(\d+)", text))

@@ -3,15 +3,12 @@
 import importlib
 import os
 import random
-import re
 import subprocess
 from collections.abc import Callable
-from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import psutil
-
+from benchmarks.contenders.clock import peak_bytes
 from benchmarks.worker import HOME, Figures
 
 
@@ -36,7 +33,7 @@ _IMPORTS = {
 def engine(kind: str, **options: Any) -> Callable[..., Figures]:
     for module in _IMPORTS[kind]:
         importlib.import_module(module)
-    imported = _peak_bytes()
+    imported = peak_bytes()
     started = perf_counter()
     loaders: dict[str, Callable[..., Generate]] = {
         "sash": _sash,
@@ -68,17 +65,10 @@ def engine(kind: str, **options: Any) -> Callable[..., Figures]:
             "kv_bytes": timing.kv_bytes,
             "retained_bytes": timing.retained_bytes,
             "start_seconds": start_seconds,
-            "peak_bytes": _peak_bytes() - imported,
+            "peak_bytes": peak_bytes() - imported,
         }
 
     return measure
-
-
-def _peak_bytes() -> int:
-    """The resident high-water marks of this process and its children."""
-    own = psutil.Process()
-    statuses = (Path(f"/proc/{p.pid}/status").read_text() for p in (own, *own.children(True)))
-    return 1024 * sum(int(kb) for text in statuses for kb in re.findall(r"VmHWM:\s*(\d+)", text))
 
 
 def _sash(

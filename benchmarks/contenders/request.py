@@ -1,11 +1,11 @@
 """Sash alone, as its own statistics see a request."""
 
 import random
-import resource
 from collections.abc import Callable
 from time import perf_counter
 
 import sash
+from benchmarks.contenders.clock import peak_bytes
 from benchmarks.worker import Figures
 
 
@@ -23,7 +23,7 @@ def request(model: str, reuse: bool = False, quantize: str | None = None) -> Cal
             "prefill_seconds": stats.prefill_seconds,
             "decode_seconds": stats.decode_seconds,
             "kv_bytes": stats.kv_bytes,
-            "peak_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
+            "peak_bytes": peak_bytes(),
         }
 
     return measure

@@ -1,6 +1,5 @@
 """Attention forward and backward, and Longformer's layer. Each is checked against another."""
 
-import resource
 import traceback
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import sash
 from benchmarks.contenders.attention import PREPARE, Call
-from benchmarks.contenders.clock import seconds
+from benchmarks.contenders.clock import peak_bytes, seconds
 from benchmarks.worker import Figures
 
 _SLICE = 256
@@ -47,18 +46,14 @@ def step(kind: str, dtype: str) -> Callable[..., Figures]:
 
     if kind != "flex" and (warm_up := ready(512, 2, 1, 64, 128)):
         warm_up()  # a first call imports parts of torch
-    imported = _peak_bytes()
+    imported = peak_bytes()
 
     def measure(**case: int) -> Figures:
         if (call := ready(**case)) is None:
             return {}
-        return {"seconds": seconds(call), "peak_bytes": _peak_bytes() - imported}
+        return {"seconds": seconds(call), "peak_bytes": peak_bytes() - imported}
 
     return measure
-
-
-def _peak_bytes() -> int:
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _sliced(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:

@@ -56,7 +56,9 @@ def training(race: Race) -> None:
             rows.append({"Shape": f"{name}, {dtype}", **times, **lead, "Sash GFLOP/s": rate})
     race.table("Forward and backward at 8,192 tokens, ms", rows)
 
-    rows = []
+
+def training_memory(race: Race) -> None:
+    rows: list[dict[str, object]] = []
     for tokens in (8192, 16_384, 32_768, 65_536):
         with race.heat():
             shape = SHAPES["Gemma 3 1B local"]._replace(tokens=tokens)

@@ -1,5 +1,6 @@
 """Memory on either device."""
 
+import ctypes
 import math
 import mmap
 from array import array
@@ -50,6 +51,11 @@ def empty_like(x: Tensor) -> Tensor:
     if x.nbytes < _NEVER_REUSED:
         return x.new_empty(x.shape)
     return Reservation(x.shape, x.dtype, x.device).tensor
+
+
+def return_freed_memory() -> None:
+    """malloc keeps large freed blocks that lie between small live ones, and does not reuse them."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def upload(integers: Iterable[int], device: torch.device) -> Tensor:

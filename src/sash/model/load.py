@@ -18,6 +18,7 @@ from sash.kernels.interface import (
     Norm,
     Scoring,
 )
+from sash.kernels.memory import return_freed_memory
 from sash.model.decoder import Decoder, Layer
 from sash.model.parts import Parts, Weights
 from sash.model.spec import ExpertSpec, LayerInputs, ModelSpec, Role
@@ -34,17 +35,18 @@ def load_decoder(
     if names.positions is not None:
         positions = parts.matrix(body + names.positions, (spec.positions, hidden), plain=True)
     final_norm = parts.norm(body + names.final_norm, hidden, spec.logit_scale)
-    loaders = (
-        _LayerLoader(spec, index, body + names.layer.format(index), checkpoint, parts, kernels)
-        for index in range(len(spec.layers))
-    )
+    layers = []
+    for index in range(len(spec.layers)):
+        prefix = body + names.layer.format(index)
+        layers.append(_LayerLoader(spec, index, prefix, checkpoint, parts, kernels).layer())
+        return_freed_memory()  # or gpt-oss-20b's slabs would leave 5 GB behind
     inputs = spec.layer_inputs
     return Decoder(
         spec=spec,
         kernels=kernels,
         embedding=embedding,
         position_embedding=positions,
-        layers=[loader.layer() for loader in loaders],
+        layers=layers,
         head=kernels.head(HeadWeights(final_norm, output, spec.logit_softcap)),
         layer_inputs=_layer_inputs(spec, inputs, parts, kernels, body) if inputs else None,
     )
