@@ -17,6 +17,11 @@ class KeyShape:
     key_heads: int
     head_size: int
 
+    def cache_bytes(self, length: int, element_bytes: int, scale_bytes: int = 0) -> int:
+        """The keys and values that the last of `length` tokens reads in one such layer."""
+        head = self.head_size * element_bytes + scale_bytes
+        return len(self.window.visible(length - 1)) * 2 * self.key_heads * head
+
 
 class LayerRows(NamedTuple):
     """The first row that a layer attends from, and the first whose keys it writes."""
@@ -93,15 +98,10 @@ class Topology:
         """The visible (query, key) pairs among `length` tokens, summed over the layers."""
         return sum(shape.window.pairs(length) for shape in self.shapes)
 
-    def cache_bytes(self, length: int, element_bytes: int) -> int:
-        """The keys and values that the last of `length` tokens reads, without page rounding."""
-        return (
-            sum(
-                len(shape.window.visible(length - 1)) * 2 * shape.key_heads * shape.head_size
-                for shape in (self.shapes[layer] for layer in self.writers)
-            )
-            * element_bytes
-        )
+    def cache_bytes(self, length: int, element_bytes: int, scale_bytes: int = 0) -> int:
+        """Of all the layers, without page rounding."""
+        shapes = (self.shapes[layer] for layer in self.writers)
+        return sum(shape.cache_bytes(length, element_bytes, scale_bytes) for shape in shapes)
 
     def cone(
         self, length: int, wanted: int, held: Sequence[range] = (), kept: Sequence[int] = ()

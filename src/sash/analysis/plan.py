@@ -32,14 +32,15 @@ class Design:
         return replace(self, name=name, topology=self.topology.with_layout(window, pattern))
 
     def kv_bytes(self, context: int) -> int:
-        return sum(
-            self.layer_bytes(self.topology.shapes[i], context) for i in self.topology.writers
-        )
+        return self.topology.cache_bytes(context, *self._sizes)
 
     def layer_bytes(self, shape: KeyShape, context: int) -> int:
-        """The keys and values that the last token sees in one layer."""
-        head = shape.head_size * ELEMENT_BYTES[self.dtype] + 4 * (self.dtype == "int8")
-        return len(shape.window.visible(context - 1)) * 2 * shape.key_heads * head
+        return shape.cache_bytes(context, *self._sizes)
+
+    @property
+    def _sizes(self) -> tuple[int, int]:
+        """The bytes of an element, and of a head's scale."""
+        return ELEMENT_BYTES[self.dtype], 4 * (self.dtype == "int8")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from sash.analysis.plan import COMPARED, Cost, Design, cost_of
 from sash.cli import arguments, terminal
 from sash.cli.sizes import parse_bytes, parse_count, show_bytes
 from sash.errors import SashError
-from sash.paging import ELEMENT_BYTES, dtype_name
+from sash.paging import ELEMENT_BYTES
 from sash.topology import KeyShape, Topology
 from sash.window import Window
 
@@ -116,7 +116,7 @@ def _from_config(model: str, dtype: str | None, quantize: str | None) -> Design:
         for own in (config, config.get("text_config") or {})
         for key in ("dtype", "torch_dtype")
     )
-    dtype = dtype or next((dtype_name(own) for own in stated if own in _DTYPES), "float32")
+    dtype = dtype or next((own for own in stated if own in _DTYPES), "float32")
     held, read = (spec.weight_bytes(ELEMENT_BYTES[dtype], active=own) for own in (False, True))
     heads, learned = spec.layers[0].heads, spec.names.positions is not None
     return Design(model, spec.topology, heads, dtype, held, read, spec.positions, learned)
