@@ -98,6 +98,53 @@ def test_logits_and_gradients_with_holes_and_with_packing(family):
 
 @each_family
 @pytest.mark.parametrize(
+    "form", ["as it comes", "mask of ones", "padded", "cu_seq_lens", "seq_idx", "no gradients"]
+)
+def test_packed_documents_do_not_see_each_other(family, form):
+    stock, model = pair(family, attention_chunk_size=64) if "llama4" in family else pair(family)
+    documents = [token_ids(length, length) for length in (30, 1, 1, 19)]
+    collator = transformers.DataCollatorWithFlattening(
+        return_flash_attn_kwargs=form == "cu_seq_lens", return_seq_idx=form == "seq_idx"
+    )
+    inputs = collator([{"input_ids": own} for own in documents])
+    real = torch.ones(51, dtype=torch.bool)
+    if form == "padded":  # before, between and after the documents
+        real = torch.ones(57, dtype=torch.bool).index_fill(
+            0, torch.tensor([0, 1, 2, 33, 55, 56]), 0
+        )
+        for key in ("input_ids", "position_ids", "labels"):
+            inputs[key] = torch.ones(1, 57, dtype=torch.long).masked_scatter(real, inputs[key])
+    if form in ("mask of ones", "padded"):
+        inputs["attention_mask"] = real[None].long()
+    with torch.set_grad_enabled(form != "no gradients"):
+        logits = model(**inputs).logits[0, real]
+    expected = torch.cat([stock(torch.tensor([own])).logits[0] for own in documents])
+    torch.testing.assert_close(logits, expected, **CLOSE)
+    if form != "no gradients":
+        for own in (logits, expected):
+            own.square().mean().backward()
+        gradients = ([weight.grad for weight in own.parameters()] for own in (model, stock))
+        torch.testing.assert_close(*gradients, **CLOSE)
+
+
+def test_a_hole_in_the_padding_starts_no_document():
+    ids, mask = batch(20)[:1], torch.ones(1, 20, dtype=torch.long).index_fill(1, torch.tensor(9), 0)
+    positions = (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)  # as generate makes them
+    outputs = (own(ids, attention_mask=mask, position_ids=positions) for own in pair("mistral"))
+    torch.testing.assert_close(*(own.logits[mask.bool()] for own in outputs), **CLOSE)
+
+
+def test_cu_seq_lens_alone_part_the_documents():
+    stock, model = pair("mistral")
+    ids, ends = batch(20)[:1], torch.tensor([0, 12, 20], dtype=torch.int32)
+    logits = model(ids, cu_seq_lens_q=ends, cu_seq_lens_k=ends).logits
+    torch.testing.assert_close(logits[:, 12:], stock(ids[:, 12:]).logits, **CLOSE)
+    with pytest.raises(sash.SashError, match="cu_seq_lens_k"):
+        model(ids, cu_seq_lens_q=ends, cu_seq_lens_k=ends + 1)
+
+
+@each_family
+@pytest.mark.parametrize(
     "options",
     [
         {"num_beams": 3},

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sash.cache.ring import Ring
 from sash.errors import SashError
-from sash.kernels.checks import check_heads, check_no_gradients, checked_scoring
+from sash.kernels.checks import autocast, check_heads, check_no_gradients, checked_scoring
 from sash.kernels.packed import to_rows
 from sash.paging import PAGE_SIZE, pages_of
 from sash.window import Window
@@ -60,6 +60,7 @@ class RollingCache:
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Appends any number of tokens and attends from them, as `sash.attention` would."""
+        q, k, v = autocast(q, k, v)
         check_heads(q, k, v)
         scoring = checked_scoring(q, scale, softcap, sinks)
         check_no_gradients(q=q, k=k, v=v, sinks=sinks)

@@ -1,5 +1,7 @@
 """`sash.hf.enable`: Sash's kernel and cache inside a transformers model."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from torch import nn
@@ -9,6 +11,7 @@ from sash.errors import SashError
 from sash.hf.attention import attend
 from sash.hf.cache import adopt_cache
 from sash.hf.masks import make_bounds
+from sash.hf.packing import pass_positions_on
 
 NAME = "sash"
 
@@ -37,12 +40,20 @@ def enable(model: ModelT, *, cache: bool = True) -> ModelT:
                 "attention interface, so Sash cannot take its place"
             )
     parts[0].set_attn_implementation(NAME)
-    # A model may make its cache inside forward, so it is first seen on its way into a layer.
     for module in model.modules():
-        if hasattr(module, "layer_idx") and hasattr(module, "config"):
-            hooks = module._forward_pre_hooks
-            for key in [key for key, hook in hooks.items() if hook is adopt_cache]:
-                del hooks[key]
-            if cache:
-                module.register_forward_pre_hook(adopt_cache, with_kwargs=True)
+        # A model may make its cache inside forward, so it is first seen on its way into a layer.
+        is_layer = hasattr(module, "layer_idx") and hasattr(module, "config")
+        _set_hook(module, adopt_cache, cache and is_layer)
+    for part in parts:
+        innermost = sum(isinstance(own, PreTrainedModel) for own in part.modules()) == 1
+        takes_any_keyword = inspect.getfullargspec(inspect.unwrap(part.forward)).varkw is not None
+        _set_hook(part, pass_positions_on, innermost and takes_any_keyword)
     return model
+
+
+def _set_hook(module: nn.Module, hook: Callable[..., Any], wanted: bool) -> None:
+    hooks = module._forward_pre_hooks
+    for key in [key for key, own in hooks.items() if own is hook]:
+        del hooks[key]
+    if wanted:
+        module.register_forward_pre_hook(hook, with_kwargs=True)

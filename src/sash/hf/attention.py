@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from sash.errors import SashError
 from sash.hf.cache import USE_DEFAULT_CACHE, NewKeys
 from sash.hf.masks import Bounds
+from sash.hf.packing import POSITIONS, within_documents
 from sash.kernels.bands import Band
-from sash.kernels.checks import check_heads, check_no_gradients, checked_scoring
+from sash.kernels.checks import autocast, check_heads, check_no_gradients, checked_scoring
 from sash.kernels.operator import attend_bands
 
 # Tensors that models pass on to every attention function, and that the stock eager one ignores.
 _PASSED_ON = {
+    POSITIONS,
     "cache_position",
     "cu_seq_lens_k",
     "cu_seq_lens_q",
@@ -59,9 +61,7 @@ def attend(
         bands = _bands(module, attention_mask, query, key.layer.key_count, others)
         return key.layer.attend(query.transpose(1, 2), bands, scoring), None
 
-    if torch.is_autocast_enabled(query.device.type):
-        dtype = torch.get_autocast_dtype(query.device.type)
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    query, key, value = autocast(query, key, value)
     check_heads(query, key, value, last_rows=False)
     bands = _bands(module, attention_mask, query, key.shape[2], others)
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
@@ -78,7 +78,8 @@ def _bands(
                 f"this model's mask is for {mask.shape[2]} queries and {mask.key_count} keys, "
                 f"but its attention has {count} and {key_count}"
             )
-        return [Band(run, mask.width) for run in mask.plain().to(query.device).unbind(1)]
+        bounds = within_documents(mask.plain().to(query.device), mask.first_query, others)
+        return [Band(run, mask.width) for run in bounds.unbind(1)]
     if mask is not None:
         raise SashError(
             "Sash cannot honour a ready-made attention mask, such as a 4-D one; "
@@ -90,4 +91,7 @@ def _bands(
         "sliding_window"
     ):
         raise SashError(f"{type(module).__name__} is causal or windowed, and was given no mask")
-    return [Band(torch.tensor([0, key_count], device=query.device).expand(1, count, 2), key_count)]
+    bounds = torch.tensor([0, key_count], device=query.device).expand(len(query), 1, count, 2)
+    if count == key_count:
+        bounds = within_documents(bounds, 0, {**others, "position_ids": None})
+    return [Band(bounds[:, 0], key_count)]

@@ -40,6 +40,7 @@ class Bounds(Tensor):
 
     key_count: int  # how many keys the mask was made for
     width: int  # the most keys that a query sees in one run
+    first_query: int  # its place among those keys
 
     @classmethod
     def __torch_function__(
@@ -53,7 +54,7 @@ class Bounds(Tensor):
                     return result
                 shapes = [(x.ndim, x.dtype, *x.shape[1::2]) for x in (own, result)]
                 if shapes[0] == shapes[1]:
-                    return _bounds(result, own.key_count, own.width)
+                    return _bounds(result, own.key_count, own.width, own.first_query)
         raise SashError(
             f"this model computes with its attention mask ({name}), which Sash never makes dense"
         )
@@ -63,9 +64,9 @@ class Bounds(Tensor):
             return self.as_subclass(Tensor)
 
 
-def _bounds(tensor: Tensor, key_count: int, width: int) -> Bounds:
+def _bounds(tensor: Tensor, key_count: int, width: int, first_query: int) -> Bounds:
     bounds = tensor.as_subclass(Bounds)
-    bounds.key_count, bounds.width = key_count, width
+    bounds.key_count, bounds.width, bounds.first_query = key_count, width, first_query
     return bounds
 
 
@@ -98,7 +99,8 @@ def make_bounds(
     if attention_mask is not None:
         runs = _runs(attention_mask[:, kv_offset : kv_offset + kv_length])[:, :, None]
         bounds = bounds.clamp(runs[..., :1], runs[..., 1:])
-    return _bounds(bounds, kv_length, max(1, int(bounds.diff(dim=3).max())))
+    width = max(1, int(bounds.diff(dim=3).max()))
+    return _bounds(bounds, kv_length, width, int(q_offset) - kv_offset)
 
 
 def _runs(real: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from sash.kernels.bands import bands_of, first_needed
-from sash.kernels.checks import check_heads, checked_scoring
+from sash.kernels.checks import autocast, check_heads, checked_scoring
 from sash.kernels.operator import attend_bands
 from sash.window import Pattern, Window
 
@@ -31,6 +31,7 @@ def attention(
         sinks: one logit for each query head, which joins only the softmax's denominator.
     """
     pattern = window if isinstance(window, Pattern) else Window.of(window)
+    q, k, v = autocast(q, k, v)
     check_heads(q, k, v)
     scoring = checked_scoring(q, scale, softcap, sinks)
     if q.numel() == 0:

@@ -7,6 +7,19 @@ from sash.errors import SashError, positive_number
 from sash.kernels.interface import DTYPES, MAX_HEAD_SIZE, Scoring
 
 
+def autocast(*tensors: Tensor) -> list[Tensor]:
+    """Under `torch.autocast`, to its type, as SDPA does. Anything else is left to the checks."""
+
+    def cast(own: Tensor) -> Tensor:
+        if isinstance(own, Tensor) and own.dtype in DTYPES.values():
+            device = own.device.type
+            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+                return own.to(torch.get_autocast_dtype(device))
+        return own
+
+    return [cast(own) for own in tensors]
+
+
 def check_heads(q: Tensor, k: Tensor, v: Tensor, last_rows: bool = True) -> None:
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         _check_tensor(name, tensor, q)
