@@ -1,6 +1,7 @@
 """The one error that Sash raises on purpose, and the checks of plain numbers that raise it."""
 
-import math
+import reprlib
+import sys
 from numbers import Integral, Real
 
 
@@ -8,19 +9,30 @@ class SashError(ValueError):
     """Sash refused an input. The message names the cause, and nothing was harmed."""
 
 
-def whole_number(name: str, value: object, least: int) -> int:
+def shown(value: object) -> str:
+    """For a message: its repr, cut short."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python will not print an integer of thousands of digits
+        return "a huge number"
+
+
+def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise SashError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        raise SashError(f"{name} must be a whole number of at least {least}, not {shown(value)}")
+    if most is not None and int(value) > most:
+        raise SashError(f"{name} must be at most {most:,}, not {shown(value)}")
     return int(value)
 
 
 def positive_number(name: str, value: object) -> float:
-    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise SashError(f"{name} must be a finite number above 0, not {value!r}")
+    # Compared as it is, since an integer may be too large for a float.
+    if not isinstance(value, Real) or value <= 0 or not value <= sys.float_info.max:
+        raise SashError(f"{name} must be a finite number above 0, not {shown(value)}")
     return float(value)
 
 
 def number_between(name: str, value: object, low: float, high: float) -> float:
-    if not isinstance(value, Real) or not low <= float(value) <= high:
-        raise SashError(f"{name} must be a number from {low} to {high}, not {value!r}")
+    if not isinstance(value, Real) or value < low or not value <= high:
+        raise SashError(f"{name} must be a number from {low} to {high}, not {shown(value)}")
     return float(value)

@@ -161,6 +161,8 @@ def test_float16_overflow_is_an_error_and_never_a_token(path, tiny, tmp_path):
         ([1], {"max_tokens": 0}, "max_tokens must be a whole number of at least 1"),
         ([1], {"temperature": -1}, "temperature must be"),
         ([1], {"temperature": float("nan")}, "temperature must be"),
+        ([1], {"temperature": 10**400}, "temperature must be"),
+        ([1], {"repetition_penalty": 10**5000}, "repetition_penalty must be"),
         ([1], {"top_p": 1.5}, "top_p must be"),
         ([1], {"top_k": -1}, "top_k must be"),
         ([1], {"stop": [""]}, "none of them empty"),

@@ -1,8 +1,9 @@
 import pytest
 
+import sash
 from sash import SashError
 from sash.model.config import read_spec
-from support import LAYER_TYPES
+from support import LAYER_TYPES, assert_matches, load_transformers, token_ids
 
 L, G = 4096, None
 
@@ -82,6 +83,23 @@ def test_olmo3_has_yarn_in_its_global_layers_only(key):
     assert layers[3].scale == pytest.approx(0.5 * 1.2079442**2)
 
 
+@pytest.mark.parametrize("stated", [32768, 40960, 200_000])
+def test_yarn_reaches_its_scaled_length(stated):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    config = {"model_type": "qwen2", "max_position_embeddings": stated}
+    assert read_spec(config).max_length == stated
+    assert read_spec(config | {"rope_scaling": yarn}).max_length == max(stated, 131072)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"attn_factor": 0.88}, {"mscale": 2.0, "mscale_all_dim": 0.5}, {"mscale": 2.0}]
+)
+def test_yarn_s_other_keys_mean_what_they_do_in_transformers(tiny, keys):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    folder = tiny("qwen3", max_position_embeddings=16, rope_scaling=yarn | keys)
+    assert_matches(sash.LLM(folder), load_transformers(folder), token_ids(50), 5)
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -92,6 +110,12 @@ def test_olmo3_has_yarn_in_its_global_layers_only(key):
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 5}, "32 heads cannot be grouped over 5"),
         ({"head_dim": 1024}, "head size is 1024"),
+        ({"head_dim": 2**31}, "head size is 2147483648"),
+        ({"vocab_size": 0}, "vocab_size must be a whole number of at least 1"),
+        ({"num_hidden_layers": 2**31}, "num_hidden_layers must be at most 4,096"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be"),
+        ({"rope_theta": 10**400}, "rope_theta must be"),
+        ({"model_type": "gpt_neo", "attention_types": [[["local"], 2**31]]}, "attention_types"),
         ({"hidden_act": "relu"}, "hidden_act='relu'"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
         ({"rope_scaling": {"factor": 2.0}}, "config key factor"),

@@ -6,10 +6,9 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from sash.errors import SashError, whole_number
-from sash.kernels.interface import MAX_HEAD_SIZE
+from sash.errors import SashError, number_between, shown, whole_number
 from sash.model.families import FAMILIES, Family
-from sash.model.spec import ModelSpec
+from sash.model.spec import MAX_LAYERS, MAX_SIZE, ModelSpec
 
 # Keys that would change the maths, each with the value under which it does not. Null is as good.
 _NEUTRAL: dict[str, object] = {
@@ -26,7 +25,18 @@ _NEUTRAL: dict[str, object] = {
     "use_qk_norm": False,
 }
 _METHODS = {"awq": "AWQ", "fbgemm_fp8": "FP8", "fp8": "FP8", "gptq": "GPTQ", "mxfp4": "MXFP4"}
-_SIZES = ("hidden_size", "num_attention_heads", "num_heads", "num_hidden_layers", "num_layers")
+# With the most that each may be. Null is left to transformers, which often has a default for it.
+_COUNTS = dict.fromkeys(("num_hidden_layers", "num_layers"), MAX_LAYERS) | dict.fromkeys(
+    """hidden_size hidden_size_per_layer_input intermediate_size max_position_embeddings
+    moe_intermediate_size num_attention_heads num_experts num_heads num_local_experts sliding_window
+    vocab_size window_size""".split(),
+    MAX_SIZE,
+)
+# A config may turn these off with 0. The family checks them if it needs them.
+_MAY_BE_ZERO = (
+    "hidden_size_per_layer_input moe_intermediate_size num_experts sliding_window".split()
+)
+_EPSILONS = {"layer_norm_eps", "layer_norm_epsilon", "norm_epsilon", "rms_norm_eps"}
 
 
 def read_spec(stored: Mapping[str, Any]) -> ModelSpec:
@@ -36,22 +46,21 @@ def read_spec(stored: Mapping[str, Any]) -> ModelSpec:
             f"the model_type {family!r} is not supported; Sash runs {', '.join(FAMILIES)}"
         )
     own, stored = FAMILIES[family], copy.deepcopy(dict(stored))
-    own.respell(stored)
-    _check_keys(stored, own)
-    if isinstance(text := stored.get("text_config"), dict):
-        _check_keys(text, own)
     try:
-        config = AutoConfig.for_model(**stored)
-    except Exception as error:  # transformers' validators raise many types
+        own.respell(stored)
+        _check_keys(stored, own)
+        if isinstance(text := stored.get("text_config"), dict):
+            _check_keys(text, own)
+        spec = own.spec(AutoConfig.for_model(**stored))
+    except SashError:
+        raise
+    except Exception as error:  # from transformers' validators, or from a value that passed them
         raise SashError(f"config.json is not a valid {family} config: {error}") from error
-    spec = own.spec(config)
     for layer in spec.layers:
         if layer.key_heads < 1 or layer.heads % layer.key_heads:
             raise SashError(
                 f"{layer.heads} heads cannot be grouped over {layer.key_heads} key heads"
             )
-        if not 1 <= layer.head_size <= MAX_HEAD_SIZE:
-            raise SashError(f"the head size is {layer.head_size}; Sash runs 1 to {MAX_HEAD_SIZE}")
     if spec.experts and not 1 <= spec.experts.top <= spec.experts.count:
         raise SashError(f"a token cannot take {spec.experts.top} of {spec.experts.count} experts")
     return spec
@@ -76,11 +85,13 @@ def _check_keys(stored: Mapping[str, Any], family: Family) -> None:
         )
     for key, neutral in _NEUTRAL.items():
         if key not in family.handles and stored.get(key) not in (None, neutral):
-            raise SashError(f"the config key {key}={stored[key]!r} is not supported")
-    for key in _SIZES:
-        if key in stored:
-            whole_number(key, stored[key], 1)
-    if any(name.startswith("AutoModel") for name in stored.get("auto_map") or ()):
+            raise SashError(f"the config key {key}={shown(stored[key])} is not supported")
+    for key, most in _COUNTS.items():
+        if stored.get(key) is not None and (stored[key] or key not in _MAY_BE_ZERO):
+            whole_number(key, stored[key], 1, most)
+    for key in _EPSILONS & stored.keys():
+        number_between(key, stored[key], 0, 1)
+    if "AutoModel" in str(stored.get("auto_map")):
         raise SashError(
             "the config key auto_map asks for the checkpoint's own code, which Sash never runs"
         )

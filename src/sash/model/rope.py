@@ -5,19 +5,24 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from sash.errors import SashError, number_between, positive_number
+from sash.model.spec import MAX_SIZE
 
 # Which features turn together.
 Pairing = Literal["halves", "halves of a part", "neighbours"]
 
+_TYPE_KEYS = ("rope_type", "type")
 _LENGTH = "original_max_position_embeddings"
+_YARN_GAINS = ("attention_factor", "mscale", "mscale_all_dim")
 # By type: the numbers that must be given, and the other keys that it knows.
 _KEYS: dict[str, tuple[set[str], set[str]]] = {
     "default": (set(), set()),
     "linear": ({"factor"}, set()),
     "llama3": ({"factor", "low_freq_factor", "high_freq_factor", _LENGTH}, set()),
     "proportional": (set(), {"factor", "partial_rotary_factor"}),
-    "yarn": ({"factor", _LENGTH}, {"attention_factor", "beta_fast", "beta_slow", "truncate"}),
+    "yarn": ({"factor", _LENGTH}, {*_YARN_GAINS, "beta_fast", "beta_slow", "truncate"}),
 }
+# Published YaRN blocks carry these from other programs. transformers reads none of them.
+_UNREAD_BY_YARN = {"attn_factor", "finetuned"}
 
 
 class Rotary(NamedTuple):
@@ -30,7 +35,7 @@ def read_rotary(
     parameters: Mapping[str, Any], head_size: int, pairing: Pairing = "halves"
 ) -> Rotary:
     # transformers leaves Gemma 3's rope_type at "default" when the file spells it "type".
-    spellings = {parameters.get("rope_type"), parameters.get("type")} - {None, "default"}
+    spellings = set(map(parameters.get, _TYPE_KEYS)) - {None, "default"}
     kind = " and ".join(sorted(map(str, spellings))) or "default"
     if "longrope" in kind:
         raise SashError(
@@ -42,7 +47,8 @@ def read_rotary(
     needed, optional = _KEYS[kind]
     present = {key: value for key, value in parameters.items() if value is not None}
     share = number_between("partial_rotary_factor", present.pop("partial_rotary_factor", 1), 0, 1)
-    rest = present.keys() - {"rope_type", "type", "rope_theta", *needed, *optional}
+    rest = present.keys() - {*_TYPE_KEYS, "rope_theta", *needed, *optional}
+    rest -= _UNREAD_BY_YARN if kind == "yarn" else set()
     if share != 1 and kind != "proportional" and pairing != "halves of a part":
         rest.add("partial_rotary_factor")
     if rest:
@@ -51,6 +57,7 @@ def read_rotary(
     if head_size % 2 or (kind != "proportional" and int(head_size * share) % 2):
         raise SashError(f"rotary positions need an even width, and head_dim is {head_size}")
 
+    present = {key: own for key, own in present.items() if own or not key.startswith("mscale")}
     numbers = {"rope_theta", *needed, *(optional & present.keys() - {"truncate"})}
     given = {key: positive_number(key, present.get(key)) for key in numbers}
     span = half if kind == "proportional" else turning
@@ -59,7 +66,7 @@ def read_rotary(
         frequencies = [_llama3(frequency, given) for frequency in frequencies]
     elif kind == "yarn":
         frequencies = _yarn(frequencies, given, present.get("truncate", True))
-        gain = given.get("attention_factor", 1 + 0.1 * math.log(max(1, given["factor"])))
+        gain = _yarn_gain(given)
     else:
         frequencies = [frequency / given.get("factor", 1) for frequency in frequencies]
 
@@ -70,6 +77,23 @@ def read_rotary(
         still = range(2 * turning, head_size)
         order = [*range(turning), *still[::2], *range(turning, 2 * turning), *still[1::2]]
     return Rotary((*frequencies, *[0.0] * (half - turning)), gain, tuple(order))
+
+
+def scaled_positions(parameters: Mapping[str, Any]) -> int:
+    """How far YaRN reaches, in parameters that `read_rotary` took. Qwen's instructions for long
+    texts add the block and leave `max_position_embeddings` as it is."""
+    by_layer_type = [own for own in parameters.values() if isinstance(own, Mapping)]
+    yarns = (own for own in by_layer_type or [parameters] if "yarn" in map(own.get, _TYPE_KEYS))
+    return max((int(min(own["factor"] * own[_LENGTH], MAX_SIZE)) for own in yarns), default=0)
+
+
+def _yarn_gain(given: Mapping[str, float]) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(1, given["factor"]))
+
+    if {"mscale", "mscale_all_dim"} <= given.keys():
+        return given.get("attention_factor", gain(given["mscale"]) / gain(given["mscale_all_dim"]))
+    return given.get("attention_factor", gain(1))
 
 
 def _yarn(plain: list[float], given: Mapping[str, float], truncate: bool) -> list[float]:

@@ -10,6 +10,9 @@ from sash.kernels.interface import CODED_BITS, Activation
 from sash.topology import KeyShape, Topology
 from sash.window import Window
 
+MAX_SIZE = 2**31 - 1  # of any count in a config, since the kernels index with 32 bits
+MAX_LAYERS = 4096  # transformers makes lists of that length before Sash sees the config
+
 Role = Literal[
     "before_attention",
     "query",

@@ -23,6 +23,7 @@ from sash.model.spec import ModelSpec
 class Family(NamedTuple):
     spec: Callable[[Config], ModelSpec]
     # Changes config.json's content before transformers reads it, where that would misread it.
+    # It may also refuse what would keep transformers busy for ever.
     respell: Callable[[dict[str, Any]], None] = lambda _: None
     handles: Collection[str] = ()  # config keys and quantisations that are otherwise refused
 
@@ -37,7 +38,7 @@ FAMILIES = {
     "gemma3_text": Family(gemma.gemma3_text),
     "gemma4": Family(gemma4.gemma4, handles=_GEMMA4),
     "gemma4_text": Family(gemma4.gemma4_text, handles=_GEMMA4),
-    "gpt_neo": Family(gpt_neo.gpt_neo),
+    "gpt_neo": Family(gpt_neo.gpt_neo, gpt_neo.respell),
     "gpt_oss": Family(gpt_oss.gpt_oss, handles=["mxfp4"]),
     "llama": Family(llama.llama),
     "ministral": Family(llama.mistral),

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from sash.errors import SashError, positive_number, whole_number
-from sash.kernels.interface import Activation
-from sash.model.rope import Pairing, read_rotary
+from sash.kernels.interface import MAX_HEAD_SIZE, Activation
+from sash.model.rope import Pairing, read_rotary, scaled_positions
 from sash.model.spec import LayerSpec, ModelSpec, NormSpec, Role, WeightNames
 from sash.window import Window
 
@@ -56,7 +56,14 @@ def activation(config: Config, key: str) -> Activation:
 
 
 def head_size(config: Config) -> int:
-    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+    size = int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+    return checked_head_size(size)
+
+
+def checked_head_size(size: int) -> int:
+    if not 1 <= size <= MAX_HEAD_SIZE:
+        raise SashError(f"the head size is {size}; Sash runs 1 to {MAX_HEAD_SIZE}")
+    return size
 
 
 def alike(config: Config) -> list[str]:
@@ -130,7 +137,7 @@ def decoder(
     return ModelSpec(
         vocabulary=config.vocab_size,
         hidden_size=config.hidden_size,
-        positions=config.max_position_embeddings,
+        positions=max(config.max_position_embeddings, scaled_positions(config.rope_parameters)),
         layers=layers,
         norm=norm or NormSpec(config.rms_norm_eps),
         activation=activation(config, activation_key),

@@ -77,7 +77,7 @@ def _layers(config: Config) -> tuple[LayerSpec, ...]:
         raise SashError("num_kv_shared_layers leaves a type of layer with no keys to read")
     for index, (kind, window) in enumerate(zip(kinds, common.windows(config, kinds), strict=True)):
         own, reads = config.per_layer_config[index], index >= writers
-        rotary = read_rotary(config.rope_parameters[kind], own.head_dim)
+        rotary = read_rotary(config.rope_parameters[kind], common.checked_head_size(own.head_dim))
         layers.append(
             LayerSpec(
                 window=window,

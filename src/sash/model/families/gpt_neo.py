@@ -1,10 +1,17 @@
 """GPT-Neo: learned positions, LayerNorm and unscaled scores."""
 
+from typing import Any
+
 from sash.errors import SashError, whole_number
 from sash.model.families import common
 from sash.model.families.common import Config
-from sash.model.spec import LayerSpec, ModelSpec, NormSpec, WeightNames
+from sash.model.spec import MAX_LAYERS, LayerSpec, ModelSpec, NormSpec, WeightNames
 from sash.window import Window
+
+
+def respell(stored: dict[str, Any]) -> None:
+    for _, repeats in stored.get("attention_types") or ():
+        whole_number("a count in attention_types", repeats, 0, MAX_LAYERS)
 
 
 def gpt_neo(config: Config) -> ModelSpec:
@@ -17,7 +24,7 @@ def gpt_neo(config: Config) -> ModelSpec:
             window=windows[kind],
             heads=config.num_heads,
             key_heads=config.num_heads,
-            head_size=config.hidden_size // config.num_heads,
+            head_size=common.checked_head_size(config.hidden_size // config.num_heads),
             frequencies=(),
             scale=1.0,
             softcap=None,
