@@ -34,7 +34,7 @@ sanitize: setup
 	  ASAN_OPTIONS=detect_leaks=0 \
 	  PYTHONPATH=build/sanitize/site:$(wildcard .venv/lib/python3*/site-packages) \
 	  $(BIN)/python -S -m pytest --capture=sys -m 'not hub' -k 'not triton and not compile' \
-	  tests/kernels tests/cache tests/model tests/engine
+	  tests/kernels tests/cache tests/model tests/engine tests/text
 
 bench: setup
 	benchmarks/setup_peers.sh
@@ -56,7 +56,7 @@ gpu-check:
 	@$(PYTHON) -c 'import sash.kernels.paths as p; p.choose_device("cuda")' 2>&1 | tail -n 1
 	mkdir -p $(RESULTS)
 	OMP_NUM_THREADS=1 timeout -s INT 220 $(PYTHON) -m pytest -q -n 8 -k triton --tb=short \
-	  tests/kernels tests/cache tests/model tests/engine tests/hf | tee $(RESULTS)/tests.txt; failed=$$?; \
+	  tests/kernels tests/cache tests/model tests/engine tests/text tests/hf | tee $(RESULTS)/tests.txt; failed=$$?; \
 	timeout -s INT 170 $(PYTHON) -m benchmarks gpu-attention gpu-decode || failed=1; \
 	timeout -s INT 170 $(PYTHON) -m benchmarks gpu-model || failed=1; \
 	exit $$failed

@@ -1,3 +1,4 @@
+import functools
 import importlib
 import os
 import sys
@@ -7,8 +8,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import chatting
+import sash
 import support
 from sash.kernels.paths import available_paths
+from styles import STYLES
 
 HAS_GPU = torch.cuda.is_available()
 NATIVE_PATHS = available_paths()[:-1]
@@ -72,6 +76,24 @@ def tiny(tmp_path_factory):
         return made[key]
 
     return make
+
+
+@pytest.fixture(scope="session")
+def chat_model(tiny, tmp_path_factory):
+    """The folder of a tiny model with a style's template and tokens."""
+
+    @functools.cache
+    def make(style):
+        sizes = {"vocab_size": chatting.VOCABULARY, "num_hidden_layers": 1}
+        target = tmp_path_factory.mktemp("chat")
+        return chatting.save_chat_model(tiny("mistral", **sizes), target, STYLES[style])
+
+    return make
+
+
+@pytest.fixture
+def load(chat_model):
+    return lambda style, **options: sash.LLM(chat_model(style), **options)
 
 
 @pytest.fixture

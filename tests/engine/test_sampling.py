@@ -58,9 +58,37 @@ def test_an_end_token_stops_unless_ignored(tiny, tmp_path):
     assert tokens(llm) == greedy
 
 
-def test_a_default_that_would_change_the_output_is_refused(tiny, tmp_path):
-    with pytest.raises(sash.SashError, match="no_repeat_ngram_size=3 is not supported"):
-        tokens(configured(tiny, tmp_path, no_repeat_ngram_size=3))
+@pytest.mark.parametrize(
+    ("defaults", "message"),
+    [
+        ({"no_repeat_ngram_size": 3}, "no_repeat_ngram_size=3 is not supported"),
+        ({"temperature": 10**400}, "in the generation config, temperature must be"),
+        ({"top_p": 2}, "in the generation config, top_p must be"),
+        ({"stop_strings": [""]}, "in the generation config, stop must be"),
+        ({"eos_token_id": [[2]]}, "eos_token_id must be a token id or a list"),
+        ({"eos_token_id": "</s>"}, "eos_token_id must be a token id or a list"),
+        ({"suppress_tokens": list(range(400))}, "leaves no token"),
+    ],
+    ids=lambda value: "" if isinstance(value, dict) else value,
+)
+def test_a_default_that_cannot_be_honoured_is_refused_at_load(tiny, tmp_path, defaults, message):
+    with pytest.raises(sash.SashError, match=message):
+        configured(tiny, tmp_path, **defaults)
+
+
+def test_suppressed_tokens_are_those_of_transformers(path, tiny, tmp_path):
+    greedy = tokens(sash.LLM(tiny("mistral")))
+    lists = {"suppress_tokens": [*greedy[1:9], 10**6], "begin_suppress_tokens": greedy[:1]}
+    llm = configured(tiny, tmp_path, eos_token_id=None, **lists)
+    expected = load_transformers(tmp_path).generate(torch.tensor([PROMPT]), max_new_tokens=30)
+    assert tokens(llm) == expected[0, 12:].tolist()
+    assert tokens(llm)[0] != greedy[0]
+    assert not set(tokens(llm, temperature=9, seed=0)) & set(greedy[1:9])
+
+
+def test_a_stored_top_k_of_minus_one_is_no_limit(tiny, tmp_path):
+    llm = configured(tiny, tmp_path, do_sample=True, top_k=-1)
+    assert tokens(llm, seed=1) == tokens(sash.LLM(tiny("mistral")), temperature=1, seed=1)
 
 
 def test_penalties_and_biases_follow_openai_s_formula(path, tiny):

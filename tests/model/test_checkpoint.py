@@ -3,7 +3,11 @@
 import codecs
 import hashlib
 import http.server
+import json
+import shutil
+import sys
 import threading
+from importlib import import_module
 
 import huggingface_hub.constants
 import pytest
@@ -11,7 +15,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import sash
-from support import edited, token_ids
+import support
+from chatting import TOOLS, prompt_text, user
+from styles import QWEN
+from support import edited, token_ids, with_tokenizer
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -75,18 +82,26 @@ def test_a_config_saved_on_windows_loads(tiny, tmp_path):
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
+    """`server.fault` gives, for a method and a file's name, a status, "drop", "hang" or None."""
+
     def do_GET(self):
-        _, owner, _, _, _, name = self.path.split("/")
-        file = self.server.folder / name
+        _, owner, _, _, revision, name = self.path.split("/", 5)
+        self.server.requests.append(name)
+        if (fault := self.server.fault(self.command, name)) in ("drop", "hang"):
+            self.server.released.wait(30 * (fault == "hang"))
+            return
+        commit = self.server.branches.get(revision, revision)
+        file = self.server.commits.get(commit, self.server.folder / "none") / name
         status, code = {
             "gated": (401, "GatedRepo"),
             "unknown": (401, "RepoNotFound"),
             "broken": (400, ""),
-        }.get(owner, (200, "") if file.exists() else (404, "EntryNotFound"))
+        }.get(owner, (fault or 200, "") if fault or file.exists() else (404, "EntryNotFound"))
         body = file.read_bytes() if status == 200 else b""
         self.send_response(status)
         self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", "a" * 40)
+        if status == 200:  # as some mirrors do, so that the client notes no absent file
+            self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -102,7 +117,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tiny, tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder = edited(tiny("mistral", shard="40KB"), tmp_path / "served")
+        server.folder = with_tokenizer(tiny("mistral", shard="40KB"), tmp_path / "served")
+        server.commits, server.branches = {"a" * 40: server.folder}, {"main": "a" * 40}
+        server.requests, server.fault, server.released = [], lambda *_: None, threading.Event()
+        monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         address = f"http://127.0.0.1:{server.server_port}"
         constants = huggingface_hub.constants
@@ -112,6 +130,7 @@ def hub(tiny, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         yield server
+        server.released.set()
         server.shutdown()
 
 
@@ -146,3 +165,121 @@ def test_pickles_on_the_hub_are_named_and_not_fetched(hub, tmp_path):
     with pytest.raises(sash.SashError, match="only pickled weights"):
         sash.LLM("open/model")
     assert not list((tmp_path / "cache").rglob("*.bin"))
+
+
+@pytest.mark.parametrize("fault", [503, 429, 401, "drop", "hang"])
+def test_a_cached_model_does_not_wait_on_the_hub(hub, tmp_path, fault):
+    expected = sash.LLM("open/model").generate("a", max_tokens=3).logprobs
+    hub.requests, hub.fault = [], lambda *_: fault
+    assert sash.LLM("open/model").generate("a", max_tokens=3).logprobs == expected
+    assert hub.requests == []
+    shutil.rmtree(next((tmp_path / "cache").glob("*/.no_exist")))
+    assert sash.LLM("open/model").generate("a", max_tokens=3).logprobs == expected
+    assert len(hub.requests) == 1
+
+
+def test_files_that_another_program_did_not_cache_are_fetched(hub):
+    for file in (hub.folder / "config.json", *hub.folder.glob("model*")):
+        huggingface_hub.hf_hub_download("open/model", file.name)
+    assert sash.LLM("open/model").chat([user("a")], max_tokens=1).tokens
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja"])
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+@pytest.mark.parametrize("fault", ["drop", 503])
+def test_only_a_404_means_that_a_file_is_absent(hub, name, method, fault):
+    hub.fault = lambda *request: fault if request == (method, name) else None
+    for _ in range(2):
+        with pytest.raises(sash.SashError, match=f"cannot reach the hub for {name}"):
+            sash.LLM("open/model")
+    hub.fault = lambda *_: None
+    assert (sash.LLM("open/model").tokenizer.templates, hub.requests[-1][:6]) == (
+        {"default": support.TEMPLATE},
+        "model-",
+    )
+
+
+def test_a_revision_picks_or_refreshes_a_model(hub, tiny):
+    def layers(**options):
+        return len(sash.LLM("open/model", **options).spec.layers)
+
+    assert layers() == 3
+    hub.commits["b" * 40], hub.branches["main"] = tiny("mistral", num_hidden_layers=2), "b" * 40
+    assert [layers(), layers(revision="main"), layers(), layers(revision="a" * 40)] == [3, 2, 2, 3]
+    with pytest.raises(sash.SashError, match="at the revision other"):
+        layers(revision="other")
+    with pytest.raises(sash.SashError, match="of a model on the hub"):
+        sash.LLM(hub.folder, revision="main")
+
+
+NAMED = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": QWEN}]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"chat_template.jinja": QWEN},
+        {"chat_template.jinja": "plain", "additional_chat_templates/tool_use.jinja": QWEN},
+        {"tokenizer_config.json": QWEN},
+        {"tokenizer_config.json": NAMED},
+        {"chat_template.json": QWEN},
+        {"processor_config.json": QWEN},
+    ],
+    ids=lambda files: list(files)[-1],
+)
+def test_a_template_is_found_wherever_transformers_keeps_it(hub, files):
+    (hub.folder / "chat_template.jinja").unlink()
+    for name, template in files.items():
+        (file := hub.folder / name).parent.mkdir(exist_ok=True)
+        stored = json.loads(file.read_text()) if file.exists() else {}
+        as_json = json.dumps(stored | {"chat_template": template})
+        file.write_text(as_json if name.endswith(".json") else template)
+    for model in (hub.folder, "open/model"):
+        assert "weather" in prompt_text(sash.LLM(model), [user("a")], tools=TOOLS)
+
+
+def test_chat_template_is_text_a_file_or_a_name(hub, tmp_path, run):
+    text = "{{ messages[0].content }}\n{{ 'é' }}"
+    (file := tmp_path / "own.jinja").write_bytes(
+        codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode()
+    )
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates" / "rag.jinja").write_text(text)
+    for choice in (text, file, str(file), "rag"):
+        assert prompt_text(sash.LLM("open/model", chat_template=choice), [user("a")]) == "a\né"
+    for choice, message in (
+        ("none", "neither Jinja, nor"),
+        ("{% if %}", "not valid Jinja at line 1"),
+    ):
+        with pytest.raises(sash.SashError, match=message):
+            sash.LLM("open/model", chat_template=choice)
+    options = ["--chat-template", file, "--revision", "main", "--max-tokens", 1]
+    assert run("chat", "open/model", *options, stdin=b"a")[2].startswith("4 prompt tokens")
+
+
+def test_a_broken_template_does_not_stop_plain_text(tiny, tmp_path):
+    llm = sash.LLM(with_tokenizer(tiny("mistral"), tmp_path, "{% if %}"))
+    assert llm.generate("a", max_tokens=1).tokens
+    with pytest.raises(sash.SashError, match="not valid Jinja"):
+        llm.chat([user("a")])
+
+
+def test_mistral_s_own_vocabulary_file_is_passed_over(tiny, tmp_path, monkeypatch):
+    """With mistral-common installed, transformers would take it for another kind of tokenizer."""
+    folder = with_tokenizer(tiny("mistral"), tmp_path)
+    (folder / "tekken.json").write_text("{}")
+    auto = "transformers.models.auto.tokenization_auto"
+    monkeypatch.setitem(
+        import_module(auto).TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend"
+    )
+    monkeypatch.setattr(
+        "transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True
+    )
+    assert sash.LLM(folder).chat([user("a")], max_tokens=1).tokens
+
+
+def test_a_sentencepiece_vocabulary_names_its_extra(tiny, tmp_path, monkeypatch):
+    (edited(tiny("mistral"), tmp_path) / "tokenizer.model").touch()
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    with pytest.raises(sash.SashError, match=r"pip install '\.\[hf\]'"):
+        sash.LLM(tmp_path)

@@ -8,10 +8,10 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from sash.engine.calls import ToolCall
 from sash.errors import SashError
 from sash.server.backend import Delta, Ending, Load, Scored, Unavailable
 from sash.server.guard import MAX_BODY_BYTES
+from sash.text.reply.output import CallDelta
 from serving import in_thread, metric, until
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -90,8 +90,8 @@ def test_a_chat_reply(client):
 
 @pytest.mark.parametrize("usage", [False, True])
 def test_a_chat_stream(client, backend, usage):
-    call = ToolCall("id", "clock", "{}")
-    last = Delta(0, tool_calls=[call, call], tokens=1, ending=Ending("tool_calls", 3, 0))
+    parts = [CallDelta(0, "id", "clock", "{"), CallDelta(0, arguments="}"), CallDelta(1, "b", "c")]
+    last = Delta(0, calls=parts, tokens=1, ending=Ending("tool_calls", 3, 0))
     backend.script = [[], [Delta(0, reasoning="r")], [Delta(0, tokens=1)], [Delta(0, "a")], [last]]
     body = HELLO | {"stream": True, "stream_options": {"include_usage": usage}}
     chunks, end = events(client.post(CHAT, json=body))
@@ -99,7 +99,9 @@ def test_a_chat_stream(client, backend, usage):
     role, thought, text, calls = (chunk.choices[0] for chunk in chunks[:4])
     assert (role.delta.role, thought.delta.reasoning_content) == ("assistant", "r")
     assert (text.delta.content, text.finish_reason) == ("a", None)
-    assert [call.index for call in calls.delta.tool_calls] == [0, 1]
+    assert [
+        (c.index, c.id, c.function.name, c.function.arguments) for c in calls.delta.tool_calls
+    ] == [(0, "id", "clock", "{"), (0, None, None, "}"), (1, "b", "c", "")]
     assert (calls.finish_reason, end, len({c.id for c in chunks})) == ("tool_calls", "[DONE]", 1)
     assert [(c.choices, c.usage.total_tokens) for c in chunks[4:]] == [([], 5)] * usage
 
@@ -133,6 +135,8 @@ def test_the_forms_of_a_prompt(client, backend, prompt, prompts):
             {"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}},
             {"json_schema": {}},
         ),
+        ({"stop_token_ids": [3]}, {"stop_token_ids": [3]}),
+        ({"chat_template_kwargs": {"reasoning_effort": "low"}}, {"reasoning_effort": "low"}),
         ({"user": "a", "store": True, "novel": 1, "min_tokens": 0, "audio": None}, {}),
     ],
 )
@@ -141,18 +145,11 @@ def test_fields_reach_the_engine(client, backend, fields, options):
     assert options.items() <= backend.jobs[0].options.items()
 
 
-def past_call(arguments):
-    call = {"id": "a", "function": {"name": "a", "arguments": arguments}}
-    return {"messages": [{"role": "assistant", "tool_calls": [call]}]}
-
-
 @pytest.mark.parametrize(
     ("path", "fields", "message"),
     [
         (CHAT, {"messages": []}, "messages: Value should have at least 1"),
         (CHAT, {"messages": [{"role": "king"}]}, "messages.0.role"),
-        (CHAT, past_call("{"), "not JSON"),
-        (CHAT, past_call("[" * 100_000), "not JSON"),
         (CHAT, {"temperature": "1"}, "temperature"),
         (CHAT, {"n": 129}, "n: Input should be less than or equal to 128"),
         (CHAT, {"stop": ["a"] * 33}, "stop"),

@@ -16,6 +16,13 @@ _ENGINE = "Engine"
 _LOSSY = "Options that change the results"
 
 Model = Annotated[str, Argument(help="A folder or a Hugging Face hub name.")]
+Revision = Annotated[
+    str | None,
+    Option(help="A branch, tag or commit on the hub. main brings a cached model up to date."),
+]
+ChatTemplate = Annotated[
+    str | None, Option(help="A Jinja file, or the name of one of the model's own templates.")
+]
 MaxTokens = Annotated[
     int | None, Option(help="The most new tokens. By default 1024, or as many as fit.")
 ]

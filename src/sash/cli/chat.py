@@ -28,6 +28,8 @@ def chat(
     top_p: arguments.TopP = None,
     min_p: arguments.MinP = None,
     seed: arguments.Seed = None,
+    revision: arguments.Revision = None,
+    chat_template: arguments.ChatTemplate = None,
     dtype: arguments.DType = "auto",
     device: arguments.Device = "auto",
     chunk_size: arguments.ChunkSize = None,
@@ -52,6 +54,8 @@ def chat(
 
     llm = LLM(
         model,
+        revision=revision,
+        chat_template=chat_template,
         dtype=dtype,
         device=device,
         chunk_size=chunk_size,
@@ -60,8 +64,11 @@ def chat(
         kv_dtype=kv_dtype,
         streaming=streaming,
     )
-    if (tokenizer := llm.tokenizer) is None or not tokenizer.has_chat_template:
-        raise SashError(f"{model} has no chat template; `sash generate` continues plain text")
+    if llm.tokenizer is None or not llm.tokenizer.templates:
+        raise SashError(
+            f"{model} has no chat template; give one with --chat-template, "
+            "or continue plain text with `sash generate`"
+        )
     conversation = Conversation(system, document)
     if resume and resume.exists():
         try:
@@ -93,8 +100,8 @@ def chat(
         nonlocal saved
         if resume and conversation != saved:
             # Only this branch, so that what was taken back does not stay in the file.
-            branch = tokenizer.encode_chat(conversation.messages(""))
-            llm.save_cache(resume, conversation.note(), only=branch)
+            branch, _ = llm.intake.chat_format.prompt(conversation.messages(""))
+            llm.save_cache(resume, conversation.note(), only=branch.tokens)
             saved = conversation
 
     for line in _lines():

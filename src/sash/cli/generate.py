@@ -24,6 +24,7 @@ def generate(
     top_p: arguments.TopP = None,
     min_p: arguments.MinP = None,
     seed: arguments.Seed = None,
+    revision: arguments.Revision = None,
     dtype: arguments.DType = "auto",
     device: arguments.Device = "auto",
     chunk_size: arguments.ChunkSize = None,
@@ -41,6 +42,7 @@ def generate(
 
     llm = LLM(
         model,
+        revision=revision,
         dtype=dtype,
         device=device,
         chunk_size=chunk_size,

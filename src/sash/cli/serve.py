@@ -1,5 +1,6 @@
 """`sash serve`."""
 
+import os
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,6 +27,8 @@ def serve(
     replicas: Annotated[
         int | None, Option(min=1, help="Engines on Ray Serve: a local Ray, or RAY_ADDRESS.")
     ] = None,
+    revision: arguments.Revision = None,
+    chat_template: arguments.ChatTemplate = None,
     dtype: arguments.DType = "auto",
     device: arguments.Device = "auto",
     chunk_size: arguments.ChunkSize = None,
@@ -47,6 +50,8 @@ def serve(
     from sash.server.replicas import replicated
 
     options: dict[str, Any] = {
+        "revision": revision,
+        "chat_template": chat_template,
         "dtype": dtype,
         "device": device,
         "chunk_size": chunk_size,
@@ -60,10 +65,16 @@ def serve(
         if replicas is None:
             backend = stack.enter_context(closing(load_backend(model, options)))
         else:
-            folder = Path(model).expanduser()
-            where = str(folder.resolve()) if folder.is_dir() else model
+            where = _absolute(model)
+            options["chat_template"] = chat_template and _absolute(chat_template)
             backend = stack.enter_context(replicated(where, options, replicas, max_queue))
         app = make_app(Service(backend, name or model, max_queue), keys)
         listener.listen()
         terminal.console.print(f"serving {name or model} at {listen.url_of(listener)}/v1")
         listen.serve(app, listener)
+
+
+def _absolute(name: str) -> str:
+    """If it is a path, since a replica has another working folder."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if os.path.exists(path) else name  # noqa: PTH110 (takes any text)

@@ -9,27 +9,32 @@ from sash.engine.reader import Output, Reader
 from sash.engine.request import Request
 from sash.engine.scheduler import Scheduler
 from sash.errors import SashError
+from sash.text.reply.output import CallDelta, ReplyDelta
 
 
 class Stream(Iterator[str]):
     """Yields text as it comes. Closing or dropping it frees the request's pages.
 
-    If `on_reasoning` is set, it is called with a model's reasoning as that comes.
+    If set, `on_reasoning` and `on_tool_call` are called with a reply's other parts as those come.
     """
 
     def __init__(
-        self, pieces: Generator[tuple[str, str], None, None], output: Callable[[], Output | None]
+        self, pieces: Generator[ReplyDelta, None, None], output: Callable[[], Output | None]
     ) -> None:
         self.on_reasoning: Callable[[str], object] | None = None
+        self.on_tool_call: Callable[[CallDelta], object] | None = None
         self._pieces = pieces
         self._output = output
 
     def __next__(self) -> str:
-        for reasoning, text in self._pieces:
-            if reasoning and self.on_reasoning:
-                self.on_reasoning(reasoning)
-            if text:
-                return text
+        for delta in self._pieces:
+            if delta.reasoning and self.on_reasoning:
+                self.on_reasoning(delta.reasoning)
+            if self.on_tool_call:
+                for call in delta.calls:
+                    self.on_tool_call(call)
+            if delta.content:
+                return delta.content
         raise StopIteration
 
     def finish(self) -> Output:
@@ -75,20 +80,19 @@ def submitted(
 
 def generate(
     scheduler: Scheduler, readers: Sequence[Reader], progress: Progress | None
-) -> Generator[tuple[str, str], None, None]:
-    """Yields the readers' reasoning and text as they come."""
+) -> Generator[ReplyDelta, None, None]:
+    """Yields the readers' replies as they come."""
     pending = dict(enumerate(readers))
     with submitted(scheduler, [reader.request for reader in readers], progress) as advance:
         while pending:
             advance()
             for index, reader in list(pending.items()):
-                known = len(reader.reasoning)
                 try:
-                    piece = reader.read()
+                    delta = reader.read()
                 except SashError as error:
                     raise (
                         SashError(f"prompt {index}: {error}") if len(readers) > 1 else error
                     ) from None
                 if reader.done:
                     scheduler.cancel([pending.pop(index).request])
-                yield "".join(reader.reasoning[known:]), piece
+                yield delta

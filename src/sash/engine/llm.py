@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
 
@@ -13,25 +13,27 @@ from sash.cache import file
 from sash.cache.paged import PagedCache
 from sash.cache.trail import text_of
 from sash.engine.fit import check_fit
-from sash.engine.form import Form
 from sash.engine.generation import Stream, generate, submitted
 from sash.engine.intake import Intake, Prompt
-from sash.engine.options import ChatOptions, Options, Progress, Settings
+from sash.engine.options import ChatOptions, Options, Progress, Settings, check_defaults
 from sash.engine.reader import Output
 from sash.engine.request import Request
 from sash.engine.runner import Runner
 from sash.engine.scheduler import Scheduler
 from sash.engine.selfcheck import check_kernels
-from sash.engine.tokenizer import Message, Tokenizer, load_tokenizer
 from sash.errors import SashError, whole_number
 from sash.kernels.interface import DTYPES
 from sash.kernels.memory import free_bytes
 from sash.kernels.paths import choose_device, choose_kernels
 from sash.model.checkpoint import Checkpoint
 from sash.model.config import read_spec
+from sash.model.generation_config import read_generation_config
 from sash.model.load import load_decoder
 from sash.model.source import Source
 from sash.paging import dtype_name
+from sash.text.load import load_tokenizer
+from sash.text.output_format import OutputFormat
+from sash.text.prompt.messages import Message
 from sash.window import Window
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
@@ -41,6 +43,8 @@ class LLM:
     """A language model, from a folder or a hub name.
 
     Args:
+        revision: a branch, tag or commit on the hub. Without it, a cached model is used as it is.
+        chat_template: Jinja, a file of it, or the name of one of the model's own templates.
         dtype: of the weights and the cache; "auto" is the checkpoint's own.
         device: "cpu", "cuda" or "cuda:N"; "auto" is a GPU if there is one that Sash can use.
         chunk_size: how many prompt tokens go through the model at once.
@@ -57,6 +61,8 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
+        revision: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         dtype: str = "auto",
         device: str = "auto",
         chunk_size: int | None = None,
@@ -79,7 +85,7 @@ class LLM:
             kv_budget = whole_number("kv_budget", kv_budget, 1)
         kernels = choose_kernels(self.device)
 
-        source = Source(model)
+        source = Source(model, revision)
         config = source.read_json("config.json") or {}
         self.spec = read_spec(config).quantized(quantize, kv_dtype)
         if self.spec.lossy and not kernels.quantizes:
@@ -88,8 +94,10 @@ class LLM:
             self.spec = self.spec.with_layout(window, pattern)
         if streaming is not None:
             self.spec = self.spec.streaming(streaming)
-        self.tokenizer = load_tokenizer(source)
-        defaults = _generation_defaults(source, config, self.tokenizer)
+        # Before the weights: `Source` takes cached weights as the sign of a finished download.
+        defaults = read_generation_config(source, config, self.spec.vocabulary)
+        check_defaults(defaults, self.spec.vocabulary)
+        self.tokenizer = load_tokenizer(source, chat_template)
         # Once before the weights are downloaded, with the least that they can take.
         check_fit(
             self.spec,
@@ -128,11 +136,11 @@ class LLM:
         """Continues the prompts together. Each output is what `generate` would give, in order."""
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise SashError("generate_many takes a list of prompts; for one, use generate")
-        (settings, form), readers = self.intake.for_text(options), []
+        (settings, output_format), readers = self.intake.for_text(options), []
         for index, prompt in enumerate(prompts):
             try:
                 tokens = self.intake.tokens(prompt)
-                readers.append(self.intake.reader(tokens, settings, form, continues=True))
+                readers.append(self.intake.reader(tokens, settings, output_format, continues=True))
             except SashError as error:
                 raise SashError(f"prompt {index}: {error}") from error
         for _ in generate(self.scheduler, readers, settings.progress):
@@ -200,22 +208,12 @@ class LLM:
         }
 
     def _stream(
-        self, tokens: Sequence[int], settings: Settings, form: Form, continues: bool
+        self,
+        tokens: Sequence[int],
+        settings: Settings,
+        output_format: OutputFormat,
+        continues: bool,
     ) -> Stream:
-        reader = self.intake.reader(tokens, settings, form, continues=continues)
+        reader = self.intake.reader(tokens, settings, output_format, continues=continues)
         pieces = generate(self.scheduler, [reader], settings.progress)
         return Stream(pieces, lambda: reader.output(self.runner) if reader.done else None)
-
-
-def _generation_defaults(
-    source: Source, config: dict[str, Any], tokenizer: Tokenizer | None
-) -> dict[str, Any]:
-    # Checkpoints from before generation_config.json keep the same keys in their config.
-    defaults = source.read_json("generation_config.json") or dict(config)
-    ends = (
-        defaults.get("eos_token_id"),
-        config.get("eos_token_id"),
-        (config.get("text_config") or {}).get("eos_token_id"),
-        tokenizer and tokenizer.end_token,
-    )
-    return defaults | {"eos_token_id": next((end for end in ends if end is not None), None)}

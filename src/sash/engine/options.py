@@ -2,34 +2,14 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
-from sash.errors import SashError, number_between, positive_number, whole_number
+from sash.errors import SashError, number_between, positive_number, shown, whole_number
 from sash.kernels.interface import Filters
+from sash.model.generation_config import GenerationConfig
 
 Progress = Callable[[int, int], None]
-
-# Keys of a generation config that would change the output, and the value under which they do not.
-_NEUTRAL = {
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "guidance_scale": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "penalty_alpha": 0,
-    "sequence_bias": [],
-    "suppress_tokens": [],
-    "top_h": None,
-    "typical_p": 1,
-}
 
 
 class Options(TypedDict, total=False):
@@ -46,8 +26,10 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     json_schema: Mapping[str, Any] | None
+    strict_schema: bool | None
     top_logprobs: int | None
     progress: Progress | None
 
@@ -74,26 +56,27 @@ class Settings:
     seed: int | None
     stop: tuple[str, ...]
     end_tokens: frozenset[int]
+    suppressed: frozenset[int]
+    suppressed_first: frozenset[int]
     progress: Progress | None
 
 
-def resolve(options: Options, defaults: Mapping[str, Any], vocabulary: int) -> Settings:
-    for key, neutral in _NEUTRAL.items():
-        if defaults.get(key) not in (None, neutral):
-            raise SashError(f"the generation config's {key}={defaults[key]!r} is not supported")
+def resolve(options: Options, config: GenerationConfig, vocabulary: int) -> Settings:
     given = {key: value for key, value in options.items() if value is not None}
-    stored = {key: value for key, value in defaults.items() if value is not None}
-    chosen: dict[str, Any] = {"stop": stored.get("stop_strings", ()), **stored, **given}
+    chosen: dict[str, Any] = {"stop": (), **config.options, **given}
     # Asking for a filter is asking to sample, even of a model that is greedy by default.
-    if not stored.get("do_sample") and not given.keys() & set(Filters._fields):
+    if not config.do_sample and not given.keys() & set(Filters._fields):
         chosen["temperature"] = 0
 
     stop = chosen["stop"]
     stop = tuple(stop) if isinstance(stop, list | tuple) else (stop,)
     if not all(isinstance(text, str) and text for text in stop):
-        raise SashError(f"stop must be one or more strings, none of them empty, not {stop!r}")
+        raise SashError(f"stop must be one or more strings, none of them empty, not {shown(stop)}")
     if given.get("ignore_eos") and (given.get("tools") or "json_schema" in given):
         raise SashError("ignore_eos cannot go with a schema or tools, which need the reply to end")
+    if not isinstance(stop_ids := given.get("stop_token_ids", ()), list | tuple):
+        raise SashError("stop_token_ids must be a list of token ids")
+    end_tokens = frozenset(_token("stop_token_ids", token, vocabulary) for token in stop_ids)
     max_tokens, seed = given.get("max_tokens"), given.get("seed")
     return Settings(
         max_tokens=None if max_tokens is None else _count("max_tokens", max_tokens, 1),
@@ -112,14 +95,21 @@ def resolve(options: Options, defaults: Mapping[str, Any], vocabulary: int) -> S
         top_logprobs=min(whole_number("top_logprobs", given.get("top_logprobs", 0), 0), vocabulary),
         seed=None if seed is None else whole_number("seed", seed, 0),
         stop=stop,
-        end_tokens=frozenset() if given.get("ignore_eos") else end_tokens(defaults),
+        end_tokens=end_tokens if given.get("ignore_eos") else end_tokens | config.end_tokens,
+        suppressed=config.suppressed,
+        suppressed_first=config.suppressed | config.suppressed_first,
         progress=options.get("progress"),
     )
 
 
-def end_tokens(defaults: Mapping[str, Any]) -> frozenset[int]:
-    ends = defaults.get("eos_token_id")
-    return frozenset(ends if isinstance(ends, list) else [] if ends is None else [ends])
+def check_defaults(config: GenerationConfig, vocabulary: int) -> None:
+    """At load, or every request would be refused for what none of them asked."""
+    try:
+        resolve({}, replace(config, do_sample=True), vocabulary)
+        if len(config.suppressed | config.suppressed_first) == vocabulary:
+            raise SashError("suppress_tokens leaves no token to draw")
+    except SashError as error:
+        raise SashError(f"in the generation config, {error}") from error
 
 
 def _penalty(name: str, given: Mapping[str, object]) -> float:
@@ -129,13 +119,18 @@ def _penalty(name: str, given: Mapping[str, object]) -> float:
 def _biases(given: object, vocabulary: int) -> dict[int, float]:
     if not isinstance(given, Mapping):
         raise SashError("logit_bias must map token ids to numbers")
-    biases = {
-        whole_number("a token of logit_bias", token, 0): number_between("a bias", bias, -100, 100)
+    return {
+        _token("logit_bias", token, vocabulary): number_between("a bias", bias, -100, 100)
         for token, bias in given.items()
     }
-    if (largest := max(biases, default=0)) >= vocabulary:
-        raise SashError(f"logit_bias names the token {largest}; the vocabulary has {vocabulary:,}")
-    return biases
+
+
+def _token(option: str, value: object, vocabulary: int) -> int:
+    if (token := whole_number(f"a token of {option}", value, 0)) >= vocabulary:
+        raise SashError(
+            f"{option} names the token {shown(token)}; the vocabulary has {vocabulary:,}"
+        )
+    return token
 
 
 def _count(name: str, value: object, least: int) -> int:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sash.engine.calls import ToolCall
-from sash.engine.form import Form
 from sash.engine.request import Request
 from sash.engine.runner import Runner
-from sash.engine.text import Detokenizer, StopScanner
-from sash.engine.tokenizer import Tokenizer
+from sash.text.output_format import OutputFormat
+from sash.text.reply.output import ReplyDelta, ToolCall, joined_deltas, whole_calls
+from sash.text.stream import ReplyStream
+from sash.text.tokenizer import Tokenizer
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -50,73 +50,42 @@ class Reader:
         stop: Sequence[str],
         tokenizer: Tokenizer | None,
         context: Sequence[int],
-        form: Form,
+        output_format: OutputFormat,
     ) -> None:
         self.request = request
         self.done = False
         self.offsets: list[int] = []  # for each token read, where it starts in the content
-        self.reasoning: list[str] = []
-        self.tool_calls: list[ToolCall] = []
-        self._tokenizer, self._syntax, self._channels = tokenizer, form.syntax, form.channels()
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, context)
-        self._scanner = StopScanner(stop)
-        self._pieces: list[str] = []
-        self._call_tokens: list[int] = []
-        self._length = 0
-        self._after_marker = form.start != "content"
+        self._stream = tokenizer and ReplyStream(tokenizer, output_format, stop, context)
+        self._deltas: list[ReplyDelta] = []
+        self._ended = False  # by a token or a stop string, and not by the limit
 
-    def read(self) -> str:
-        """The content that has come since the last call. Raises the request's error, after it."""
-        request, known, finished = self.request, len(self._pieces), self.request.finished
-        while not self.done and len(self._pieces) < len(request.drawn):
-            token = request.tokens[request.prompt_length + len(self._pieces)]
-            ended = token in request.end_tokens
-            last = ended or len(self._pieces) + 1 == request.max_tokens
-            self.offsets.append(self._length)
-            content = self._sort(None if ended else token, last)
-            self._length += len(content)
-            self._pieces.append(self._scanner.add(content, last))
-            self.done = last or self._scanner.stopped
-        if finished and request.error and len(self._pieces) == known:
+    def read(self) -> ReplyDelta:
+        """What has come since the last call. Raises the request's error, after that."""
+        request, known, finished = self.request, len(self.offsets), self.request.finished
+        deltas = []
+        while not self.done and len(self.offsets) < len(request.drawn):
+            token = request.tokens[request.prompt_length + len(self.offsets)]
+            self.offsets.append(self._stream.content_length if self._stream else 0)
+            self._ended = token in request.end_tokens
+            at_limit = len(self.offsets) == request.max_tokens
+            if self._stream:
+                deltas.append(self._stream.add(token, self._ended, at_limit))
+                self._ended |= self._stream.stopped
+            self.done = self._ended or at_limit
+        if finished and request.error and len(self.offsets) == known:
             raise request.error
         self.done |= finished and not request.max_tokens
-        return "".join(self._pieces[known:])
-
-    def _sort(self, token: int | None, last: bool) -> str:
-        """Gives the token's content, and keeps what belongs to the other channels."""
-        if not (self._tokenizer and self._detokenizer):
-            return ""
-        channels, channel = self._channels, self._channels.current
-        tokens = [] if token is None else channels.add(token)
-        if last:
-            tokens += channels.flush()
-        if channel == "calls":
-            self._call_tokens += tokens
-            if last and self._syntax:
-                self.tool_calls = self._syntax.parse(self._tokenizer.spell(self._call_tokens))
-            return ""
-        text = "".join(map(self._detokenizer.add, tokens))
-        if self._after_marker:  # the line breaks there are part of the marker
-            text = text.lstrip("\n")
-            self._after_marker = not text
-        if last or channels.current != channel:
-            text += self._detokenizer.flush()
-            self._detokenizer, self._after_marker = Detokenizer(self._tokenizer, ()), True
-        if channel == "content":
-            return text
-        self.reasoning.append(text)
-        return ""
+        self._deltas += deltas
+        return joined_deltas(deltas)
 
     @property
     def finish_reason(self) -> FinishReason:
-        request, count = self.request, len(self._pieces)
-        ended = count and request.tokens[request.prompt_length + count - 1] in request.end_tokens
-        if not (ended or self._scanner.stopped):
+        if not self._ended:
             return "length"
-        return "tool_calls" if self.tool_calls else "stop"
+        return "tool_calls" if self._stream and self._stream.made_calls else "stop"
 
     def output(self, runner: Runner) -> Output:
-        request, count = self.request, len(self._pieces)
+        request, count, reply = self.request, len(self.offsets), joined_deltas(self._deltas)
         stats = Stats(
             prompt_tokens=request.prompt_length,
             reused_tokens=request.reused_tokens,
@@ -128,12 +97,12 @@ class Reader:
             lossy=runner.decoder.spec.lossy,
         )
         return Output(
-            text="".join(self._pieces),
+            text=reply.content,
             tokens=request.tokens[request.prompt_length :][:count].tolist(),
             logprobs=[odds.logprob for odds in request.drawn[:count]],
             finish_reason=self.finish_reason,
             stats=stats,
             top_logprobs=[odds.top for odds in request.drawn[:count] if odds.top],
-            reasoning="".join(self.reasoning),
-            tool_calls=self.tool_calls,
+            reasoning=reply.reasoning,
+            tool_calls=whole_calls(reply.calls),
         )

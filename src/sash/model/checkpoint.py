@@ -11,9 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sash.errors import SashError
-from sash.model.source import Source
+from sash.model.source import WEIGHTS, WEIGHTS_INDEX, Source
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -89,22 +88,24 @@ class Checkpoint:
 
 
 def _weight_files(source: Source) -> list[Path]:
-    if single := source.find(_SINGLE):
+    if single := source.find(WEIGHTS):
         return [single]
-    if (index := source.read_json(_INDEX)) is None:
+    if (index := source.read_json(WEIGHTS_INDEX)) is None:
         if any(source.has(name) for name in _PICKLES):
             raise SashError(
                 f"{source.name} has only pickled weights (pytorch_model.bin), which can run code "
                 "when loaded; convert them to safetensors"
             )
         source.refuse_gguf()
-        raise SashError(f"no weights were found for {source.name}: neither {_SINGLE} nor {_INDEX}")
+        raise SashError(
+            f"no weights were found for {source.name}: neither {WEIGHTS} nor {WEIGHTS_INDEX}"
+        )
     if not isinstance(weight_map := index.get("weight_map"), dict):
-        raise SashError(f"{_INDEX} of {source.name} has no weight_map")
+        raise SashError(f"{WEIGHTS_INDEX} of {source.name} has no weight_map")
     paths = []
     for name in sorted(set(map(str, weight_map.values()))):
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-            raise SashError(f"{_INDEX} names a file outside the model: {name}")
+            raise SashError(f"{WEIGHTS_INDEX} names a file outside the model: {name}")
         if (path := source.find(name)) is None:
             raise SashError(f"the weight file {name} of {source.name} is missing")
         paths.append(path)

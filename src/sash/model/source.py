@@ -1,59 +1,128 @@
 """A model's files, from a folder or from the Hugging Face hub."""
 
 import json
+import logging
 import os
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub import (
+    HfApi,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import (
-    EntryNotFoundError,
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
+    OfflineModeIsEnabled,
 )
 
 from sash.errors import SashError
 
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_CONFIG = "config.json"
+_PATIENCE_SECONDS = 1.0  # with the hub, for a model that can run without it
+
+_log = logging.getLogger(__name__)
+
 
 class Source:
-    """Files are fetched one by one, by name, since some mirrors cannot list a repository."""
+    """Files are fetched one by one, by name, since some mirrors cannot list a repository.
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    Only a 404 means that a file is absent, and that is noted in the hub's cache. So a model that
+    was loaded once needs no hub again. Another program may have cached the weights and noted
+    nothing. Then the hub is asked briefly; if it does not answer, the model is its cached files.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(model)
         self.folder = Path(self.name).expanduser()
-        self._remote = not (self.name and self.folder.is_dir())
-        self._revision: str | None = None
+        self._remote = not (self.name and os.path.isdir(self.folder))  # noqa: PTH112 (any text)
+        self._hub_is_down = False
+        if revision is not None and not (self._remote and revision and isinstance(revision, str)):
+            raise SashError("revision must be a branch, tag or commit, of a model on the hub")
         if self._remote:
             self.refuse_gguf()
-        if self._remote and self.folder.is_file():
-            raise SashError(f"{self.name} is a file; give the model's folder or its hub name")
-        config = self.find("config.json")
+            if os.path.isfile(self.folder):  # noqa: PTH113
+                raise SashError(f"{self.name} is a file; give the model's folder or its hub name")
+            config = (None if revision else self._cached_config()) or self._fetch(_CONFIG, revision)
+        else:
+            config = self.find(_CONFIG)
         if config is None:
             self.refuse_gguf()
             where = "a folder, nor a model that the hub has" if self._remote else "a model's folder"
-            raise SashError(f"{self.name} is not {where}: no config.json was found")
+            at = f" at the revision {revision}" if revision else ""
+            raise SashError(f"{self.name} is not {where}{at}: no config.json was found")
         # The snapshot's name is its commit. Later files must come from the same one.
-        self.folder, self._revision = config.parent, config.parent.name
+        self.folder, self._commit = config.parent, config.parent.name
 
     def find(self, filename: str) -> Path | None:
         """The file, downloaded if need be, or None if the model has none of that name."""
-        if (self._revision or not self._remote) and (self.folder / filename).is_file():
+        if (self.folder / filename).is_file():
             return self.folder / filename
-        if not self._remote:
+        if not self._remote or self._absence_note(filename).is_file():
             return None
+        if self._has_weights and not self._hub_confirms(filename):
+            return None
+        if (path := self._fetch(filename, self._commit)) is None:
+            self._note_absence(filename)
+        return path
+
+    def _cached_config(self) -> Path | None:
+        with suppress(HFValidationError):
+            if isinstance(path := try_to_load_from_cache(self.name, _CONFIG), str):
+                return Path(path)
+        return None
+
+    @cached_property
+    def _has_weights(self) -> bool:
+        """Whether they were cached from the start. Sash fetches them last."""
+        names = [WEIGHTS]
+        if not (self.folder / WEIGHTS).is_file() and (self.folder / WEIGHTS_INDEX).is_file():
+            weight_map = (self.read_json(WEIGHTS_INDEX) or {}).get("weight_map")
+            names = list(weight_map.values()) if isinstance(weight_map, dict) else names
+        return all((self.folder / str(name)).is_file() for name in set(map(str, names)))
+
+    def _hub_confirms(self, filename: str) -> bool:
+        """With one short try, where a download would retry for many seconds."""
+        if self._hub_is_down:
+            return False
         try:
-            return Path(hf_hub_download(self.name, filename, revision=self._revision))
+            url = hf_hub_url(self.name, filename, revision=self._commit)
+            get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS)
+        except Exception as error:  # the HTTP client has errors of its own
+            if _status(error) == 404:
+                self._note_absence(filename)
+                return False
+            self._hub_is_down = True
+            if not isinstance(error, OfflineModeIsEnabled):
+                _log.warning("%s runs from its cached files; the hub: %s", self.name, _cause(error))
+        return not self._hub_is_down
+
+    def _fetch(self, filename: str, revision: str | None) -> Path | None:
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=revision))
         except HFValidationError as error:
             raise SashError(f"{self.name!r} is neither a folder nor a valid hub name") from error
-        except (OSError, EntryNotFoundError) as error:
-            answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
-            status = answer.response.status_code if isinstance(answer, HfHubHTTPError) else None
-            # Offline, a model whose config is cached consists of its cached files.
-            offline = status is None and isinstance(error, EntryNotFoundError)
-            if status == 404 or (offline and self._revision):
+        except Exception as error:  # the HTTP client has errors of its own
+            if _status(error) == 404:
                 return None
-            raise SashError(self._explain(filename, status, answer or error)) from error
+            raise SashError(self._explain(filename, error)) from error
+
+    def _absence_note(self, filename: str) -> Path:
+        """Where the hub's client keeps it, which writes one only if the 404 names the commit."""
+        return self.folder.parent.parent / ".no_exist" / self._commit / filename
+
+    def _note_absence(self, filename: str) -> None:
+        with suppress(OSError):  # a shared cache may be read-only
+            self._absence_note(filename).parent.mkdir(parents=True, exist_ok=True)
+            self._absence_note(filename).touch()
 
     def refuse_gguf(self) -> None:
         if self.name.lower().endswith("gguf") or (
@@ -68,7 +137,7 @@ class Source:
         """Without downloading it."""
         try:
             return (self.folder / filename).is_file() or (
-                self._remote and HfApi().file_exists(self.name, filename, revision=self._revision)
+                self._remote and HfApi().file_exists(self.name, filename, revision=self._commit)
             )
         except Exception:  # only ever asked to word an error better
             return False
@@ -84,16 +153,29 @@ class Source:
             raise SashError(f"{path} must hold a JSON object")
         return content
 
-    def _explain(self, filename: str, status: int | None, error: BaseException) -> str:
+    def _explain(self, filename: str, error: Exception) -> str:
         if isinstance(error, GatedRepoError):
             return (
                 f"{self.name} is gated: accept its terms at https://huggingface.co/{self.name}, "
                 "then run `hf auth login` or set HF_TOKEN"
             )
-        if status in (401, 403):
+        if (status := _status(error)) in (401, 403):
             return (
                 f"{self.name} is not a folder, and the hub refused it (HTTP {status}): it is "
                 "unknown, private or gated. Check the name, and run `hf auth login` or set HF_TOKEN"
             )
-        cause = f"HTTP {status}" if status else str(error).partition("\n")[0]
-        return f"cannot reach the hub for {filename} of {self.name}, which is not cached: {cause}"
+        return (
+            f"cannot reach the hub for {filename} of {self.name}, which is not cached: "
+            f"{_cause(error)}"
+        )
+
+
+def _status(error: Exception) -> int | None:
+    answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
+    return answer.response.status_code if isinstance(answer, HfHubHTTPError) else None
+
+
+def _cause(error: Exception) -> str:
+    if status := _status(error):
+        return f"HTTP {status}"
+    return str(error.__cause__ or error).partition("\n")[0] or type(error).__name__

@@ -4,9 +4,9 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from sash.engine.calls import ToolCall
 from sash.engine.options import ChatOptions
 from sash.engine.reader import FinishReason
+from sash.text.reply.output import CallDelta
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Delta:
     reasoning: str = ""
     tokens: int = 0  # new ones, which may have no text yet
     scored: list[Scored] = field(default_factory=list)
-    tool_calls: Sequence[ToolCall] = ()
+    calls: Sequence[CallDelta] = ()
     ending: Ending | None = None
 
 

@@ -7,9 +7,9 @@ from itertools import accumulate
 from sash.engine.intake import Intake
 from sash.engine.reader import Reader
 from sash.engine.request import Odds
-from sash.engine.text import Detokenizer
 from sash.errors import SashError
 from sash.server.backend import Delta, Ending, Job, Scored
+from sash.text.detokenizer import Detokenizer
 
 
 class Choice:
@@ -20,25 +20,25 @@ class Choice:
     ) -> None:
         self.reader = reader
         self._index, self._echo, self._offsets = index, echo, offsets
-        self._vocabulary = intake.forms.vocabulary if job.logprobs else None
+        self._tokenizer, self._logprobs = intake.tokenizer("serving"), job.logprobs
         self._lossy = intake.spec.lossy
         self._scores_the_end = bool(job.prompts)
-        self._tokens_told = self._thoughts_told = 0
+        self._tokens_told = 0
 
     def news(self) -> Delta | None:
         reader, request, told = self.reader, self.reader.request, self._tokens_told
-        delta = Delta(self._index, reader.read())
+        reply = reader.read()
+        delta = Delta(self._index, reply.content, reply.reasoning, calls=reply.calls)
         delta.tokens = len(reader.offsets) - told
         if not delta.tokens and not reader.done:
             return None
-        delta.reasoning = "".join(reader.reasoning[self._thoughts_told :])
-        self._tokens_told, self._thoughts_told = len(reader.offsets), len(reader.reasoning)
+        self._tokens_told = len(reader.offsets)
         if not told:
             delta.text = self._echo + delta.text
             delta.scored += map(
                 self._scored, request.tokens, [None, *request.scores], self._offsets
             )
-        if self._vocabulary:
+        if self._logprobs:
             for index in range(told, len(reader.offsets)):
                 token = request.tokens[request.prompt_length + index]
                 offset = len(self._echo) + reader.offsets[index]
@@ -46,17 +46,15 @@ class Choice:
                 if self._scores_the_end or token not in request.end_tokens:
                     delta.scored.append(self._scored(token, request.drawn[index], offset))
         if reader.done:
-            delta.tool_calls = reader.tool_calls
             delta.ending = Ending(
                 reader.finish_reason, request.prompt_length, request.reused_tokens, self._lossy
             )
         return delta
 
     def _scored(self, token: int, odds: Odds | None, offset: int) -> Scored:
-        assert self._vocabulary
-        spell = self._vocabulary.decode_bytes
-        top = [(spell([other]), logprob) for other, logprob in odds.top] if odds else []
-        return Scored(spell([token]), odds.logprob if odds else None, top, offset)
+        spell = self._tokenizer.token_bytes
+        top = [(spell(other), logprob) for other, logprob in odds.top] if odds else []
+        return Scored(spell(token), odds.logprob if odds else None, top, offset)
 
 
 def prepare(intake: Intake, job: Job) -> list[Choice]:
@@ -66,10 +64,10 @@ def prepare(intake: Intake, job: Job) -> list[Choice]:
     if only_scores:
         del options["max_tokens"]
     if job.prompts:
-        settings, form = intake.for_text(options)
+        settings, output_format = intake.for_text(options)
         prompts = list(_prompts(intake, job))
     else:
-        tokens, settings, form = intake.for_chat(job.messages, options)
+        tokens, settings, output_format = intake.for_chat(job.messages, options)
         prompts = [(tokens, "", [])]
     if only_scores:
         settings = replace(settings, max_tokens=0)
@@ -82,7 +80,7 @@ def prepare(intake: Intake, job: Job) -> list[Choice]:
             reader = intake.reader(
                 tokens,
                 replace(settings, seed=seed),
-                form,
+                output_format,
                 continues=bool(job.prompts),
                 score=bool(offsets),
                 salt=job.salt,
@@ -92,6 +90,7 @@ def prepare(intake: Intake, job: Job) -> list[Choice]:
 
 
 def _prompts(intake: Intake, job: Job) -> Iterator[tuple[Sequence[int], str, list[int]]]:
+    replies = job.options.get("max_tokens") != 0
     for index, prompt in enumerate(job.prompts):
         try:
             tokens = intake.tokens(prompt)
@@ -103,8 +102,9 @@ def _prompts(intake: Intake, job: Job) -> Iterator[tuple[Sequence[int], str, lis
             if isinstance(prompt, str):
                 echo, offsets = prompt, tokenizer.offsets(prompt)
             else:
-                detokenizer = Detokenizer(tokenizer, (), keep_special=True)
-                pieces = list(map(detokenizer.add, prompt))
-                echo = "".join(pieces) + detokenizer.flush()
+                detokenizer = Detokenizer(tokenizer)
+                pieces = [tokenizer.spelt(detokenizer.add(token)) for token in prompt]
+                # The reply begins with the whole of a character that the prompt ends inside.
+                echo = "".join(pieces) + ("" if replies else detokenizer.flush())
                 offsets = [0, *accumulate(map(len, pieces[:-1]))]
         yield tokens, echo, offsets if job.logprobs else []

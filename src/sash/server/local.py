@@ -6,6 +6,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -37,7 +38,7 @@ class LocalBackend:
     def __init__(self, llm: LLM) -> None:
         self._llm, self._scheduler = llm, llm.scheduler
         # OpenAI's defaults: to sample, and for as long as there is room.
-        defaults = {**llm.intake.defaults, "do_sample": True}
+        defaults = replace(llm.intake.defaults, do_sample=True)
         self._intake = Intake(llm.runner, llm.tokenizer, defaults, llm.spec.positions)
         self._orders: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._open: dict[Deliver, list[Choice]] = {}  # only the thread touches this

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sash.server.backend import Delta, Job, Scored
+from sash.text.reply.output import CallDelta, ToolCall, whole_calls
 
 Json = dict[str, Any]
 
@@ -59,7 +60,7 @@ class Reply(ABC):
         return iter(())
 
     def chunk(self, delta: Delta) -> Json | None:
-        if not (delta.text or delta.reasoning or delta.scored or delta.ending):
+        if not (delta.text or delta.reasoning or delta.calls or delta.scored or delta.ending):
             return None
         return self._chunk([self._choice(delta, streamed=True)])
 
@@ -104,19 +105,12 @@ class ChatReply(Reply):
         message: Json = {"content": delta.text} if delta.text else {}
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
-        if delta.tool_calls:
-            message["tool_calls"] = [
-                {
-                    **({"index": index} if streamed else {}),
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for index, call in enumerate(delta.tool_calls)
-            ]
         if streamed:
-            return {"delta": message}
-        empty = {"role": "assistant", "content": None if delta.tool_calls else "", "refusal": None}
+            calls = [{"index": call.index, **_tool_call(call)} for call in delta.calls]
+            return {"delta": message | ({"tool_calls": calls} if calls else {})}
+        if delta.calls:
+            message["tool_calls"] = [_tool_call(call) for call in whole_calls(delta.calls)]
+        empty = {"role": "assistant", "content": None if delta.calls else "", "refusal": None}
         return {"message": empty | message}
 
     def _logprobs(self, delta: Delta) -> Json:
@@ -151,9 +145,16 @@ def _joined(deltas: Sequence[Delta]) -> Delta:
         text="".join(delta.text for delta in deltas),
         reasoning="".join(delta.reasoning for delta in deltas),
         scored=[own for delta in deltas for own in delta.scored],
-        tool_calls=deltas[-1].tool_calls,
+        calls=[call for delta in deltas for call in delta.calls],
         ending=deltas[-1].ending,
     )
+
+
+def _tool_call(call: ToolCall | CallDelta) -> Json:
+    if not call.id:  # clients append every string of a delta, so a name must come only once
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _name(spelling: bytes) -> str:

@@ -1,6 +1,5 @@
 """The bodies that clients send, and the job that each asks for."""
 
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, cast
 
@@ -9,11 +8,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from sash.engine.options import ChatOptions
 from sash.errors import SashError
 from sash.server.backend import Job
+from sash.text.prompt.messages import MAX_DEPTH
 
 MAX_CHOICES = 128  # n times the prompts
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
-MAX_DEPTH = 64
 MAX_ITEMS = 16_384  # messages, or the parts or calls of one
 MAX_TOOLS = MAX_BIASES = 1024
 
@@ -23,7 +22,7 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(
         """allowed_token_ids audio bad_words chat_template documents function_call functions grammar
         guided_choice guided_grammar guided_json guided_regex json_schema logits_processors lora
-        moderation n_predict prompt_embeds prompt_logprobs samplers stop_token_ids structural_tag
+        moderation n_predict prompt_embeds prompt_logprobs samplers structural_tag
         structured_outputs suffix thinking_token_budget
         truncate_prompt_tokens web_search_options""".split(),
         ([], ""),
@@ -45,7 +44,7 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "top_n_sigma": (-1,),
     "verbosity": ("medium",),
 }
-_SAMPLING = {"temperature", "top_p", "min_p", "ignore_eos"} | {
+_SAMPLING = {"temperature", "top_p", "min_p", "ignore_eos", "stop_token_ids"} | {
     f"{kind}_penalty" for kind in ("repetition", "presence", "frequency")
 }
 
@@ -86,17 +85,23 @@ class _Part(BaseModel):
 
 class Function(_Part):
     name: str
-    arguments: str
+    arguments: str | Json | None = None
+
+
+class CustomInput(_Part):
+    name: str
+    input: str
 
 
 class Call(_Part):
-    id: str
-    type: Literal["function"] = "function"
-    function: Function
+    id: str | None = None
+    type: Literal["function", "custom"] | None = None
+    function: Function | None = None
+    custom: CustomInput | None = None
 
 
 class Message(_Part):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Few[Json] | None = None
     name: str | None = None
     refusal: str | None = None
@@ -104,30 +109,13 @@ class Message(_Part):
     reasoning: str | None = None
     tool_calls: Few[Call] | None = None
     tool_call_id: str | None = None
+    function_call: Function | None = None
     audio: None = None
-    function_call: None = None
-
-    def for_template(self) -> dict[str, Any]:
-        turn = self.model_dump(exclude_none=True, exclude={"refusal"})
-        if self.role == "assistant":
-            turn.setdefault("content", self.refusal or "")
-        if reasoning := self.reasoning_content or self.reasoning:
-            turn["reasoning_content"] = turn["thinking"] = reasoning  # as templates call it
-        if not self.tool_calls:
-            turn.pop("tool_calls", None)
-        for call in turn.get("tool_calls", ()):
-            try:
-                arguments = json.loads(call["function"]["arguments"] or "{}")
-                call["function"]["arguments"] = _shallow([arguments])[0]
-            except (ValueError, RecursionError) as error:
-                raise SashError(
-                    f"the arguments of a past tool call are not JSON: {error}"
-                ) from None
-        return turn
 
 
 class NamedSchema(_Part):
     definition: Json = Field(default_factory=dict, alias="schema")
+    strict: bool | None = None
 
 
 class ResponseFormat(_Part):
@@ -144,6 +132,10 @@ class ResponseFormat(_Part):
             raise SashError("a response_format of type json_schema needs its json_schema")
         return self.definition or {"type": "object"}
 
+    @property
+    def strict(self) -> bool:
+        return bool(self.json_schema and self.json_schema.strict)
+
 
 class StreamOptions(_Part):
     include_usage: bool | None = None
@@ -153,6 +145,7 @@ class TemplateSwitches(_Part):
     model_config = ConfigDict(extra="forbid")
 
     enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
 
 
 class Body(_Part):
@@ -175,6 +168,7 @@ class Body(_Part):
     logit_bias: Annotated[dict[TokenId, float], _at_most(MAX_BIASES)] | None = None
     seed: int | None = None
     stop: Stop | Annotated[Many[Stop], Field(max_length=MAX_STOPS)] | None = None
+    stop_token_ids: Annotated[Many[int], _at_most(MAX_BIASES)] | None = None
     ignore_eos: bool | None = None
     response_format: ResponseFormat | None = None
     stream: bool | None = None
@@ -201,6 +195,7 @@ class Body(_Part):
             "seed": None if self.seed is None or self.seed == -1 else self.seed % 2**64,
             "stop": stops and [stop for stop in stops if stop],
             "json_schema": self.response_format and self.response_format.wanted_schema(),
+            "strict_schema": self.response_format and self.response_format.strict,
             "top_logprobs": top_logprobs,
         }
         return cast(ChatOptions, options)
@@ -224,10 +219,10 @@ class ChatBody(Body):
             raise SashError("max_tokens must be at least 1")
         options["tools"], options["tool_choice"] = self.tools, self.tool_choice
         options["parallel_tool_calls"] = self.parallel_tool_calls
-        options["reasoning_effort"] = self.reasoning_effort
-        if self.chat_template_kwargs:
-            options["enable_thinking"] = self.chat_template_kwargs.enable_thinking
-        messages = [message.for_template() for message in self.messages]
+        switches = self.chat_template_kwargs or TemplateSwitches()
+        options["enable_thinking"] = switches.enable_thinking
+        options["reasoning_effort"] = switches.reasoning_effort or self.reasoning_effort
+        messages = [message.model_dump(exclude_none=True) for message in self.messages]
         return Job(options, messages, n=self.n or 1, logprobs=bool(self.logprobs), salt=salt)
 
 

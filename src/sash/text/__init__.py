@@ -1,0 +1,1 @@
+"""Everything between a client's text and the model's token ids. It holds no tensors."""

@@ -1,0 +1,48 @@
+"""Turns tokens into text as they come."""
+
+import codecs
+from collections.abc import Sequence
+from itertools import islice
+
+from sash.text.tokenizer import Tokenizer
+
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+
+
+class Detokenizer:
+    """Holds back the bytes of an unfinished character. Control tokens come as their symbols.
+
+    The text continues that of `context`. If the context ends inside a character, the text begins
+    with the whole of that character.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        with_text = (token for token in reversed(context) if token not in tokenizer.special)
+        tail = list(islice(with_text, _LONGEST_CHARACTER))
+        self._decoder.decode(b"".join(map(tokenizer.token_bytes, reversed(tail))))
+        self._at_start = not tail
+        self._continues = bool(context)
+
+    def add(self, token: int) -> str:
+        tokenizer = self._tokenizer
+        if token in tokenizer.special:
+            # It has no text, so a character may continue across it.
+            self._at_start |= not self._continues and tokenizer.spaces_follow_control
+            return tokenizer.symbols.get(token, "")
+        if token in tokenizer.symbols:
+            self._at_start = False
+            return self.flush() + tokenizer.symbols[token]
+        data = tokenizer.token_bytes(token)
+        if self._at_start and data:
+            self._at_start = False
+            # SentencePiece puts a space before a text, and its decoder takes that off again.
+            if data.startswith(b" ") and not tokenizer.backend.decode([token]).startswith(
+                data.decode(errors="ignore")
+            ):
+                data = data[1:]
+        return self._decoder.decode(data)
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)

@@ -1,0 +1,104 @@
+"""Holds a reply to a grammar, which llguidance turns into a mask for each token."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from sash.errors import SashError
+from sash.text.grammar.replies import CALLED
+from sash.text.grammar.scalars import first_line
+from sash.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # imported on use, so that an engine starts without it
+    from llguidance import LLMatcher, LLTokenizer
+
+MAX_PREAMBLE_TOKENS = 512
+
+_MOST_PARSER_ITEMS = 20_000  # at one place in the text: a few for each tool, or each optional key
+
+
+class _Vocabulary:
+    """As llguidance wants it. Left to itself it takes any added token in angle brackets for a
+    control token, and would keep Gemma's `<table>` out of every string."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, ends: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = min(ends)
+        self.special_token_ids = list({*tokenizer.control, *ends})
+        # The byte FF starts llguidance's own spelling of control tokens, and is in no UTF-8 text.
+        self.tokens = [
+            b"" if (data := tokenizer.read_token_bytes(token)).startswith(b"\xff") else data
+            for token in range(max(size, tokenizer.backend.get_vocab_size()))
+        ]
+
+    def __call__(self, text: str) -> list[int]:
+        return self._tokenizer.encode_piece(text)
+
+
+def read_vocabulary(tokenizer: Tokenizer, size: int, ends: Collection[int]) -> LLTokenizer:
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    if not ends:
+        raise SashError("a schema or a tool needs an end token, and this model has none")
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, size, ends)), eos_token=sorted(ends))
+
+
+def compile_grammar(vocabulary: LLTokenizer, lark: str) -> LLMatcher:
+    from llguidance import LLMatcher, LLParserLimits
+
+    limits = LLParserLimits(max_items_in_row=_MOST_PARSER_ITEMS, verbose_errors=False)
+    matcher = LLMatcher(vocabulary, lark, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # some faults show only now
+    _check(matcher)
+    return matcher
+
+
+@dataclass(frozen=True)
+class RequiredCall:
+    """Where a preamble may precede a required call: the calls' grammar, and their first token."""
+
+    matcher: LLMatcher
+    opener: int
+    ends: Collection[int]
+
+
+class Constraint:
+    """Follows one reply.
+
+    Banning the end token would leave a model that has said all it wants to ramble on. So the
+    grammar lets a preamble end, and the end token is replaced by the start of the `required` call.
+    The call also starts once the preamble has taken half of `max_tokens`, so that it has room.
+    """
+
+    def __init__(self, matcher: LLMatcher, required: RequiredCall | None, max_tokens: int) -> None:
+        self._matcher, self._required = matcher.deep_copy(), required
+        self._preamble_left = min(MAX_PREAMBLE_TOKENS, max_tokens // 2)
+
+    def bitmask(self) -> bytes:
+        """A bit for each token that may come next, the lowest bit first."""
+        mask = self._matcher.compute_bitmask()
+        _check(self._matcher)
+        return mask
+
+    def advance(self, token: int) -> int:
+        """Takes the token that was drawn, and gives the one to write."""
+        if self._required and self._matcher.get_capture(CALLED) is not None:
+            self._required = None
+        if (required := self._required) and self._matcher.is_accepting():
+            self._preamble_left -= 1
+            if token in required.ends or self._preamble_left < 0:
+                self._matcher, self._required = required.matcher.deep_copy(), None
+                token = required.opener
+        if not self._matcher.is_stopped():
+            self._matcher.consume_token(token)
+        _check(self._matcher)
+        return token
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise SashError(f"the schema cannot be enforced: {first_line(matcher.get_error())}")

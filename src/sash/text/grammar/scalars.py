@@ -1,0 +1,186 @@
+"""Lark for strings, numbers and constants, in JSON or in a model's own notation."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sash.errors import SashError
+from sash.text.grammar.lark import ANY, OPTIONAL_SPACE, Lark, either
+from sash.text.grammar.schema import NUMBER_KEYWORDS, STRING_KEYWORDS, Conjunction, Document
+from sash.text.reply.arguments import CDATA, PYTHON_WORDS
+from sash.text.reply.syntax import JSON, Entries, Notation, escape, is_symbol
+
+PLAIN_CHARACTER = r'/[^"\\\x00-\x1f]/'
+_HEX = "[0-9a-fA-F]"
+_CHARACTER = (
+    rf'({PLAIN_CHARACTER} | /\\["\\\/bfnrt]|\\u([0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
+    rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})/)"
+)
+JSON_STRING = rf'"\"" {_CHARACTER}* "\""'
+_INTEGER = "-?(0|[1-9][0-9]*)"
+_NUMBERS = {"integer": f"/{_INTEGER}/", "number": rf"/{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?/"}
+_ENDLESS = 1 << 24  # an upper bound from here on limits no reply
+
+
+def repeated(expression: str, least: int, most: int | None) -> str:
+    if least >= _ENDLESS:
+        raise SashError(f"no reply can have {least:,} characters or items")
+    if most == 0:
+        return '""'
+    return f"({expression}){{{least},{'' if most is None or most >= _ENDLESS else most}}}"
+
+
+class ScalarRules:
+    """Each method gives a Lark expression, or None if no value can fit."""
+
+    def __init__(self, lark: Lark, document: Document, notation: Notation) -> None:
+        self._lark, self._document, self._notation = lark, document, notation
+
+    def words(self, *words: str, python: bool) -> str:
+        """Of true, false and null."""
+        others = [own for own, word in PYTHON_WORDS.items() if word in words and python]
+        return either(f'"{word}"' for word in (*words, *others))
+
+    def number(self, kind: str, schema: Conjunction) -> str | None:
+        return self._by_llguidance(kind, schema, NUMBER_KEYWORDS, _NUMBERS[kind])
+
+    def string(self, schema: Conjunction) -> str | None:
+        least, most = schema.bounds("Length")
+        if most is not None and least > most:
+            return None
+        if self._notation.quote == '"':
+            plain = self._lark.terminal(rf'"\"" {repeated(_CHARACTER, least, most)} "\""')
+            if not (schema.all_of("pattern") or schema.all_of("format")):
+                return plain
+            return self._by_llguidance("string", schema, STRING_KEYWORDS, plain)
+        if formats := schema.all_of("format"):
+            cause = f"this model writes strings in a way that has no check for format {formats[0]}"
+            self._document.cannot_enforce(cause)
+        bodies = [repeated("/(?s:.)/", least, most)] if least or most is not None else []
+        bodies += filter(None, map(self.search, schema.all_of("pattern")))
+        return self._raw_string(" & ".join(bodies))
+
+    def strings(self, values: Iterable[str]) -> str:
+        if self._notation.quote == '"':
+            quoted = (json.dumps(value, ensure_ascii=False) for value in values)
+            return self._lark.terminal(" | ".join(f"/{escape(text)}/" for text in quoted))
+        return self._raw_string(either(f"/{escape(value)}/" if value else '""' for value in values))
+
+    def constant(self, value: Any) -> str:
+        match value:
+            case str():
+                return self.strings([value])
+            case None | bool():
+                return self.words(json.dumps(value), python=self._notation != JSON)
+            case list():
+                return self._bracketed("[", map(self.constant, value), "]")
+            case dict():
+                entries = (f"{self.key(key)} {self.constant(own)}" for key, own in value.items())
+                return self._bracketed("{", entries, "}")
+        return f'"{json.dumps(value)}"'
+
+    def key(self, key: str) -> str:
+        """Of an object, with its colon."""
+        forms = [f'{self.strings([key])} {OPTIONAL_SPACE} ":"']
+        if self._notation.bare_keys and key[:1].isalnum() | key.startswith(("_", "$", "@", "-")):
+            forms += [f"/{escape(key)}:/"] * (":" not in key)
+        return f"{either(forms)} {OPTIONAL_SPACE}"
+
+    def search(self, pattern: str) -> str | None:
+        """A lexeme for the texts in which the pattern is found. None if it is passed over."""
+        from llguidance import LLMatcher, regex_to_lark
+
+        alternatives = []
+        for own in _top_level_alternatives(pattern):
+            ends = own.endswith("$") and not own.endswith(r"\$")
+            body = regex_to_lark(own.removeprefix("^")[: -1 if ends else None], "dw")
+            parts = [ANY] * (not own.startswith("^")) + [f"/{body}/" if body else '""']
+            alternatives.append(" ".join(parts + [ANY] * (not ends)))
+        if error := LLMatcher.validate_grammar(f"start: A\nA: {either(alternatives)}"):
+            self._document.cannot_enforce(f"the pattern {pattern[:80]}: {first_line(error)}")
+            return None
+        return either(alternatives)
+
+    def admits(self, value: Any, schema: Conjunction) -> bool:
+        """Whether a constant meets the bounds and patterns beside it."""
+        keywords = (*NUMBER_KEYWORDS, *STRING_KEYWORDS)
+        if isinstance(value, list | dict) or not any(map(schema.all_of, keywords)):
+            return True
+        return "Unsatisfiable" not in self._validate({"const": value}, schema, keywords)[1]
+
+    def _bracketed(self, opener: str, items: Iterable[str], closer: str) -> str:
+        inside = f' {OPTIONAL_SPACE} "," {OPTIONAL_SPACE} '.join(items)
+        return self._lark.rule(f'"{opener}" {OPTIONAL_SPACE} {inside} {OPTIONAL_SPACE} "{closer}"')
+
+    def _by_llguidance(
+        self, kind: str, schema: Conjunction, keywords: tuple[str, ...], otherwise: str
+    ) -> str | None:
+        """It knows the formats, and how to write a range of numbers as a regular expression."""
+        if not any(map(schema.all_of, keywords)):
+            return otherwise
+        body, error = self._validate({"type": kind}, schema, keywords)
+        if not error:
+            return self._lark.rule(body)
+        if "Unsatisfiable" in error:
+            return None
+        self._document.cannot_enforce(first_line(error))
+        return otherwise
+
+    def _validate(
+        self, base: Mapping[str, Any], schema: Conjunction, keywords: tuple[str, ...]
+    ) -> tuple[str, str]:
+        """A rule's body, and what llguidance has against it."""
+        from llguidance import LLMatcher
+
+        parts = [{key: part[key] for key in keywords if key in part} for part in schema.parts]
+        options = {"whitespace_flexible": False, "lenient": not self._document.strict}
+        body = f"%json {json.dumps({**base, 'allOf': parts, 'x-guidance': options})}"
+        return body, LLMatcher.validate_grammar(f"start: {body}")
+
+    def _raw_string(self, body: str) -> str:
+        """One with no escapes, whose text matches `body` if that is given."""
+        notation, lark = self._notation, self._lark
+        if notation.quote:
+            quoted = self._closed_by(notation.quote, body or ANY)
+            return lark.rule(f"{lark.literal(notation.quote)} {quoted}")
+        assert notation.entries
+        return lark.rule(" | ".join(self._unquoted(notation.entries, body)))
+
+    def _unquoted(self, entries: Entries, body: str) -> list[str]:
+        """With the value's closer."""
+        closer, text = entries.value_closer.strip(), ANY
+        if body:
+            opening = r'"\n" ' * entries.key_closer.endswith("\n")
+            text = f"{opening}({body})" + r' "\n"' * entries.value_closer.startswith("\n")
+        if not entries.cdata:
+            return [self._closed_by(closer, text)]
+        opener = f"/{escape(CDATA[0])}/"
+        wrapped = self._lark.terminal(f"{opener} {self._closed_by(CDATA[1], body or ANY)}")
+        plain = self._closed_by(closer, f"({text}) & ~({opener} {ANY})")
+        return [plain, f"{wrapped} {self._lark.literal(closer)}"]
+
+    def _closed_by(self, closer: str, body: str) -> str:
+        lark = self._lark
+        if is_symbol(closer):
+            return f"{lark.terminal(body)} {lark.literal(closer)}"
+        closer = f"/{escape(closer)}/"
+        return lark.terminal(f"(({body}) & ~({ANY} {closer} {ANY})) {closer}")
+
+
+def first_line(error: str) -> str:
+    return error.partition("\n")[0][:300]
+
+
+def _top_level_alternatives(pattern: str) -> list[str]:
+    """Each may have anchors of its own."""
+    alternatives, depth, in_class, escaped = [""], 0, False, False
+    for letter in pattern:
+        if letter == "|" and not (depth or in_class or escaped):
+            alternatives.append("")
+            continue
+        alternatives[-1] += letter
+        if not escaped:
+            in_class = letter != "]" if in_class else letter == "["
+            depth += 0 if in_class else (letter == "(") - (letter == ")")
+        escaped = letter == "\\" and not escaped
+    return alternatives

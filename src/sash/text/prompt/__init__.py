@@ -1,0 +1,1 @@
+"""From a conversation to a prompt that holds all of it."""

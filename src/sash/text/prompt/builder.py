@@ -1,0 +1,153 @@
+"""Builds a conversation's prompt, and checks that nothing was lost on the way."""
+
+import json
+import re
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from sash.errors import SashError
+from sash.text.prompt.capabilities import Capabilities
+from sash.text.prompt.fitting import Tool, fit_tools, fit_turns
+from sash.text.prompt.messages import Call, Turn
+from sash.text.prompt.probe import Probe
+from sash.text.tokenizer import Tokenizer, any_of
+
+_PRIVATE_USE = range(0x10FFFD, 0xFFFFF, -1)
+
+
+class ChatPrompt(NamedTuple):
+    tokens: list[int]
+    in_reasoning: bool  # whether it ends by opening the model's reasoning
+
+
+class PromptBuilder:
+    def __init__(self, tokenizer: Tokenizer, probe: Probe, can: Capabilities) -> None:
+        self._tokenizer, self._probe, self._can = tokenizer, probe, can
+        self._tags = can.reasoning_tags
+
+    def build(
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Tool],
+        switches: Mapping[str, Any],
+        most: int | None,
+    ) -> ChatPrompt:
+        """Only the template makes control tokens. Their spellings in what it is given stay text."""
+        mark = _unused_character(repr((turns, tools, switches)) + self._probe.template.source)
+        text = self._render(turns, tools, switches, mark)
+        self._check_complete(turns, tools, switches, mark)
+
+        in_reasoning = bool(self._tags and text.rstrip().endswith(self._tags.opener))
+        if self._tags and in_reasoning and switches.get("enable_thinking") is False:
+            text, in_reasoning = f"{text}{self._tags.closer}\n\n", False
+        # A template may have escaped the mark, as JSON or as Python does.
+        parts = any_of([mark, json.dumps(mark)[1:-1], ascii(mark)[1:-1]]).split(text)
+        escaped = set(accumulate(map(len, parts[:-1])))
+        tokens = self._tokenizer.encode_escaped("".join(parts), escaped, most)
+        return ChatPrompt(tokens, in_reasoning)
+
+    def _render(
+        self, turns: Sequence[Turn], tools: Sequence[Tool], switches: Mapping[str, Any], mark: str
+    ) -> str:
+        """The `mark` goes inside each spelling, and so also hides it from the template."""
+
+        def escape(text: str, spellings: re.Pattern[str] = self._any_spelling) -> str:
+            return spellings.sub(lambda found: found[0][0] + mark + found[0][1:], text)
+
+        def escaped(turn: Turn) -> Turn:
+            fields = _map_text(asdict(turn), escape)
+            fields["calls"] = tuple(Call(**call) for call in fields["calls"])
+            if turn.role == "assistant":
+                # The model's own turn may start with its reasoning, and hold its own tool tags.
+                reasoning, rest = self._split_reasoning(turn.content)
+                start = "" if reasoning is None else self._can.tagged(escape(reasoning))
+                fields["content"] = start + escape(rest, self._answer_spelling)
+            return Turn(**fields)
+
+        tools = fit_tools(tools, self._can)
+        fitted = [escaped(turn) for turn in fit_turns(turns, tools, self._can)]
+        return self._probe.render(fitted, _map_text(tools, escape), **_map_text(switches, escape))
+
+    def _check_complete(
+        self, turns: Sequence[Turn], tools: Sequence[Tool], switches: Mapping[str, Any], mark: str
+    ) -> None:
+        """Renders the conversation with a label on each part. A part's own text would not do, since
+        it may be short, repeated or respelt. Reasoning has none: templates drop it on purpose."""
+        labels: dict[str, str] = {}
+        prefix = f"sash{secrets.token_hex(4)}x"
+
+        def labelled(text: str, what: str) -> str:
+            before, after = (f"{prefix}{len(labels) + side}x" for side in (0, 1))
+            labels[before] = labels[after] = what
+            return before + text + after
+
+        def labelled_turn(turn: Turn, what: str) -> Turn:
+            rest = self._split_reasoning(turn.content)[1]
+            start = turn.content[: len(turn.content) - len(rest)]
+            content = start + labelled(rest, what) if rest.strip() else turn.content
+            calls = tuple(
+                replace(
+                    own, arguments={**own.arguments, prefix: labelled("", f"call {i} of {what}")}
+                )
+                for i, own in enumerate(turn.calls)
+            )
+            return replace(turn, content=content, calls=calls)
+
+        def labelled_tool(tool: Tool) -> Tool:
+            name = tool["function"]["name"]
+            function = {**tool["function"], "name": labelled(name, f"the tool {name}")}
+            return {**tool, "function": function}
+
+        text = self._render(
+            [labelled_turn(turn, f"message {i} ({turn.role})") for i, turn in enumerate(turns)],
+            [labelled_tool(tool) for tool in tools],
+            switches,
+            mark,
+        )
+        found = set(re.findall(f"{prefix}[0-9]+x", text))
+        if missing := next((what for label, what in labels.items() if label not in found), None):
+            raise SashError(
+                f"this model's chat template would leave {missing} out of the prompt; "
+                "change the conversation, or load the model with another chat_template"
+            )
+
+    def _split_reasoning(self, content: str) -> tuple[str | None, str]:
+        """What lies between the tags at its start, if it starts with them, and the rest."""
+        if (tags := self._tags) and content.lstrip().startswith(tags.opener):
+            reasoning, closed, rest = content.partition(tags.opener)[2].partition(tags.closer)
+            if closed:
+                return reasoning, rest
+        return None, content
+
+    @cached_property
+    def _any_spelling(self) -> re.Pattern[str]:
+        return any_of([*self._tokenizer.control.values(), *(self._tags or ())])
+
+    @cached_property
+    def _answer_spelling(self) -> re.Pattern[str]:
+        return any_of([*self._tokenizer.special.values(), *(self._tags or ())])
+
+
+def _unused_character(text: str) -> str:
+    """A private-use character that `text` holds in no spelling. Its repr escapes all of them."""
+    used = {int(code, 16) for code in re.findall(r"\\U(0010[0-9a-f]{4})", text)}
+    used |= {ord(own) for own in re.findall("[\U00100000-\U0010fffd]", text)}
+    for high, low in re.findall(r"\\u(db[c-f][0-9a-f])\\+u(d[c-f][0-9a-f]{2})", text):
+        used.add(ord(json.loads(f'"\\u{high}\\u{low}"')))
+    if (code := next((code for code in _PRIVATE_USE if code not in used), None)) is None:
+        raise SashError("the messages hold every private-use character, and one must be free")
+    return chr(code)
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {change(key): _map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_text(item, change) for item in value]
+    return value

@@ -1,0 +1,159 @@
+"""What a template can take. Each answer comes from probes, when a conversation first needs it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal
+
+from sash.errors import SashError
+from sash.text.prompt.messages import Turn
+from sash.text.prompt.probe import KEY, TOOL_NAME, Probe, common_prefix, conversation, word
+from sash.text.reply.syntax import Tags
+
+
+class Capabilities:
+    """`reasoning_tags` are what the model puts around its reasoning, spelt out."""
+
+    def __init__(self, probe: Probe, reasoning_tags: Tags | None) -> None:
+        self._probe, self._takes, self._text = probe, probe.takes, probe.text
+        self.reasoning_tags = reasoning_tags
+
+    @cached_property
+    def developer_role(self) -> bool:
+        """Many templates print any role that they are given, and their models know only a few."""
+        unknown = self._text("sashrole user").replace("sashrole", "developer")
+        return self._takes("developer user") and self._text("developer user") != unknown
+
+    @cached_property
+    def system_first(self) -> bool:
+        return self._takes("system user", "system user answer user")
+
+    @cached_property
+    def system_without_question(self) -> bool:
+        """Whether the system message is kept when the last turn is not the user's."""
+        return self._takes("system user answer", *["system user call tool"] * self.calls)
+
+    @cached_property
+    def system_alone(self) -> bool:
+        return self._takes("system") and (not self.lists_tools or TOOL_NAME in self._text("system"))
+
+    @cached_property
+    def system_twice(self) -> bool:
+        return self._keeps_roles("system system user", "system user user")
+
+    @cached_property
+    def system_later(self) -> bool:
+        return self._takes("user answer system user", "system user system answer user")
+
+    @cached_property
+    def user_twice(self) -> bool:
+        return self._takes("user user")
+
+    @cached_property
+    def assistant_twice(self) -> bool:
+        """The second turn must have its header too, or the model could not tell whose it is."""
+        if not self._takes(shape := "user answer answer user"):
+            return False
+        text = self._text(shape)
+        headers = [text[: text.index(word("content", index))][::-1] for index in (1, 2)]
+        return bool(common_prefix(*headers).strip())
+
+    @cached_property
+    def assistant_first(self) -> bool:
+        return self._keeps_roles("answer user", "user user") and self._takes("answer")
+
+    @cached_property
+    def empty_turns(self) -> bool:
+        return self._takes("user empty user", [Turn("user"), *conversation("answer user")])
+
+    @cached_property
+    def speaker_names(self) -> bool:
+        return word("name", 0) in self._text([Turn("user", "a", name=word("name", 0))])
+
+    @cached_property
+    def reasoning(self) -> Literal["field", "content", "dropped"]:
+        """Where past reasoning goes. A template may still drop the old, wherever it is."""
+        answer = self._text("user reasoning+answer", add_generation_prompt=False)
+        if self.reasoning_before_calls or word("reasoning", 1) in answer:
+            return "field"
+        turns = conversation("user answer answer")
+        turns[1] = replace(turns[1], content=self.tagged(word("reasoning", 1)) + turns[1].content)
+        text = self._text(turns)
+        stripped = word("content", 1) in text and word("reasoning", 1) not in text
+        return "dropped" if stripped else "content"
+
+    def tagged(self, reasoning: str) -> str:
+        """As the start of a turn's content."""
+        if not self.reasoning_tags:
+            return f"{reasoning}\n\n"
+        return reasoning.join(self.reasoning_tags)
+
+    @cached_property
+    def reasoning_before_calls(self) -> bool:
+        return word("reasoning", 1) in self._text("user reasoning+call tool")
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        return TOOL_NAME in self._text("user")
+
+    def renders(self, tools: Sequence[Mapping[str, Any]]) -> str:
+        """A prompt with these tools. It is empty if the template fails on one."""
+        with suppress(SashError):
+            return self._probe.render(conversation("user"), tools)
+        return ""
+
+    @cached_property
+    def hidden_parameters(self) -> set[str]:
+        """Gemma 4's template mistakes parameters with these names for keywords, and omits them."""
+        names = ("description", "nullable", "properties", "required", "type")
+        properties = {name: {"type": "string", "description": word(name, 0)} for name in names}
+        parameters = {"type": "object", "properties": properties | {KEY: {"description": KEY * 2}}}
+        function = {"name": TOOL_NAME, "description": "", "parameters": parameters}
+        text = self.renders([{"type": "function", "function": function}])
+        return {name for name in names if KEY * 2 in text and word(name, 0) not in text}
+
+    @cached_property
+    def calls(self) -> bool:
+        return self._takes("user call tool", "user call tool call tool answer user")
+
+    @cached_property
+    def any_call_id(self) -> bool:
+        user, turn, result = conversation("user call tool")
+        calls = (replace(turn.calls[0], id=(other := "call_a-0123456789")),)
+        renamed = [user, replace(turn, calls=calls), replace(result, call_id=other)]
+        return not self.calls or self._takes(renamed)
+
+    @cached_property
+    def several_calls(self) -> bool:
+        return self._takes("user call+call tool tool")
+
+    @cached_property
+    def results_by_id(self) -> bool:
+        """Whether the prompt says which call a result answers. If not, only their order does."""
+        *start, first, second = turns = conversation("user call+call tool tool")
+        swapped = [replace(first, call_id=second.call_id), replace(second, call_id=first.call_id)]
+        return self._text(turns) != self._text([*start, *swapped])
+
+    @cached_property
+    def results_without_calls(self) -> bool:
+        shapes = map(conversation, ("user tool", "user answer tool answer user"))
+        return self._takes(*([replace(turn, name="") for turn in turns] for turns in shapes))
+
+    @cached_property
+    def text_beside_calls(self) -> bool:
+        return self._takes("user reasoning+answer+call tool", "user answer+call tool answer user")
+
+    @cached_property
+    def calls_after_answer(self) -> bool:
+        return self.assistant_twice and self._takes("user answer call tool answer user")
+
+    @cached_property
+    def user_after_calls(self) -> bool:
+        if not self.calls:
+            return self._takes("user tool user")
+        return self._takes("user call tool user", "user call user")
+
+    def _keeps_roles(self, shape: str, mistaken_for: str) -> bool:
+        """Llama's templates take whatever comes first for the user's question."""
+        return self._takes(shape) and self._text(shape) != self._text(mistaken_for)

@@ -1,0 +1,287 @@
+"""Reshapes a conversation into one that the template takes. docs/chat.md lists the fittings.
+
+A fitting changes nothing unless the conversation has what the template cannot take, so an ordinary
+conversation gets the prompt that transformers would give it.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from sash.text.prompt.capabilities import Capabilities
+from sash.text.prompt.messages import Call, Turn, joined
+
+Tool = Mapping[str, Any]
+
+_SYSTEM_ROLES = ("system", "developer")
+
+
+def fit_turns(turns: Sequence[Turn], tools: Sequence[Tool], can: Capabilities) -> list[Turn]:
+    fitted = list(turns)
+    if tools and not can.lists_tools:
+        fitted = _with_tool_list(fitted, tools)
+    for fitting in (
+        _name_speakers,
+        _spell_out_calls,
+        _pair_results,
+        _place_system_messages,
+        _place_reasoning,
+        _merge_neighbours,
+        _order_results,
+        _move_text_from_calls,
+        _bridge_gaps,
+    ):
+        fitted = list(fitting(fitted, can))
+    return fitted
+
+
+def fit_tools(tools: Sequence[Tool], can: Capabilities) -> list[Tool]:
+    fitted = [_with_hidden_parameters(tool, can) for tool in tools]
+    if not fitted or can.renders(fitted):
+        return fitted
+    return [next((own for own in _plainer(tool) if can.renders([own])), tool) for tool in fitted]
+
+
+def _with_hidden_parameters(tool: Tool, can: Capabilities) -> Tool:
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    match function:
+        case {"parameters": {"properties": {**named}}} if can.hidden_parameters & named.keys():
+            hidden = {key: own for key, own in named.items() if key in can.hidden_parameters}
+            function = _described(function, "It also has these parameters:", hidden)
+    return {**tool, "function": function}
+
+
+def _plainer(tool: Tool) -> Iterator[Tool]:
+    """The tool, and then forms of it that ask less and less of a template."""
+    yield tool
+    no_parameters = {"type": "object", "properties": {}}
+    function = {"name": "", "description": "", "parameters": no_parameters, **tool["function"]}
+    yield {**tool, "function": function}
+    function = _described(function, "Its parameters have this schema:", function["parameters"])
+    yield {**tool, "function": {**function, "parameters": no_parameters}}
+
+
+def _described(function: Mapping[str, Any], lead: str, value: object) -> dict[str, Any]:
+    texts = [str(function.get("description", "")), lead, json.dumps(value, ensure_ascii=False)]
+    return {**function, "description": " ".join(filter(None, texts))}
+
+
+def _with_tool_list(turns: list[Turn], tools: Sequence[Tool]) -> list[Turn]:
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    text, first = f"You can call these tools:\n{listed}", turns[0]
+    if first.role in _SYSTEM_ROLES:
+        return [replace(first, content=joined([first.content, text])), *turns[1:]]
+    return [Turn("system", text), *turns]
+
+
+def _name_speakers(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    """Only where names tell speakers apart. Many clients send one fixed name for each role."""
+    speakers: dict[str, set[str]] = {}
+    for turn in turns:
+        if turn.name and turn.role != "tool":
+            speakers.setdefault(turn.role, set()).add(turn.name)
+    for turn in turns:
+        several = len(speakers.get(turn.role, ())) > 1
+        if several and turn.name and turn.content and not can.speaker_names:
+            turn = replace(turn, content=f"{turn.name}: {turn.content}")
+        yield turn
+
+
+def _spell_out_calls(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    for turn in turns:
+        if turn.calls and not can.calls:
+            calls = [{"name": call.name, "arguments": call.arguments} for call in turn.calls]
+            texts = [json.dumps(call, ensure_ascii=False) for call in calls]
+            turn = replace(turn, content=joined([turn.content, *texts]), calls=())
+        yield turn
+
+
+def _pair_results(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    """Gives each call an id of its own, and each result the id and the name of its call."""
+    used: set[str] = set()
+
+    def fitted_id(given: str) -> str:
+        if not given or given in used or not (_is_short_id(given) or can.any_call_id):
+            # From what came before alone, so that a longer conversation starts with this prompt.
+            given = hashlib.sha256(f"{len(used)} {given}".encode()).hexdigest()[:9]
+        used.add(given)
+        return given
+
+    unanswered: dict[str, list[Call]] = {}  # by the id that the client gave
+    may_stand_alone = False
+    for turn in turns:
+        if turn.role != "tool":
+            calls = tuple(replace(call, id=fitted_id(call.id)) for call in turn.calls)
+            unanswered, may_stand_alone = {}, not calls and turn.role not in _SYSTEM_ROLES
+            for given, call in zip(turn.calls, calls, strict=True):
+                unanswered.setdefault(given.id, []).append(call)
+            yield replace(turn, calls=calls)
+        elif answered := _take_call(turn, unanswered):
+            yield replace(turn, call_id=answered.id, name=answered.name)
+        elif may_stand_alone and can.results_without_calls:
+            yield replace(turn, call_id=fitted_id(turn.call_id))
+        else:
+            unanswered = {}
+            source = f"the tool {turn.name}" if turn.name else "a tool"
+            yield Turn("user", f"The result of {source}:\n{turn.content}")
+
+
+def _is_short_id(given: str) -> bool:
+    return len(given) == 9 and given.isascii() and given.isalnum()
+
+
+def _take_call(result: Turn, unanswered: dict[str, list[Call]]) -> Call | None:
+    """By id. Where either side gave none, it is the first call of that tool, or of any."""
+    if result.call_id:
+        candidates = [unanswered.get(result.call_id, []), unanswered.get("", [])]
+    else:
+        candidates = list(unanswered.values())
+    for calls in candidates:
+        for index, call in enumerate(calls):
+            if result.call_id or result.name in ("", call.name):
+                return calls.pop(index)
+    return None
+
+
+def _place_system_messages(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    """Those that the template would refuse or drop go before the user's next words."""
+    turns = [
+        replace(turn, role="system")
+        if turn.role == "developer" and not can.developer_role
+        else turn
+        for turn in turns
+    ]
+    leading = list(takewhile(lambda turn: turn.role in _SYSTEM_ROLES, turns))
+    rest, moved = turns[len(leading) :], []
+    if len(leading) > 1 and not can.system_twice:
+        leading = [_merged(leading)]
+    if leading and not _keeps_leading_system(rest, can):
+        leading, moved = [], leading
+    yield from leading
+    for turn in rest:
+        if turn.role in _SYSTEM_ROLES:
+            if can.system_later:
+                yield replace(turn, role="system")
+            else:
+                moved.append(turn)
+            continue
+        if moved and turn.role == "user":
+            turn = _merged([*moved, turn])
+        elif moved:
+            yield replace(_merged(moved), role="user")
+        moved = []
+        yield turn
+    if moved:
+        yield replace(_merged(moved), role="user")
+
+
+def _keeps_leading_system(rest: list[Turn], can: Capabilities) -> bool:
+    if not rest:
+        return can.system_first and can.system_alone
+    return can.system_first and (rest[-1].role == "user" or can.system_without_question)
+
+
+def _place_reasoning(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    for turn in turns:
+        if turn.reasoning and turn.role != "assistant":
+            turn = replace(turn, reasoning="", content=joined([turn.reasoning, turn.content]))
+        elif turn.reasoning and can.reasoning == "content":
+            turn = replace(turn, reasoning="", content=can.tagged(turn.reasoning) + turn.content)
+        yield turn
+
+
+def _merge_neighbours(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    def merges(previous: Turn, turn: Turn) -> bool:
+        if previous.role == turn.role == "user":
+            return not can.user_twice
+        if previous.is_answer and turn.role == "assistant" and not turn.reasoning:
+            return not (can.calls_after_answer if turn.calls else can.assistant_twice)
+        return False
+
+    run = turns[:1]
+    for turn in turns[1:]:
+        if not merges(run[-1], turn):
+            yield _merged(run)
+            run = []
+        run.append(turn)
+    yield _merged(run)
+
+
+def _merged(turns: Sequence[Turn]) -> Turn:
+    content = joined([turn.content for turn in turns])
+    return replace(turns[-1], content=content, reasoning=joined([own.reasoning for own in turns]))
+
+
+def _order_results(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    """So that no result is credited to another call."""
+    with_results: list[tuple[Turn, list[Turn]]] = []
+    for turn in turns:
+        if turn.role == "tool" and with_results:
+            with_results[-1][1].append(turn)
+        else:
+            with_results.append((turn, []))
+    for turn, results in with_results:
+        yield from _with_results(turn, results, can) if len(turn.calls) > 1 else (turn, *results)
+
+
+def _with_results(turn: Turn, results: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    by_id = {result.call_id: result for result in results}
+    if not can.several_calls:
+        for call in turn.calls:
+            yield replace(turn, calls=(call,))
+            turn = Turn("assistant")
+            if call.id in by_id:
+                yield by_id[call.id]
+        return
+    yield turn
+    if can.results_by_id:
+        yield from results
+        return
+    for call in turn.calls:
+        if by_id:  # an empty result keeps the later ones in their places
+            yield by_id.pop(call.id, Turn("tool", name=call.name, call_id=call.id))
+
+
+def _move_text_from_calls(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    """A turn of its own would end the tool loop, and the template would drop the loop's reasoning.
+    So in the loop that is still open, the text joins the reasoning."""
+    closing = [index for index, turn in enumerate(turns) if turn.role == "user" or turn.is_answer]
+    open_from = max(closing, default=-1) + 1
+    for index, turn in enumerate(turns):
+        if not (turn.calls and turn.content) or can.text_beside_calls:
+            yield turn
+        elif index >= open_from and can.reasoning_before_calls:
+            yield replace(turn, reasoning=joined([turn.reasoning, turn.content]), content="")
+        else:
+            yield replace(turn, calls=())
+            yield Turn("assistant", calls=turn.calls)
+
+
+def _bridge_gaps(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    """Puts an empty turn between two that the template does not take side by side."""
+
+    def missing_role(previous: Turn | None, turn: Turn) -> str | None:
+        if turn.role == "user" and previous and (previous.calls or previous.role == "tool"):
+            return None if can.user_after_calls else "assistant"
+        if turn.role == "assistant" and not previous:
+            return None if can.assistant_first else "user"
+        if turn.role == "assistant" and previous and previous.is_answer:
+            return (
+                None if (can.calls_after_answer if turn.calls else can.assistant_twice) else "user"
+            )
+        return None
+
+    def filled(turn: Turn) -> Turn:
+        empty = not (turn.content or turn.calls)
+        return replace(turn, content=" ") if empty and not can.empty_turns else turn
+
+    previous = None
+    for turn in turns:
+        if role := missing_role(previous, turn):
+            yield filled(Turn(role))
+        yield filled(turn)
+        if previous or turn.role not in _SYSTEM_ROLES:
+            previous = turn

@@ -1,0 +1,127 @@
+"""Parts a reply into reasoning, content and tool calls, as it is written."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from sash.text.reply.arguments import ArgumentReader, ArgumentTypes
+from sash.text.reply.output import ReplyDelta, ReplyWriter
+from sash.text.reply.scanner import Match, Parsing, Scanner
+from sash.text.reply.syntax import (
+    JSON,
+    NAME,
+    NAME_CHARACTERS,
+    SYMBOL,
+    CallSyntax,
+    ReplySyntax,
+    escape,
+    is_symbol,
+    pattern,
+)
+from sash.text.tokenizer import Tokenizer
+
+_LEADING = r"\s*"
+_LINE_BREAKS = r"\n{0,4}"  # before a marker, they are part of it
+
+
+class ReplyParser:
+    """Takes text with symbols. Content keeps them, for the stop strings; the other parts do not.
+
+    Only the `tools` that may be called are recognised. Any other call stays text, as does one that
+    goes wrong before its arguments. One that goes wrong later is a cut call.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        syntax: ReplySyntax,
+        tools: Mapping[str, ArgumentTypes],
+        in_reasoning: bool,
+        calls_follow_text: bool,
+    ) -> None:
+        self._tokenizer, self._syntax, self._tools = tokenizer, syntax, tools
+        self._in_reasoning, self._calls_follow_text = in_reasoning, calls_follow_text
+        self._calls = syntax.calls if tools else None
+        self._scanner, self._writer = Scanner(), ReplyWriter()
+        self._parsing = self._reply()
+
+    def add(self, text: str, last: bool) -> ReplyDelta:
+        self._scanner.text += text
+        self._scanner.ended = last
+        next(self._parsing, None)
+        return self._writer.take()
+
+    @property
+    def made_calls(self) -> bool:
+        """Whether there are some, and none is cut."""
+        return 0 < self._writer.calls == self._writer.finished_calls
+
+    def _reply(self) -> Parsing[None]:
+        scanner, calls = self._scanner, self._calls
+        reasoning, content = self._syntax.reasoning, self._syntax.content
+        if reasoning and (
+            self._in_reasoning or (yield from scanner.accept(_LEADING + pattern(reasoning.opener)))
+        ):
+            yield from self._reasoning()
+        # Llama may put <|python_tag|> before its bare JSON, though its template never does.
+        lead = _LEADING + f"(?:{SYMBOL}{_LEADING})?" * (not (calls and calls.after_text))
+        if calls and (head := (yield from scanner.accept(lead + self._head(calls.before)))):
+            yield from self._call_list(calls, head)
+        elif content:
+            yield from scanner.accept(_LEADING + pattern(content.opener))
+
+        markers = []
+        if calls and calls.after_text and self._calls_follow_text:
+            markers.append(self._head(calls.after_text))
+        # Tags in ordinary tokens count only at the start, since content may well mention them.
+        if reasoning and is_symbol(reasoning.opener[0]):
+            markers += [f"(?P<reasoning>{pattern(reasoning.opener)})", pattern(reasoning.closer)]
+        markers += filter(is_symbol, map(str.strip, content or ()))
+        marker = f"{_LINE_BREAKS}(?:{'|'.join(markers)})" if markers else "(?!)"
+        while found := (yield from scanner.until(marker, self._write_content)):
+            self._writer.marker()
+            if found.groupdict().get("reasoning"):
+                yield from self._reasoning()
+            elif calls and found.groupdict().get("name"):
+                yield from self._call_list(calls, found)
+
+    def _reasoning(self) -> Parsing[None]:
+        assert self._syntax.reasoning
+        self._writer.marker()
+        closer = _LINE_BREAKS + pattern(self._syntax.reasoning.closer)
+        yield from self._scanner.until(closer, self._write_reasoning)
+
+    def _head(self, lead: str) -> str:
+        """A pattern for all of a call before its arguments."""
+        assert self._calls
+        # The name must be seen to end, since one may be the start of another.
+        names = f"(?P<name>{'|'.join(map(escape, self._tools))})(?=[^{NAME_CHARACTERS}])"
+        return pattern(lead + NAME + self._calls.middle).replace(escape(NAME), names)
+
+    def _call_list(self, calls: CallSyntax, head: Match | None) -> Parsing[None]:
+        scanner, after = self._scanner, r"\s*" + pattern(calls.after) if calls.after else ""
+        next_head = "(?!)" if calls.between is None else r"\s*" + self._head(calls.between)
+        while head:
+            if not (yield from self._call(head["name"], f"{after}|{next_head}")):
+                return
+            head = yield from scanner.accept(next_head)
+        if found := (yield from scanner.peek(after)):  # a cut one is no content either
+            scanner.text = scanner.text[found.end() :]
+        yield from scanner.skip_space()
+        self._writer.marker()
+
+    def _call(self, name: str, follower: str = "") -> Parsing[bool]:
+        notation = self._calls.notation if self._calls else JSON
+        self._writer.start_call(name)
+        reader = ArgumentReader(
+            self._scanner, self._tokenizer, notation, self._writer.write_arguments
+        )
+        if whole := (yield from reader.read(self._tools[name], follower)):
+            self._writer.finish_call()
+        return whole
+
+    @property
+    def _write_content(self) -> Callable[[str], None]:
+        return partial(self._writer.write, "content")
+
+    def _write_reasoning(self, text: str) -> None:
+        self._writer.write("reasoning", self._tokenizer.shown(text))

@@ -1,0 +1,62 @@
+"""Pattern matching on text that is still being written.
+
+Parsers are generators over a scanner. Where the text so far cannot decide a match, they yield, and
+are resumed when there is more. So they read like parsers of a whole text, and stream all the same.
+"""
+
+from collections.abc import Callable, Generator
+from typing import TypeAlias, TypeVar
+
+import regex
+
+T = TypeVar("T")
+Parsing: TypeAlias = Generator[None, None, T]
+Match: TypeAlias = regex.Match[str]
+
+
+class Scanner:
+    """No pattern may end in something optional: the first match is taken, though it could grow."""
+
+    def __init__(self) -> None:
+        self.text = ""  # not yet consumed
+        self.ended = False
+
+    def peek(self, pattern: str) -> Parsing[Match | None]:
+        """The match at the start. It is partial if the reply ended before that was decided."""
+        while (found := regex.match(pattern, self.text, partial=True)) and found.partial:
+            if self.ended:
+                break
+            yield
+        return found
+
+    def accept(self, pattern: str) -> Parsing[Match | None]:
+        """Consumes a whole match at the start, if there is one."""
+        if not (found := (yield from self.peek(pattern))) or found.partial:
+            return None
+        self.text = self.text[found.end() :]
+        return found
+
+    def until(self, pattern: str, write: Callable[[str], object]) -> Parsing[Match | None]:
+        """Writes all before the next match, and consumes that. None if the reply ends first."""
+        compiled = regex.compile(pattern)
+        while True:
+            found = compiled.search(self.text, partial=not self.ended)
+            start = found.start() if found else len(self.text)
+            write(self.text[:start])
+            if found and not found.partial:
+                self.text = self.text[found.end() :]
+                return found
+            self.text = self.text[start:]
+            if self.ended:
+                return None
+            yield
+
+    def before(self, character: str) -> Parsing[str]:
+        """Consumes and gives all before the next character that matches."""
+        parts: list[str] = []
+        if found := (yield from self.until(character, parts.append)):
+            self.text = found[0] + self.text
+        return "".join(parts)
+
+    def skip_space(self) -> Parsing[None]:
+        yield from self.before(r"\S")

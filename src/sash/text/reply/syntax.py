@@ -1,0 +1,115 @@
+"""How a model lays out its replies. The parser and the grammar are both made from this.
+
+Each text here is a literal: a stretch of the template's output, with control tokens as symbols.
+A literal matches with any white space where it has some and around JSON's punctuation, and a
+call's id in it may be anything or be left out.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sash.text.tokenizer import SYMBOL_RANGE
+
+ID, NAME = "\x00", "\x01"  # placeholders in a literal
+NAME_CHARACTERS = "A-Za-z0-9_.-"  # of a tool
+SYMBOL = f"[{SYMBOL_RANGE}]"
+
+_OPTIONAL = re.compile(rf'(,\s*"\w+":\s*"{ID}"|"\w+":\s*"{ID}",|{SYMBOL}{ID}|;)')
+_ATOM = re.compile(rf"{SYMBOL}|\s+|[][{{}},:]|[^][{{}},:\s{SYMBOL_RANGE}]+")
+_PUNCTUATION = frozenset("[]{},:")
+
+
+class Tags(NamedTuple):
+    opener: str
+    closer: str
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Arguments that are no object: `key_opener KEY key_closer VALUE value_closer`, separated."""
+
+    key_opener: str
+    key_closer: str
+    value_closer: str
+    separator: str
+    cdata: bool = False  # whether a string may be wrapped in XML's CDATA
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How values are written. The defaults are JSON.
+
+    Only JSON's own quote has escapes. With no quote, a string runs up to its `value_closer`.
+    """
+
+    quote: str = '"'
+    bare_keys: bool = False
+    entries: Entries | None = None  # for the top level; nested values are then JSON
+
+
+JSON = Notation()
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    """Calls are `before NAME middle ARGUMENTS (between NAME middle ARGUMENTS)* after`."""
+
+    before: str
+    middle: str
+    between: str | None
+    after: str
+    after_text: str | None  # `before`, when content precedes. None if calls must come first
+    notation: Notation = JSON
+
+
+@dataclass(frozen=True)
+class ReplySyntax:
+    reasoning: Tags | None = None
+    content: Tags | None = None  # some models announce their content too
+    calls: CallSyntax | None = None
+    harmony: bool = False  # gpt-oss's format, which has its own grammar in place of the above
+    end_tokens: frozenset[int] = frozenset()
+
+
+def is_symbol(text: str) -> bool:
+    return bool(re.fullmatch(SYMBOL, text))
+
+
+def escape(text: str) -> str:
+    """As a regular expression that Python and llguidance read alike."""
+    return re.sub(r"[\x00-/:-@\[-^`{-\x7f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def translate(literal: str, atom: Callable[[str], str], space: str) -> list[str]:
+    """The literal as a sequence in some notation for patterns, with no `space` at either end.
+
+    `atom` is given a symbol, or a regular expression for a stretch without white space.
+    """
+    parts: list[str] = []
+
+    def add_space() -> None:
+        if parts and parts[-1] != space:
+            parts.append(space)
+
+    for index, stretch in enumerate(_OPTIONAL.split(literal)):
+        parts += ["("] * (index % 2)
+        for text in _ATOM.findall(stretch):
+            if text.isspace() or text in _PUNCTUATION:
+                add_space()
+            if not text.isspace():
+                parts.append(atom(escape(text).replace(escape(ID), "[A-Za-z0-9_-]{1,64}")))
+            if text in _PUNCTUATION:
+                add_space()
+        parts += [")?"] * (index % 2)
+    if parts[-1:] == [space]:
+        parts.pop()
+    if re.search(rf"[\w{NAME}]\s+\Z", literal):  # only this tells where the word ends
+        parts.append(atom(r"[ \n]"))
+    return parts
+
+
+def pattern(literal: str) -> str:
+    """As a Python regular expression."""
+    return "".join(translate(literal, str, r"\s*"))

@@ -1,0 +1,167 @@
+"""Text to token ids, and a token's bytes.
+
+A control token is one that gives a conversation its structure: a special token, or an added token
+such as `<think>` that the chat template writes. In a reply's text, a control token stands as one
+character, its symbol. Symbols are lone surrogates, which no decoded text contains, so a regular
+expression can tell the token `<think>` from the same letters spelt in ordinary tokens.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache, cached_property
+from typing import Any
+
+from sash.errors import SashError
+
+_SYMBOLS = range(0xD800, 0xE000)
+SYMBOL_RANGE = "\ud800-\udfff"  # for a character class
+
+_QUICK = 100_000  # characters, which take less time to encode than to rule out
+
+# Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class Tokenizer:
+    """`named_tokens` are spellings by role, as `eos_token`; `templates` are Jinja, by name."""
+
+    def __init__(
+        self, backend: Any, named_tokens: Mapping[str, Any], templates: Mapping[str, str]
+    ) -> None:
+        self.backend, self.named_tokens, self.templates = backend, named_tokens, templates
+        backend.no_truncation()
+        backend.no_padding()
+        start, self.end_token = (
+            backend.token_to_id(named_tokens[role]) if role in named_tokens else None
+            for role in ("bos_token", "eos_token")
+        )
+        self._start: list[int] = [token for token in backend.encode("a").ids[:1] if token == start]
+
+        added, sources = backend.get_added_tokens_decoder(), "\n".join(templates.values())
+        self.special: dict[int, str] = {t: own.content for t, own in added.items() if own.special}
+        in_templates = {
+            token: own.content
+            for token, own in added.items()
+            if (own.special or re.fullmatch(r"<.+>|\[.+\]", own.content)) and own.content in sources
+        }
+        self.control: dict[int, str] = in_templates | self.special
+        # Should the symbols run out, they do so among reserved tokens that nothing looks for.
+        self.symbols = dict(zip(self.control, map(chr, _SYMBOLS), strict=False))
+        self.token_of_symbol = {symbol: token for token, symbol in self.symbols.items()}
+        self._symbol_of_spelling = {self.control[t]: symbol for t, symbol in self.symbols.items()}
+        self._spelling = any_of(self._symbol_of_spelling)
+        self._spellings = {ord(symbol): self.control[t] for t, symbol in self.symbols.items()}
+        self._shown = self._spellings | {
+            ord(symbol): "" for token, symbol in self.symbols.items() if token in self.special
+        }
+        self.token_bytes = cache(self.read_token_bytes)
+
+    def encode(self, text: str, most: int | None = None) -> list[int]:
+        """With the start token exactly once. A text that cannot fit `most` is refused at once."""
+        return self._with_start(self._encode(text, most).ids)
+
+    def encode_piece(self, text: str) -> list[int]:
+        """As in the middle of a text: after a special token, so that no space is put before it."""
+        tokens: list[int] = self._encode(self._lead + text).ids
+        return tokens[bool(self._lead) :]
+
+    def encode_escaped(self, text: str, escaped: Collection[int], most: int | None) -> list[int]:
+        """Adds no start token. A control token over an `escaped` index is spelt out instead."""
+        encoding = self._encode(text, most)
+        if not escaped:
+            return list(encoding.ids)
+        tokens = []
+        for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in self.control and any(index in escaped for index in range(start, stop)):
+                tokens += [t for letter in text[start:stop] for t in self._letter_tokens(letter)]
+            else:
+                tokens.append(token)
+        return tokens
+
+    def offsets(self, text: str) -> list[int]:
+        """Where each token of `encode` starts in the text."""
+        encoding = self._encode(text)
+        added = len(self._with_start(encoding.ids)) - len(encoding)
+        return [0] * added + [start for start, _ in encoding.offsets]
+
+    def with_symbols(self, text: str) -> str:
+        return self._spelling.sub(lambda found: self._symbol_of_spelling[found[0]], text)
+
+    def spelt(self, text: str) -> str:
+        """The inverse of `with_symbols`."""
+        return text.translate(self._spellings)
+
+    def shown(self, text: str) -> str:
+        """As `spelt`, but special tokens have no text."""
+        return text.translate(self._shown)
+
+    def read_token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text. `token_bytes` is this, with a cache."""
+        if token in self.control:
+            return self.control[token].encode()
+        if (piece := self.backend.id_to_token(token)) is None:
+            return b""  # many models have more rows than their tokenizer has tokens
+        anchor, anchor_length = self._anchor
+        text: str = self.backend.decode([anchor, token], False)[anchor_length:]
+        if "\ufffd" in text:  # it may be part of a character
+            if found := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+                return bytes.fromhex(found[1])
+            if set(piece) <= _BYTE_OF_LETTER.keys():
+                return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        return text.encode()
+
+    @cached_property
+    def _anchor(self) -> tuple[int, int]:
+        """A token of whole characters, and how many. Decoders trim only a text's first token."""
+        texts = ((t, self.backend.decode([t], False)) for t in range(self.backend.get_vocab_size()))
+        return next((token, len(text)) for token, text in texts if text and text.isascii())
+
+    @cached_property
+    def spaces_follow_control(self) -> bool:
+        """Whether encoding puts a space after each control token, as older SentencePiece does."""
+        return self.token_bytes(next(iter(self.encode_piece("a")), 0)).startswith(b" ")
+
+    @cached_property
+    def _lead(self) -> str:
+        return next(iter(self.special.values()), "")
+
+    @cached_property
+    def _letter_tokens(self) -> Callable[[str], list[int]]:
+        def tokens_of(letter: str) -> list[int]:
+            if self.spaces_follow_control:  # and so would come before each letter
+                return [own.id for own in self.backend.model.tokenize(letter)]
+            return self.encode_piece(letter)
+
+        return cache(tokens_of)
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.backend.get_vocab()))
+
+    def _encode(self, text: str, most: int | None = None) -> Any:
+        if most and len(text) > _QUICK and len(text) > most * self._longest_token:
+            raise SashError(
+                f"the prompt of {len(text):,} characters is too long: "
+                f"the model has {most:,} positions"
+            )
+        check_unicode(text, "the text")
+        # Unlike encode, this lets other threads run meanwhile.
+        return self.backend.encode_batch([text], add_special_tokens=False)[0]
+
+    def _with_start(self, tokens: list[int]) -> list[int]:
+        return tokens if tokens[:1] == self._start else self._start + tokens
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def check_unicode(text: str, what: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise SashError(f"{what} is not valid Unicode at character {error.start}") from error

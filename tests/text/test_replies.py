@@ -1,0 +1,283 @@
+"""A reply comes back as the model wrote it, and its grammar forbids only what the request does."""
+
+import json
+import random
+
+import pytest
+
+import sash
+from chatting import (
+    NOTE_TOOLS,
+    TOOLS,
+    WEATHER,
+    Banned,
+    assert_round_trip,
+    called,
+    reply_to,
+    script,
+    tool,
+    user,
+)
+from styles import STYLES, WITH_TOOLS, XML
+
+# Skipped on a GPU machine that has only torch's own packages.
+jsonschema = pytest.importorskip("jsonschema")
+pytest.importorskip("llguidance")
+
+USER = [user("a b")]
+OSLO = ("weather", {"city": "Oslo"})
+NEXT = "<|end|><|start|>assistant"
+
+
+def written(style, text="", calls=(), reasoning=""):
+    own = STYLES[style]
+    reasoning = reasoning or "so" * (style in ("olmo", "distill"))  # their prompts open it
+    return own.write(reasoning, text, list(calls)) + ((calls and own.call_end) or own.end)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_replies_are_parsed_whole_and_reach_the_next_prompt(load, style):
+    llm = load(style)
+    for seed in range(4):
+        assert_round_trip(llm, STYLES[style], random.Random(seed), style != "distill")
+
+
+@pytest.mark.parametrize("style", WITH_TOOLS)
+def test_any_draw_obeys_tool_choice(load, style):
+    llm, names = load(style), set()
+    # A random model would reason for ever.
+    options = {"tools": TOOLS, "temperature": 3, "enable_thinking": False, "max_tokens": 4000}
+    options["logit_bias"] = dict.fromkeys(llm.tokenizer.control, 8)
+    for seed in range(8):
+        out = llm.chat(USER, tool_choice="required", seed=seed, **options)
+        assert out.finish_reason == "tool_calls"
+        for name, arguments in called(out):
+            jsonschema.validate(arguments, WEATHER if name == "weather" else {"const": {}})
+            names.add(name)
+        assert called(llm.chat(USER, tool_choice=TOOLS[1], seed=seed, **options)) == [("clock", {})]
+    assert names == {"weather", "clock"}
+
+
+@pytest.mark.parametrize("style", WITH_TOOLS)
+def test_a_model_may_answer_or_call_but_not_miscall(load, style):
+    llm, text = load(style), '{"name": "Ann"} <tool <function= [TOOL'
+    for choice in ("auto", "none"):
+        out = reply_to(llm, USER, written(style, text), tools=TOOLS, tool_choice=choice)
+        assert (out.text, out.tool_calls, out.finish_reason) == (text, [], "stop")
+    for calls, options in [
+        ([("weather", {"city": "Rome"})], {}),
+        ([("weather", {"days": 1})], {}),
+        ([OSLO, OSLO], {"parallel_tool_calls": False}),
+    ]:
+        with pytest.raises(Banned):
+            reply_to(llm, USER, written(style, calls=calls), tools=TOOLS, **options)
+
+
+@pytest.mark.parametrize("style", WITH_TOOLS)
+@pytest.mark.parametrize("options", [{"tools": TOOLS[1:]}, {"tools": TOOLS, "tool_choice": "none"}])
+def test_a_call_that_is_not_allowed_is_banned_or_stays_text(load, style, options):
+    llm, reply = load(style), written(style, calls=[OSLO])
+    if style in ("plain tags", "llama"):  # no token marks their calls
+        out = reply_to(llm, USER, reply, **options)
+        assert (out.text, out.tool_calls) == (reply.rpartition("<")[0], [])
+    else:
+        with pytest.raises(Banned):
+            reply_to(llm, USER, reply, **options)
+
+
+@pytest.mark.parametrize("style", [own for own in WITH_TOOLS if STYLES[own].text_before_calls])
+@pytest.mark.parametrize(
+    "choice", ["auto", "required", TOOLS[0]], ids=["auto", "required", "named"]
+)
+def test_a_preamble_is_content(load, style, choice):
+    reply = written(style, "One moment.", [OSLO])
+    out = reply_to(load(style), USER, reply, tools=TOOLS, tool_choice=choice)
+    assert (out.text, called(out)) == ("One moment.", [OSLO])
+
+
+@pytest.mark.parametrize("style", ["qwen", "plain tags", "gemma4"])
+@pytest.mark.parametrize("preamble", ["No need.<eot>", "x" * 5000], ids=["ends", "rambles"])
+def test_a_required_call_follows_a_preamble_that_would_have_none(
+    load, monkeypatch, style, preamble
+):
+    script(monkeypatch, llm := load(style), preamble, insist=False)
+    out = llm.chat(USER, tools=TOOLS, tool_choice=TOOLS[1], max_tokens=900)
+    assert (out.text, called(out)) == (preamble.removesuffix("<eot>")[:450], [("clock", {})])
+
+
+@pytest.mark.parametrize("style", WITH_TOOLS)
+def test_a_reply_cut_anywhere_gives_text_or_the_start_of_the_same_calls(load, style):
+    llm, calls = load(style), [("note_all", {"title": 'é"', "count": 12, "tags": ["a"]}), OSLO]
+    reply = written(style, calls=calls)
+    whole = reply_to(llm, USER, reply, tools=NOTE_TOOLS)
+    for count in range(1, len(whole.tokens), 3):
+        out = reply_to(llm, USER, reply, tools=NOTE_TOOLS, max_tokens=count)
+        assert out.finish_reason == "length"
+        for cut, call in zip(out.tool_calls, whole.tool_calls, strict=False):
+            assert cut.name == call.name
+            if not call.arguments.startswith(cut.arguments):  # by half a character, or a closer
+                with pytest.raises(json.JSONDecodeError):
+                    json.loads(cut.arguments)
+
+
+@pytest.mark.parametrize("style", WITH_TOOLS)
+def test_calls_stream_as_they_are_written(load, monkeypatch, style):
+    calls = [("note", {"title": "abcdefgh"}), OSLO]
+    script(monkeypatch, llm := load(style), written(style, calls=calls))
+    stream, deltas = llm.stream_chat(USER, tools=NOTE_TOOLS), []
+    stream.on_tool_call = deltas.append
+    out = stream.finish()
+    assert [(own.id, own.name) for own in deltas if own.id] == [
+        (c.id, c.name) for c in out.tool_calls
+    ]
+    assert set("abcdefgh") <= {own.arguments for own in deltas if own.index == 0}
+    assert len({call.id for call in out.tool_calls}) == 2
+
+
+@pytest.mark.parametrize(
+    ("style", "reply", "text"),
+    [
+        ("qwen", '<tool_call>{"name":"weather","arguments":{"city":"Oslo"}}</tool_call>', ""),
+        (
+            "qwen",
+            'a\n<tool_call>\n{\n  "name": "weather",\n'
+            '  "arguments": {"city": "Oslo"}\n}\n</tool_call>\nb',
+            "a\nb",
+        ),
+        ("llama", '<s>{"name":"weather","parameters":{"city":"Oslo"}}', ""),
+        (
+            "mistral list",
+            '[TOOL_CALLS] [{"name":"weather","arguments":{"city":"Oslo"},"id":"a1"}]',
+            "",
+        ),
+        ("mistral tokens", '[TOOL_CALLS]weather[CALL_ID]a1B2c3D4e[ARGS]{"city":"Oslo"}', ""),
+        ("gemma4", '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>', ""),
+        (
+            "harmony",
+            ' to=functions.weather<|channel|>commentary json<|message|>{"city":"Oslo"}',
+            "",
+        ),
+        ("harmony", '<|channel|>analysis to=functions.weather<|message|>{"city":"Oslo"}', ""),
+        (
+            "harmony",
+            '<|channel|>commentary to=functions.weather<|constrain|>json<|message|>{"city":"Oslo"}',
+            "",
+        ),
+    ],
+)
+def test_a_model_keeps_its_own_spelling_of_a_call(load, style, reply, text):
+    out = reply_to(load(style), USER, reply + "</s>", tools=TOOLS)
+    assert (out.text, called(out), out.finish_reason) == (text, [OSLO], "tool_calls")
+
+
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS}, {"json_schema": {}}], ids=str)
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>final",
+        "<|channel|>final json",
+        "<|channel|>final <|constrain|>JSON",
+        "<|channel|>commentary to=assistant<|channel|>final",
+    ],
+)
+def test_harmony_s_headers_are_no_content(load, header, options):
+    thoughts = (f"<|channel|>analysis<|message|>{text}{NEXT}" for text in "ab")
+    out = reply_to(
+        load("harmony"), USER, f"{''.join(thoughts)}{header}<|message|>{{}}</s>", **options
+    )
+    assert (out.reasoning, out.text) == ("a\nb", "{}")
+
+
+@pytest.mark.parametrize(
+    ("reply", "reasoning", "text"),
+    [
+        ("no header", "", "no header"),
+        ("<|channel|>final no marker", "", "no marker"),
+        ("<|channel|>analysis<|message|>a<|channel|>final<|message|>b", "a", "b"),
+        ("<|channel|>analysis to=python code<|message|>print(1)", "print(1)", ""),
+        ("<|channel|>commentary to=functions.other<|message|>{}", "", "{}"),
+        (f"<|channel|>commentary<|message|>a{NEXT}<|channel|>final<|message|>b", "", "a\nb"),
+        (f"<|channel|>analysis<|message|>a{NEXT}", "a", ""),
+    ],
+)
+def test_malformed_harmony_loses_no_text(load, reply, reasoning, text):
+    out = reply_to(load("harmony"), USER, reply + "<|return|>")
+    assert (out.reasoning, out.text, out.tool_calls) == (reasoning, text, [])
+
+
+def test_harmony_does_not_reason_when_asked_not_to(load):
+    with pytest.raises(Banned):
+        reply_to(
+            load("harmony"), USER, written("harmony", "a", reasoning="b"), enable_thinking=False
+        )
+
+
+@pytest.mark.parametrize("schema", [None, WEATHER])
+@pytest.mark.parametrize("style", [name for name, style in STYLES.items() if style.reasons])
+def test_reasoning_is_set_apart(load, style, schema):
+    reply = written(style, text := '{"city": "Oslo"}', reasoning="X é")
+    out = reply_to(load(style), USER, reply, json_schema=schema, stop="X")
+    assert (out.reasoning, out.text, out.finish_reason) == ("X é", text, "stop")
+
+
+@pytest.mark.parametrize("style", WITH_TOOLS)
+def test_a_schema_and_tools_go_together(load, style):
+    llm, options = load(style), {"tools": TOOLS, "json_schema": {"required": ["name"]}}
+    assert called(reply_to(llm, USER, written(style, calls=[OSLO]), **options)) == [OSLO]
+    assert reply_to(llm, USER, written(style, text := '{"name": "a"}'), **options).text == text
+    with pytest.raises(Banned):
+        reply_to(llm, USER, written(style, "a"), **options)
+
+
+@pytest.mark.parametrize(
+    ("style", "text"),
+    [
+        ("plain tags", "Write <think>a</think>, or <tool_call> and JSON."),
+        ("llama", 'as in {"name": "weather", "parameters": {"city": "Rome"}}'),
+        ("phi", "\n <think>a</think>"),
+    ],
+)
+def test_content_may_quote_markers(load, style, text):
+    tools = TOOLS if STYLES[style].calls else None
+    out = reply_to(load(style), USER, text + "<eot>", tools=tools)
+    assert (out.reasoning, out.text, out.tool_calls) == ("", text, [])
+
+
+def test_values_without_quotes_take_their_type_from_the_schema(load):
+    wrapped = "'<![CDATA[' + v + ']]>' if v is string and '<' in v else v if v is string"
+    llm = load("xml", chat_template=XML.replace("v if v is string", wrapped))
+    values = {"title": "12", "count": "12", "done": "True", "owner": "null", "extra": "[1]"}
+    reply = written("xml", calls=[("note", values), ("note", {"title": "<![CDATA[<a>]]>"})])
+    first, second = called(reply_to(llm, USER, reply, tools=NOTE_TOOLS))
+    assert first[1] == {"title": "12", "count": 12, "done": True, "owner": None, "extra": [1]}
+    assert second[1] == {"title": "<a>"}
+
+
+def test_chat_prints_reasoning_to_stderr(load, chat_model, monkeypatch, run):
+    script(monkeypatch, load("qwen"), "<think>\nwhy</think>\n\nso<eot>")
+    code, out, err = run("chat", chat_model("qwen"), stdin=b"a")
+    assert (code, out, err.splitlines()[0]) == (0, "so\n", "why")
+
+
+UNIQUE = {"properties": {"a": {"uniqueItems": True}}}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"json_schema": {}, "ignore_eos": True}, "ignore_eos cannot go with"),
+        ({"tools": "a"}, "tools must be a list"),
+        ({"tools": [{"type": "custom"}]}, "tool 0 must be"),
+        ({"tools": TOOLS * 2}, "two tools are named weather"),
+        ({"tools": [tool("a", {"type": "array"})]}, "tool a cannot be enforced: its parameters"),
+        ({"tools": [tool("a", UNIQUE, strict=True)]}, "tool a cannot be enforced: .*uniqueItems"),
+        ({"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "clock, which is not among the tools"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"tool_choice": "some"}, "tool_choice must be"),
+    ],
+)
+def test_bad_tools_are_named_and_leave_the_engine_usable(load, options, message):
+    llm = load("qwen")
+    with pytest.raises(sash.SashError, match=message):
+        llm.chat(USER, **options)
+    assert llm.chat(USER, tools=[tool("a", UNIQUE)], max_tokens=1).tokens
