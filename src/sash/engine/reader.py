@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from io import StringIO
 from typing import Literal
 
 from sash.engine.request import Request
 from sash.engine.runner import Runner
 from sash.text.output_format import OutputFormat
-from sash.text.reply.output import ReplyDelta, ToolCall, joined_deltas, whole_calls
+from sash.text.reply.output import CallDelta, ReplyDelta, ToolCall, joined_deltas, whole_calls
 from sash.text.stream import ReplyStream
 from sash.text.tokenizer import Tokenizer
 
@@ -56,7 +57,8 @@ class Reader:
         self.done = False
         self.offsets: list[int] = []  # for each token read, where it starts in the content
         self._stream = tokenizer and ReplyStream(tokenizer, output_format, stop, context)
-        self._deltas: list[ReplyDelta] = []
+        self._content, self._reasoning = StringIO(), StringIO()
+        self._calls: list[CallDelta] = []
         self._ended = False  # by a token or a stop string, and not by the limit
 
     def read(self) -> ReplyDelta:
@@ -75,8 +77,11 @@ class Reader:
         if finished and request.error and len(self.offsets) == known:
             raise request.error
         self.done |= finished and not request.max_tokens
-        self._deltas += deltas
-        return joined_deltas(deltas)
+        new = joined_deltas(deltas)
+        self._content.write(new.content)
+        self._reasoning.write(new.reasoning)
+        self._calls += new.calls
+        return new
 
     @property
     def finish_reason(self) -> FinishReason:
@@ -85,7 +90,7 @@ class Reader:
         return "tool_calls" if self._stream and self._stream.made_calls else "stop"
 
     def output(self, runner: Runner) -> Output:
-        request, count, reply = self.request, len(self.offsets), joined_deltas(self._deltas)
+        request, count = self.request, len(self.offsets)
         stats = Stats(
             prompt_tokens=request.prompt_length,
             reused_tokens=request.reused_tokens,
@@ -97,12 +102,12 @@ class Reader:
             lossy=runner.decoder.spec.lossy,
         )
         return Output(
-            text=reply.content,
+            text=self._content.getvalue(),
             tokens=request.tokens[request.prompt_length :][:count].tolist(),
             logprobs=[odds.logprob for odds in request.drawn[:count]],
             finish_reason=self.finish_reason,
             stats=stats,
             top_logprobs=[odds.top for odds in request.drawn[:count] if odds.top],
-            reasoning=reply.reasoning,
-            tool_calls=whole_calls(reply.calls),
+            reasoning=self._reasoning.getvalue(),
+            tool_calls=whole_calls(self._calls),
         )

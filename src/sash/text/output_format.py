@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sash.errors import SashError
 from sash.text.grammar.constraint import Constraint, RequiredCall, compile_grammar, read_vocabulary
+from sash.text.grammar.demands import Demands
 from sash.text.grammar.lark import Lark
-from sash.text.grammar.replies import Demands, ReplyGrammar
+from sash.text.grammar.replies import ReplyGrammar
 from sash.text.grammar.values import SchemaRules
 from sash.text.prompt.messages import plain_data
 from sash.text.reply.arguments import ArgumentTypes
@@ -68,7 +69,7 @@ class FormatCompiler:
     ) -> OutputFormat:
         if not (schema or tools.listed or (syntax.harmony and not may_reason)):
             return OutputFormat(syntax, in_reasoning)
-        lark, content = Lark(self._tokenizer), None
+        lark, content = Lark(self._tokenizer, self._ends), None
         definition = schema and _read_schema(schema.definition)
         _check_size([definition, *(own.get("parameters") for own in tools.callable.values())])
         if schema and definition is not None:
@@ -84,7 +85,7 @@ class FormatCompiler:
         demands = Demands(
             content, arguments, tools.required, tools.several, in_reasoning, may_reason
         )
-        grammar, required_call = ReplyGrammar(lark, syntax, demands, self._ends), None
+        grammar, required_call = ReplyGrammar(lark, syntax, demands), None
         matcher = compile_grammar(self._vocabulary, lark.text(grammar.reply()))
         if grammar.has_preamble and syntax.calls and (lead := syntax.calls.after_text):
             calls = compile_grammar(self._vocabulary, lark.text(grammar.calls(syntax.calls, lead)))

@@ -1,6 +1,6 @@
 """Collects the definitions of a grammar, in llguidance's dialect of Lark."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from sash.text.reply.syntax import is_symbol, translate
 from sash.text.tokenizer import Tokenizer
@@ -14,8 +14,8 @@ _SPACE = r"[ \t]{0,4}(?:\r?\n){1,2}[ \t]{0,80}|[ \t]{1,4}"
 class Lark:
     """Equal definitions get one name."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, ends: Collection[int]) -> None:
+        self.tokenizer, self._ends = tokenizer, ends
         # Where the grammar leaves one way to go on, llguidance would choose the tokens too.
         self._lines = ['%llguidance {"no_forcing": true}', f"SPACE: /{_SPACE}/"]
         self._names: dict[tuple[str, str], str] = {}
@@ -49,12 +49,19 @@ class Lark:
         """A literal of the reply syntax."""
         return " ".join(translate(text, self._atom, OPTIONAL_SPACE))
 
-    def tokens(self, tokens: Iterable[int]) -> str:
-        return f"<[{','.join(map(str, sorted(tokens)))}]>"
+    def text_piece(self, markers: Iterable[str]) -> str:
+        """Any text, or a stray token."""
+        return self.rule(" | ".join(filter(None, ["/(?s:.+)/", self.stray_tokens(markers)])))
+
+    def stray_tokens(self, markers: Iterable[str]) -> str:
+        """Any control token that neither ends the reply nor starts one of `markers`."""
+        banned = {*self._ends, *(self.tokenizer.token_of_symbol.get(own[:1]) for own in markers)}
+        strays = [str(token) for token in self.tokenizer.control if token not in banned]
+        return f"<[{','.join(strays)}]>" if strays else ""
 
     def _atom(self, atom: str) -> str:
         if is_symbol(atom):
-            return self.tokens([self.tokenizer.token_of_symbol[atom]])
+            return f"<[{self.tokenizer.token_of_symbol[atom]}]>"
         return f"/{atom}/"
 
 

@@ -74,6 +74,7 @@ class Members:
         options = [
             f"{own} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, own in enumerate(tracked)
         ]
+        # This condition always holds. Without one, llguidance inlines a lone option and miscounts.
         options += [f"{own} {rest}::_ %if ge({_COUNTER}, 1)" for own in untracked]
         complete = f"is_ones([0:{len(self.required)}])" if self.required else "true"
 

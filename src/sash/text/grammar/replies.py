@@ -1,36 +1,22 @@
 """The grammar of a whole reply. It leaves free all that the request does not forbid."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 
+from sash.text.grammar.demands import Demands
+from sash.text.grammar.harmony import harmony_reply
 from sash.text.grammar.lark import ANY, OPTIONAL_SPACE, Lark, either
-from sash.text.reply import harmony
-from sash.text.reply.syntax import SYMBOL, CallSyntax, ReplySyntax, Tags, escape, is_symbol
+from sash.text.reply.syntax import SYMBOL, CallSyntax, ReplySyntax, Tags, is_symbol
 
 CALLED = "called"  # a capture, which is set once a call has begun
-
-
-@dataclass(frozen=True)
-class Demands:
-    """What a request asks of its reply. Values are given as names of rules."""
-
-    content: str | None  # None if it is free
-    arguments: Mapping[str, str]  # for each tool that may be called
-    call_required: bool = False
-    several_calls: bool = True
-    in_reasoning: bool = False
-    may_reason: bool = True
 
 
 class ReplyGrammar:
     """Its methods give the body of a start rule."""
 
-    def __init__(
-        self, lark: Lark, syntax: ReplySyntax, demands: Demands, ends: Collection[int]
-    ) -> None:
-        self._lark, self._syntax, self._demands, self._ends = lark, syntax, demands, ends
+    def __init__(self, lark: Lark, syntax: ReplySyntax, demands: Demands) -> None:
+        self._lark, self._syntax, self._demands = lark, syntax, demands
 
     @property
     def has_preamble(self) -> bool:
@@ -40,7 +26,7 @@ class ReplyGrammar:
 
     def reply(self) -> str:
         if self._syntax.harmony:
-            return self._harmony()
+            return harmony_reply(self._lark, self._demands)
         demands, tags, calls = self._demands, self._syntax.reasoning, self._syntax.calls
         bodies = []
         if calls and demands.arguments:
@@ -62,8 +48,9 @@ class ReplyGrammar:
         # Beside JSON content, the head must be cut into the same lexemes as that is.
         lazily = partial(self._first_match, before=OPTIONAL_SPACE)
         head = self._lark.literal if self._demands.content else lazily
-        tag = "" if calls.after_text else self._stray_tokens([])  # as the parser allows
-        first = f"{tag and tag + '?'} {OPTIONAL_SPACE} {self._call_list(calls, lead, head)}"
+        first = f"{OPTIONAL_SPACE} {self._call_list(calls, lead, head)}"
+        if not calls.after_text and (strays := self._lark.stray_tokens([])):
+            first = f"{strays}? {first}"  # as Llama's <|python_tag|>
         if self._demands.several_calls and calls.after_text and not self._demands.content:
             return f"{first} {self._text_and_calls()}"
         return f"{first} {OPTIONAL_SPACE}"
@@ -92,13 +79,11 @@ class ReplyGrammar:
 
     def _text_and_calls(self) -> str:
         lark, tags, calls = self._lark, self._syntax.reasoning, self._syntax.calls
-        markers = [calls.after_text or ""] if calls else []
-        reasons_anywhere = tags and is_symbol(tags.opener[0])
-        pieces = [
-            self._text_piece([*markers, tags.opener] if tags and reasons_anywhere else markers)
-        ]
-        if tags and reasons_anywhere:
+        markers, pieces = [calls.after_text or ""] if calls else [], []
+        if tags and is_symbol(tags.opener[0]):  # then it may come anywhere
+            markers.append(tags.opener)
             pieces.append(f"{lark.literal(tags.opener)} {self._reasoning_text(tags)[1]}")
+        pieces.append(lark.text_piece(markers))
         text = lark.rule(f"{either(pieces)}*")
         if not (calls and calls.after_text and self._demands.arguments):
             return text
@@ -114,18 +99,8 @@ class ReplyGrammar:
 
     def _reasoning_text(self, tags: Tags) -> tuple[str, str]:
         """Without its closer, and with it."""
-        text = self._lark.rule(f"{self._text_piece([tags.closer])}*")
+        text = self._lark.rule(f"{self._lark.text_piece([tags.closer])}*")
         return text, f"{text} {self._first_match(tags.closer)}"
-
-    def _text_piece(self, markers: Iterable[str]) -> str:
-        return self._lark.rule(" | ".join(filter(None, ["/(?s:.+)/", self._stray_tokens(markers)])))
-
-    def _stray_tokens(self, markers: Iterable[str]) -> str:
-        """Any control token that neither ends the reply nor starts one of `markers`."""
-        tokenizer = self._lark.tokenizer
-        starts = {tokenizer.token_of_symbol.get(marker[:1]) for marker in markers}
-        strays = [t for t in tokenizer.control if t not in starts and t not in self._ends]
-        return self._lark.tokens(strays) if strays else ""
 
     def _first_match(self, literal: str, before: str = ANY) -> str:
         """A literal that ends free text. In ordinary tokens, the text would run on over it. Then
@@ -140,44 +115,3 @@ class ReplyGrammar:
 
     def _optional(self, literal: str) -> str:
         return f"({self._lark.literal(literal)})?" if literal else ""
-
-    def _harmony(self) -> str:
-        lark, demands = self._lark, self._demands
-        spellings = harmony.CHANNEL, harmony.MESSAGE, harmony.CONSTRAIN, harmony.START, harmony.END
-        markers = [lark.tokenizer.with_symbols(spelling) for spelling in spellings]
-        channel, message, constrain, start, end = map(lark.literal, markers)
-        text = lark.rule(f"{self._text_piece(markers)}*")
-        another = f"{end} {start} / ?assistant/"
-
-        def header(channels: str, recipient: str = "") -> str:
-            """Text between two control tokens is one lexeme, or the lexer could not look ahead."""
-            named = f"{channel} / ?({channels})"
-            leads = [f"({channel} / ?commentary( to=assistant)?/)? {named}"]
-            if recipient:
-                to = f" {{0,2}}to=functions\\.{escape(recipient)}"
-                leads = [f"/{to} ?/ {named}", f"{named} {to}"]
-            content_type = "[A-Za-z0-9_-]{1,32}"
-            endings = [f"( {content_type})? ?/", f" {{0,2}}/ {constrain} / ?{content_type}/"]
-            return lark.rule(either(a + b for a in leads for b in endings) + f" {message}")
-
-        asides = [f"{header('analysis')} {text}"] * demands.may_reason
-        if not demands.content:
-            asides.append(f"{header('commentary')} {text}")
-        lasts = []
-        if demands.arguments:
-            call = lark.rule(
-                " | ".join(
-                    f"{header('commentary|analysis', name)} {OPTIONAL_SPACE} {arguments}"
-                    for name, arguments in demands.arguments.items()
-                )
-            )
-            lasts.append(f"{call} {OPTIONAL_SPACE}")
-            if demands.several_calls:
-                between = either([*asides, lasts[0]])
-                lasts[0] += f" ({another} {between})*"
-        if demands.content and not demands.call_required:
-            lasts.append(f"{header('final')} {OPTIONAL_SPACE} {demands.content} {OPTIONAL_SPACE}")
-        elif not demands.call_required:
-            asides.append(f"{header('final')} {text}")
-            lasts.append(f"{either(asides)} {end}?")
-        return (f"({either(asides)} {another})* " if asides else "") + either(lasts)
