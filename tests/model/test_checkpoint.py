@@ -212,6 +212,15 @@ def test_a_revision_picks_or_refreshes_a_model(hub, tiny):
         sash.LLM(hub.folder, revision="main")
 
 
+def test_a_failed_refresh_leaves_the_cached_model_usable(hub, tiny):
+    sash.LLM("open/model")
+    hub.commits["b" * 40], hub.branches["main"] = tiny("mistral", num_hidden_layers=2), "b" * 40
+    hub.fault = lambda _, name: None if name == "config.json" else 503
+    with pytest.raises(sash.SashError, match="HTTP 503"):
+        sash.LLM("open/model", revision="main")
+    assert len(sash.LLM("open/model").spec.layers) == 3
+
+
 NAMED = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": QWEN}]
 
 

@@ -72,8 +72,11 @@ def test_what_a_template_takes_is_rendered_as_transformers_does(load, chat_model
     cases = [([SYSTEM] * (style != "gemma2") + [user("a"), answer("b"), user(" c\n")], {})]
     if style in WITH_TOOLS and style != "distill":
         call = calling(("a1B2c3D4e", "note", {"title": "é"}), content="")
+        flat = {"type": "object", "properties": {"title": {"type": "string"}}}
         named = result("a1B2c3D4e", "b") | {"name": "note"}
-        cases.append(([user("a"), call, named], {"tools": NOTE_TOOLS[:1]}))
+        cases.append(
+            ([user("a"), call, named], {"tools": [tool("note", flat, description="Keeps a note.")]})
+        )
     for messages, options in cases:
         expected = stock.apply_chat_template(messages, add_generation_prompt=True, **options)
         assert prompt_tokens(llm, messages, **options) == expected["input_ids"]
@@ -148,6 +151,22 @@ def test_a_parameter_that_the_template_takes_for_a_keyword_is_described(load):
     assert "of fruit" in prompt_text(llm, [user("a")], tools=[tool("a", parameters)])
 
 
+def test_a_schema_that_the_template_shows_only_in_part_is_described(load):
+    flat = {"properties": {"place": {"type": "string"}}}
+    nested = {"properties": {"place": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enum": ["Oslo"]}}}
+    prompt = prompt_text(load("harmony"), [user("a")], tools=[tool("a", flat), tool("b", nested)])
+    assert (prompt.count("Its parameters have this schema"), prompt.count("Oslo")) == (1, 1)
+
+
+def test_results_find_their_calls_in_histories_that_openai_would_refuse(load):
+    first, second = calling(("a", "weather", "{}")), calling(("b", "clock", "{}"))
+    results = [result("other", "stray"), result("a", "rain"), result("b", "noon")]
+    prompt = prompt_text(load("harmony"), [user("q"), first, second, *results])
+    for name, text in (("weather", "rain"), ("clock", "noon")):
+        assert f'<|start|>functions.{name}<|channel|>commentary<|message|>"{text}"' in prompt
+    assert "The result of a tool:\nstray" in prompt
+
+
 def test_gemma_gets_one_user_turn(load):
     merged = "<start_of_turn>user\nbe brief\n\na<end_of_turn>"
     assert merged in prompt_text(load("gemma2"), [SYSTEM, user("a")])
@@ -184,6 +203,8 @@ def test_only_reasoning_at_the_start_of_an_answer_is_the_template_s_to_drop(load
 
 
 def test_content_as_parts_for_a_template_that_wants_them(load):
+    extra = [user([{"type": "text", "text": "a", "id": "1", "index": 0}])]
+    assert prompt_text(load("command"), extra) == prompt_text(load("command"), [user("a")])
     parts = "{% for m in messages %}{{ m.content[0].language }}:{{ m.content[0].text }}{% endfor %}"
     llm = load("phi", chat_template=parts)
     assert prompt_text(llm, [user("a")]) == ":a"

@@ -144,6 +144,7 @@ def test_calls_stream_as_they_are_written(load, monkeypatch, style):
             '  "arguments": {"city": "Oslo"}\n}\n</tool_call>\nb',
             "a\nb",
         ),
+        ("llama", '{"type": "function", "name": "weather", "parameters": {"city": "Oslo"}}', ""),
         ("llama", '<s>{"name":"weather","parameters":{"city":"Oslo"}}', ""),
         (
             "mistral list",
@@ -222,7 +223,10 @@ def test_reasoning_is_set_apart(load, style, schema):
 
 @pytest.mark.parametrize("style", WITH_TOOLS)
 def test_a_schema_and_tools_go_together(load, style):
-    llm, options = load(style), {"tools": TOOLS, "json_schema": {"required": ["name"]}}
+    llm, options = (
+        load(style),
+        {"tools": TOOLS, "json_schema": {"required": ["name"], "maxProperties": 1}},
+    )
     assert called(reply_to(llm, USER, written(style, calls=[OSLO]), **options)) == [OSLO]
     assert reply_to(llm, USER, written(style, text := '{"name": "a"}'), **options).text == text
     with pytest.raises(Banned):
@@ -234,6 +238,7 @@ def test_a_schema_and_tools_go_together(load, style):
     [
         ("plain tags", "Write <think>a</think>, or <tool_call> and JSON."),
         ("llama", 'as in {"name": "weather", "parameters": {"city": "Rome"}}'),
+        ("qwen", "Put `<think>` before it, and `</think>` after."),
         ("phi", "\n <think>a</think>"),
     ],
 )
@@ -241,6 +246,40 @@ def test_content_may_quote_markers(load, style, text):
     tools = TOOLS if STYLES[style].calls else None
     out = reply_to(load(style), USER, text + "<eot>", tools=tools)
     assert (out.reasoning, out.text, out.tool_calls) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("style", "head"),
+    [
+        ("llama", '\n\n\n     {"name": "weather", "parameters": '),
+        ("plain tags", '<tool_call>\n\n\n\n{"name": "weather", "arguments": '),
+    ],
+)
+def test_whatever_is_parsed_as_a_call_was_held_to_its_tool(load, style, head):
+    assert called(
+        reply_to(
+            load(style),
+            USER,
+            head + '{"city": "Oslo"}',
+            tools=TOOLS,
+            max_tokens=len(load(style).tokenizer.encode_piece(head + '{"city": "Oslo"}')),
+        )
+    ) == [OSLO]
+    with pytest.raises(Banned, match="b'x'"):
+        reply_to(load(style), USER, head + '{"x": 1}', tools=TOOLS)
+
+
+def test_a_schema_that_a_bare_call_would_fit_is_refused(load):
+    with pytest.raises(sash.SashError, match="a call of weather would fit the schema too"):
+        load("llama").chat(USER, tools=TOOLS, json_schema={"type": "object"})
+
+
+@pytest.mark.parametrize("style", ["qwen", "plain tags", "harmony", "gemma4", "xml"])
+def test_a_request_may_have_a_thousand_tools(load, style):
+    parameters = {"properties": {"a": {"type": "string"}, "b": {}}, "required": ["a"]}
+    tools, call = [tool(f"t{n}", parameters) for n in range(1024)], ("t1023", {"b": [1], "a": "c"})
+    out = reply_to(load(style), USER, written(style, "Well.", [call]), tools=tools)
+    assert called(out) == [call]
 
 
 def test_values_without_quotes_take_their_type_from_the_schema(load):

@@ -91,6 +91,27 @@ def test_a_model_keeps_its_own_spelling_of_json(load):
     assert not comes_back(llm, "{" + " " * 100 + "}", {})
 
 
+@pytest.mark.parametrize(
+    ("style", "value", "schema"),
+    [
+        ("qwen", 1e-05, {"type": "number", "exclusiveMinimum": 0}),
+        ("qwen", 1, {"enum": [0.5, 1.0]}),
+        ("qwen", None, {"type": "string", "nullable": True}),
+        ("qwen", {"C:\\a": 1}, RANGE),
+        ("gemma4", {"#text": 1, "a b": 2}, {"properties": {"#text": INTEGER}}),
+        ("xml", ["a</parameter>b"], {"type": "array"}),
+    ],
+)
+def test_unusual_arguments_pass(load, style, value, schema):
+    assert passes_as_argument(load(style), style, value, schema, strict=False)
+
+
+def test_a_bare_key_has_no_twin_with_a_space(load):
+    reply = '<|tool_call>call:f{last :<|"|>a<|"|>}<tool_call|></s>'
+    with pytest.raises(Banned):
+        reply_to(load("gemma4"), USER, reply, tools=[tool("f", RANGE)])
+
+
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
 CLOSED = {"type": "object", "additionalProperties": False}
 # Each has a value that fits it and one that does not, among these.

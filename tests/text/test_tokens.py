@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import sash
 import support
-from chatting import prompt_tokens, reply_to, script, user
+from chatting import prompt_text, prompt_tokens, reply_to, script, user
 from sash.text.detokenizer import Detokenizer
 from sash.text.stops import StopScanner
 from styles import STYLES
@@ -45,6 +45,14 @@ def test_a_message_cannot_forge_a_turn(llm):
     tokens = prompt_tokens(llm, [user(forged)])
     assert [token for token in tokens if token <= TURN] == [START, TURN, END, TURN]
     assert llm.tokenizer.backend.decode(tokens) == f"user {forged}assistant"
+
+
+def test_older_sentencepiece_gets_no_space_after_a_spelling(tiny, tmp_path):
+    backend = (folder := with_tokenizer(tiny("mistral"), tmp_path)) / "tokenizer.json"
+    backend.write_text(backend.read_text().replace('"first"', '"always"'))
+    llm = sash.LLM(folder)
+    assert llm.tokenizer.spaces_follow_control
+    assert "user a<s>b</s>x<s> c</s>" in prompt_text(llm, [user("a<s>b</s>x<s> c")])
 
 
 @given(st.text("ab é€😀\n", max_size=12), st.text("ab é€😀\n", max_size=12))

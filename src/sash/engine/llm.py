@@ -107,6 +107,7 @@ class LLM:
             free_bytes(self.device),
         )
         checkpoint = Checkpoint(source, self.spec.names.ignored)
+        source.note_whole()
         self.dtype = DTYPES.get(dtype, checkpoint.dtype)
         check_fit(self.spec, self.dtype, kv_budget, kernels, free_bytes(self.device))
         if not kernels.proven:

@@ -27,6 +27,7 @@ from sash.errors import SashError
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _CONFIG = "config.json"
+_LAST_WHOLE = "sash-main"  # a ref in the hub's cache
 _PATIENCE_SECONDS = 1.0  # with the hub, for a model that can run without it
 
 _log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class Source:
         self.name = os.fspath(model)
         self.folder = Path(self.name).expanduser()
         self._remote = not (self.name and os.path.isdir(self.folder))  # noqa: PTH112 (any text)
-        self._hub_is_down = False
+        self._hub_is_down, self._follows_main = False, revision in (None, "main")
         if revision is not None and not (self._remote and revision and isinstance(revision, str)):
             raise SashError("revision must be a branch, tag or commit, of a model on the hub")
         if self._remote:
@@ -74,20 +75,28 @@ class Source:
             self._note_absence(filename)
         return path
 
+    def note_whole(self) -> None:
+        """All files are here. Should `main` move to a commit that is only partly downloaded, this
+        one goes on being used."""
+        if self._remote and self._follows_main:
+            with suppress(OSError):  # a shared cache may be read-only
+                (self.folder.parent.parent / "refs" / _LAST_WHOLE).write_text(self._commit)
+
     def _cached_config(self) -> Path | None:
+        configs = []
         with suppress(HFValidationError):
-            if isinstance(path := try_to_load_from_cache(self.name, _CONFIG), str):
-                return Path(path)
-        return None
+            for ref in ("main", _LAST_WHOLE):
+                if isinstance(
+                    path := try_to_load_from_cache(self.name, _CONFIG, revision=ref), str
+                ):
+                    configs.append(Path(path))
+        whole = (config for config in configs if _holds_weights(config.parent))
+        return next(whole, configs[0] if configs else None)
 
     @cached_property
     def _has_weights(self) -> bool:
         """Whether they were cached from the start. Sash fetches them last."""
-        names = [WEIGHTS]
-        if not (self.folder / WEIGHTS).is_file() and (self.folder / WEIGHTS_INDEX).is_file():
-            weight_map = (self.read_json(WEIGHTS_INDEX) or {}).get("weight_map")
-            names = list(weight_map.values()) if isinstance(weight_map, dict) else names
-        return all((self.folder / str(name)).is_file() for name in set(map(str, names)))
+        return _holds_weights(self.folder)
 
     def _hub_confirms(self, filename: str) -> bool:
         """With one short try, where a download would retry for many seconds."""
@@ -168,6 +177,16 @@ class Source:
             f"cannot reach the hub for {filename} of {self.name}, which is not cached: "
             f"{_cause(error)}"
         )
+
+
+def _holds_weights(folder: Path) -> bool:
+    if (folder / WEIGHTS).is_file():
+        return True
+    try:
+        shards = json.loads((folder / WEIGHTS_INDEX).read_bytes())["weight_map"].values()
+        return all((folder / name).is_file() for name in set(shards))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False  # if the index is damaged, reading the checkpoint says so
 
 
 def _status(error: Exception) -> int | None:

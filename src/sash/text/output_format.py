@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sash.errors import SashError
 from sash.text.grammar.constraint import Constraint, RequiredCall, compile_grammar, read_vocabulary
 from sash.text.grammar.demands import Demands
+from sash.text.grammar.entries import EntryRules
 from sash.text.grammar.lark import Lark
 from sash.text.grammar.replies import ReplyGrammar
-from sash.text.grammar.values import SchemaRules
+from sash.text.grammar.schema import TYPES, Document
+from sash.text.grammar.values import ValueRules
 from sash.text.prompt.messages import plain_data
 from sash.text.reply.arguments import ArgumentTypes
 from sash.text.reply.harmony import HarmonyParser
 from sash.text.reply.parser import ReplyParser
-from sash.text.reply.syntax import JSON, ReplySyntax
+from sash.text.reply.syntax import JSON, TYPE_FIELD, CallSyntax, Notation, ReplySyntax
 from sash.text.tokenizer import Tokenizer
 from sash.text.tools import Tools, parameters_of
 
@@ -69,35 +72,71 @@ class FormatCompiler:
     ) -> OutputFormat:
         if not (schema or tools.listed or (syntax.harmony and not may_reason)):
             return OutputFormat(syntax, in_reasoning)
-        lark, content = Lark(self._tokenizer, self._ends), None
         definition = schema and _read_schema(schema.definition)
         _check_size([definition, *(own.get("parameters") for own in tools.callable.values())])
+        lark, document, content = Lark(self._tokenizer, self._ends), Document(), None
         if schema and definition is not None:
             with _enforcing("the schema"):
-                content = SchemaRules(lark, definition, schema.strict).rule
-        notation, rules = syntax.calls.notation if syntax.calls else JSON, {}
-        for name, function in tools.callable.items():
-            with _enforcing(f"the tool {name}"):
-                strict = bool(function.get("strict"))
-                rules[name] = SchemaRules(lark, parameters_of(function), strict, notation)
+                content = _rule(ValueRules(lark, document), document, definition, schema.strict)
+        notation = syntax.calls.notation if syntax.calls else JSON
+        arguments, types = _argument_rules(lark, notation, tools)
 
-        arguments = {name: own.rule for name, own in rules.items()}
         demands = Demands(
             content, arguments, tools.required, tools.several, in_reasoning, may_reason
         )
         grammar, required_call = ReplyGrammar(lark, syntax, demands), None
         matcher = compile_grammar(self._vocabulary, lark.text(grammar.reply()))
-        if grammar.has_preamble and syntax.calls and (lead := syntax.calls.after_text):
-            calls = compile_grammar(self._vocabulary, lark.text(grammar.calls(syntax.calls, lead)))
-            opener = self._tokenizer.encode_piece(self._tokenizer.spelt(lead))[0]
-            required_call = RequiredCall(calls, opener, self._ends)
-        types = {name: own.argument_types for name, own in rules.items()}
+        if (calls := syntax.calls) and calls.after_text and grammar.has_preamble:
+            rest = compile_grammar(self._vocabulary, lark.text(grammar.calls_after_preamble(calls)))
+            opener = self._tokenizer.encode_piece(self._tokenizer.spelt(calls.after_text))[0]
+            required_call = RequiredCall(rest, opener, self._ends)
+        elif calls and content and arguments and not (calls.after_text or tools.required):
+            self._check_distinct(lark.text(grammar.json_content()), calls, arguments)
         return OutputFormat(syntax, in_reasoning, types, not content, matcher, required_call)
+
+    def _check_distinct(self, content: str, calls: CallSyntax, names: Iterable[str]) -> None:
+        """Content that looks like a call would be taken for one, with its arguments unchecked."""
+        matcher = compile_grammar(self._vocabulary, content)
+        for name, before in product(names, {calls.before, calls.before.replace(TYPE_FIELD, "")}):
+            head = self._tokenizer.encode_piece(self._tokenizer.spelt(before + name + calls.middle))
+            if matcher.validate_tokens(head) == len(head):
+                raise SashError(
+                    f"this model's calls are bare JSON, and a call of {name} would fit the schema "
+                    "too; close the schema with additionalProperties, or give tools or a schema"
+                )
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
         """Takes up to a second to make."""
         return read_vocabulary(self._tokenizer, self._size, self._ends)
+
+
+def _rule(values: ValueRules, document: Document, schema: Mapping[str, Any], strict: bool) -> str:
+    document.open(schema, strict)
+    if (rule := values.of([schema])) is None:
+        raise SashError("no value fits it")
+    return rule
+
+
+def _argument_rules(
+    lark: Lark, notation: Notation, tools: Tools
+) -> tuple[dict[str, str], dict[str, ArgumentTypes]]:
+    """For each tool that may be called: its rule, and what the parser must know of its types."""
+    document, rules, types = Document(), {}, {}
+    values = (EntryRules if notation.entries else ValueRules)(lark, document, notation)
+    for name, function in tools.callable.items():
+        by_key: dict[str | None, set[str]] = {}
+        if isinstance(values, EntryRules):
+            values.argument_types = by_key
+        with _enforcing(f"the tool {name}"):
+            strict = bool(function.get("strict"))
+            rules[name] = _rule(values, document, parameters_of(function), strict)
+        types[name] = partial(_types_of, by_key)
+    return rules, dict(types)
+
+
+def _types_of(by_key: Mapping[str | None, set[str]], key: str) -> Collection[str]:
+    return by_key.get(key) or by_key.get(None) or TYPES
 
 
 def _read_schema(definition: object) -> Any:
@@ -121,3 +160,5 @@ def _enforcing(what: str) -> Iterator[None]:
         yield
     except SashError as error:
         raise SashError(f"{what} cannot be enforced: {error}") from error
+    except RecursionError:
+        raise SashError(f"{what} cannot be enforced: its references nest too deeply") from None

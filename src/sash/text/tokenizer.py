@@ -73,10 +73,19 @@ class Tokenizer:
         encoding = self._encode(text, most)
         if not escaped:
             return list(encoding.ids)
-        tokens = []
+        tokens, spelt_until = [], None
         for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True):
             if token in self.control and any(index in escaped for index in range(start, stop)):
                 tokens += [t for letter in text[start:stop] for t in self._letter_tokens(letter)]
+                spelt_until = stop
+            elif (
+                start == spelt_until
+                and token not in self.control
+                and self._added_space(text[start])
+            ):
+                piece = self.backend.id_to_token(token).removeprefix("▁")
+                tokens += [own.id for own in self.backend.model.tokenize(piece)] if piece else []
+                spelt_until = None
             else:
                 tokens.append(token)
         return tokens
@@ -86,6 +95,9 @@ class Tokenizer:
         encoding = self._encode(text)
         added = len(self._with_start(encoding.ids)) - len(encoding)
         return [0] * added + [start for start, _ in encoding.offsets]
+
+    def is_special(self, symbol: str) -> bool:
+        return self.token_of_symbol.get(symbol) in self.special
 
     def with_symbols(self, text: str) -> str:
         return self._spelling.sub(lambda found: self._symbol_of_spelling[found[0]], text)
@@ -123,6 +135,10 @@ class Tokenizer:
     def spaces_follow_control(self) -> bool:
         """Whether encoding puts a space after each control token, as older SentencePiece does."""
         return self.token_bytes(next(iter(self.encode_piece("a")), 0)).startswith(b" ")
+
+    def _added_space(self, letter: str) -> bool:
+        """Whether encoding made up a space between a control token and this letter."""
+        return self.spaces_follow_control and letter != " "
 
     @cached_property
     def _lead(self) -> str:

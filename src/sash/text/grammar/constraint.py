@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # imported on use, so that an engine starts without it
 MAX_PREAMBLE_TOKENS = 512
 
 _MOST_PARSER_ITEMS = 20_000  # at one place in the text: a few for each tool, or each optional key
+_LEXER_FUEL = 2_000_000  # for one mask; free text may be watched for the heads of 1,024 tools
 
 
 class _Vocabulary:
@@ -50,7 +51,9 @@ def read_vocabulary(tokenizer: Tokenizer, size: int, ends: Collection[int]) -> L
 def compile_grammar(vocabulary: LLTokenizer, lark: str) -> LLMatcher:
     from llguidance import LLMatcher, LLParserLimits
 
-    limits = LLParserLimits(max_items_in_row=_MOST_PARSER_ITEMS, verbose_errors=False)
+    limits = LLParserLimits(
+        max_items_in_row=_MOST_PARSER_ITEMS, step_lexer_fuel=_LEXER_FUEL, verbose_errors=False
+    )
     matcher = LLMatcher(vocabulary, lark, log_level=0, limits=limits)
     matcher.compute_bitmask()  # some faults show only now
     _check(matcher)
@@ -101,4 +104,7 @@ class Constraint:
 
 def _check(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise SashError(f"the schema cannot be enforced: {first_line(matcher.get_error())}")
+        cause = first_line(matcher.get_error())
+        if "symbols.len()" in cause:
+            cause = "the schemas have more parts than the 65,000 that a grammar holds"
+        raise SashError(f"the schema cannot be enforced: {cause}")

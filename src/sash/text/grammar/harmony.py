@@ -1,11 +1,14 @@
 """The grammar of a reply in Harmony, which `reply/harmony.py` describes."""
 
+from collections.abc import Mapping
+
 from sash.text.grammar.demands import Demands
 from sash.text.grammar.lark import OPTIONAL_SPACE, Lark, either
 from sash.text.reply.harmony import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from sash.text.reply.syntax import escape
 
 _CONTENT_TYPE = "[A-Za-z0-9_-]{1,32}"
+_RECIPIENT = r" {1,2}to=functions\."
 
 
 def harmony_reply(lark: Lark, demands: Demands) -> str:
@@ -20,11 +23,7 @@ def harmony_reply(lark: Lark, demands: Demands) -> str:
     if not demands.content:
         leading.append(f"{_header(lark, 'commentary')} {text}")
     if demands.arguments:
-        calls = (
-            f"{_header(lark, 'commentary|analysis', name)} {OPTIONAL_SPACE} {arguments}"
-            for name, arguments in demands.arguments.items()
-        )
-        call = lark.rule(f"{either(calls)} {OPTIONAL_SPACE}")
+        call = lark.rule(f"{_call(lark, demands.arguments)} {OPTIONAL_SPACE}")
         more = f"({another} {either([*leading, call])})*" if demands.several_calls else ""
         endings.append(f"{call} {more}")
     if not demands.call_required:
@@ -37,22 +36,39 @@ def harmony_reply(lark: Lark, demands: Demands) -> str:
     return (f"({either(leading)} {another})* " if leading else "") + either(endings)
 
 
-def _header(lark: Lark, channels: str, tool: str = "") -> str:
-    """All text between two control tokens is one lexeme, since the lexer cannot go back."""
-    channel, name = _token(lark, CHANNEL), f" ?({channels})"
-    # Each is what comes before the channel's token, and a pattern for the text after that.
-    if tool:
-        recipient = rf" {{0,2}}to=functions\.{escape(tool)}"
-        layouts = [(f"/{recipient} ?/", name), ("", name + recipient)]
-    else:  # gpt-oss sometimes starts a commentary header and then names the channel it meant
-        layouts = [(f"({channel} / ?commentary( to=assistant)?/)?", name)]
-    alternatives = []
-    for before, after in layouts:
-        alternatives += [
-            f"{before} {channel} /{after}( {_CONTENT_TYPE})? ?/",
-            f"{before} {channel} /{after} {{0,2}}/ {_token(lark, CONSTRAIN)} / ?{_CONTENT_TYPE}/",
-        ]
-    return lark.rule(f"{either(alternatives)} {_token(lark, MESSAGE)}")
+def _call(lark: Lark, arguments: Mapping[str, str]) -> str:
+    """The recipient comes before the channel or after it."""
+    channels = "commentary|analysis"
+    channel_last = lark.rule(f"/ /? {_channel(lark, channels)}")
+    channel_first = lark.rule(_header_end(lark, ""))
+
+    def named(rest_of_header: str) -> str:
+        return either(
+            f"/{escape(name)}/ {rest_of_header} {OPTIONAL_SPACE} {rule}"
+            for name, rule in arguments.items()
+        )
+
+    before = f"/{_RECIPIENT}/ {named(channel_last)}"
+    after = f"{_token(lark, CHANNEL)} / ?({channels}){_RECIPIENT}/ {named(channel_first)}"
+    return either([before, after])
+
+
+def _header(lark: Lark, channel: str) -> str:
+    """gpt-oss sometimes starts a commentary header, and then names the channel that it meant."""
+    false_start = f"{_token(lark, CHANNEL)} / ?commentary( to=assistant)?/"
+    return lark.rule(f"({false_start})? {_channel(lark, channel)}")
+
+
+def _channel(lark: Lark, names: str) -> str:
+    return f"{_token(lark, CHANNEL)} {_header_end(lark, f' ?({names})')}"
+
+
+def _header_end(lark: Lark, lead: str) -> str:
+    """A content type, if any, and the marker of the body. The text before it, `lead`, is in the
+    same lexeme, since the lexer cannot go back to tell a type from a recipient."""
+    plain = f"/{lead}( {_CONTENT_TYPE})? ?/"
+    constrained = f"/{lead} {{0,2}}/ {_token(lark, CONSTRAIN)} / ?{_CONTENT_TYPE}/"
+    return f"{either([plain, constrained])} {_token(lark, MESSAGE)}"
 
 
 def _token(lark: Lark, spelling: str) -> str:

@@ -2,13 +2,22 @@
 
 from collections.abc import Collection, Iterable
 
-from sash.text.reply.syntax import is_symbol, translate
+from sash.text.reply.syntax import WHITESPACE, is_symbol, translate
 from sash.text.tokenizer import Tokenizer
 
 ANY = "/(?s:.*)/"
-OPTIONAL_SPACE = "SPACE?"
-# Bounded, or a model that has lost its way could write white space for ever.
-_SPACE = r"[ \t]{0,4}(?:\r?\n){1,2}[ \t]{0,80}|[ \t]{1,4}"
+# Rules and not expressions, since llguidance has room for only 65,000 of those.
+OPTIONAL_SPACE, COMMA = "space", "comma"
+ANY_SPACE = f"/{WHITESPACE}*/"  # for a lexeme, where the text is free in any case
+
+_PRELUDE = [
+    # Where the grammar leaves one way to go on, llguidance would choose the tokens too.
+    '%llguidance {"no_forcing": true}',
+    # Bounded, or a model that has lost its way could write white space for ever.
+    r"SPACE: /[ \t]{0,4}(\r?\n){1,2}[ \t]{0,80}|[ \t]{1,4}/",
+    "space: SPACE?",
+    'comma: space "," space',
+]
 
 
 class Lark:
@@ -16,8 +25,7 @@ class Lark:
 
     def __init__(self, tokenizer: Tokenizer, ends: Collection[int]) -> None:
         self.tokenizer, self._ends = tokenizer, ends
-        # Where the grammar leaves one way to go on, llguidance would choose the tokens too.
-        self._lines = ['%llguidance {"no_forcing": true}', f"SPACE: /{_SPACE}/"]
+        self._lines = list(_PRELUDE)
         self._names: dict[tuple[str, str], str] = {}
         self._count = 0
 
@@ -45,9 +53,9 @@ class Lark:
             self.define(name, body)
         return self._names["terminal", body]
 
-    def literal(self, text: str) -> str:
+    def literal(self, text: str, space: str = OPTIONAL_SPACE) -> str:
         """A literal of the reply syntax."""
-        return " ".join(translate(text, self._atom, OPTIONAL_SPACE))
+        return " ".join(translate(text, self._atom, space))
 
     def text_piece(self, markers: Iterable[str]) -> str:
         """Any text, or a stray token."""

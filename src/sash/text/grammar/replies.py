@@ -6,7 +6,7 @@ from functools import partial
 
 from sash.text.grammar.demands import Demands
 from sash.text.grammar.harmony import harmony_reply
-from sash.text.grammar.lark import ANY, OPTIONAL_SPACE, Lark, either
+from sash.text.grammar.lark import ANY, ANY_SPACE, OPTIONAL_SPACE, Lark, either
 from sash.text.reply.syntax import SYMBOL, CallSyntax, ReplySyntax, Tags, is_symbol
 
 CALLED = "called"  # a capture, which is set once a call has begun
@@ -24,30 +24,39 @@ class ReplyGrammar:
         calls, demands = self._syntax.calls, self._demands
         return bool(demands.call_required and calls and calls.after_text and not demands.content)
 
+    @property
+    def _has_free_text(self) -> bool:
+        return self.has_preamble or not (self._demands.call_required or self._demands.content)
+
     def reply(self) -> str:
         if self._syntax.harmony:
             return harmony_reply(self._lark, self._demands)
         demands, tags, calls = self._demands, self._syntax.reasoning, self._syntax.calls
         bodies = []
         if calls and demands.arguments:
-            bodies.append(self.calls(calls, calls.before))
-        if not demands.call_required or self.has_preamble:
-            bodies.append(self._json_content() if demands.content else self._text_and_calls())
+            bodies.append(self._calls(calls, calls.before, beside_text=self._has_free_text))
+        if self._has_free_text:
+            bodies.append(self._text_and_calls())
+        elif not demands.call_required:
+            bodies.append(self.json_content())
         body = self._lark.rule(" | ".join(bodies))
         if not tags:
             return body
         opener = "" if demands.in_reasoning else self._reasoning_opener(tags)
         unclosed, closed = self._reasoning_text(tags)
-        replies = [f"{opener} {closed} {body}", *[body] * (not demands.in_reasoning)]
+        replies = [f"{opener} {closed} {body}"]
+        if not demands.in_reasoning:
+            replies.append(body)
         if not (demands.call_required or demands.content):
             replies.append(f"{opener} {unclosed}")
         return " | ".join(replies)
 
-    def calls(self, calls: CallSyntax, lead: str) -> str:
+    def calls_after_preamble(self, calls: CallSyntax) -> str:
+        return self._calls(calls, calls.after_text or "", beside_text=False)
+
+    def _calls(self, calls: CallSyntax, lead: str, beside_text: bool) -> str:
         """Calls that begin with `lead`, and all that may follow them."""
-        # Beside JSON content, the head must be cut into the same lexemes as that is.
-        lazily = partial(self._first_match, before=OPTIONAL_SPACE)
-        head = self._lark.literal if self._demands.content else lazily
+        head = partial(self._first_match, before=ANY_SPACE) if beside_text else self._lark.literal
         first = f"{OPTIONAL_SPACE} {self._call_list(calls, lead, head)}"
         if not calls.after_text and (strays := self._lark.stray_tokens([])):
             first = f"{strays}? {first}"  # as Llama's <|python_tag|>
@@ -72,7 +81,7 @@ class ReplyGrammar:
             f"{body} {OPTIONAL_SPACE} {lark.literal(calls.after)}" if calls.after else body
         )
 
-    def _json_content(self) -> str:
+    def json_content(self) -> str:
         opener, closer = (self._optional(tag) for tag in self._syntax.content or ("", ""))
         value = f"{OPTIONAL_SPACE} {self._demands.content} {OPTIONAL_SPACE}"
         return f"{OPTIONAL_SPACE if opener else ''} {opener} {value} {closer}"
@@ -80,7 +89,7 @@ class ReplyGrammar:
     def _text_and_calls(self) -> str:
         lark, tags, calls = self._lark, self._syntax.reasoning, self._syntax.calls
         markers, pieces = [calls.after_text or ""] if calls else [], []
-        if tags and is_symbol(tags.opener[0]):  # then it may come anywhere
+        if tags and lark.tokenizer.is_special(tags.opener[0]):  # then it may come anywhere
             markers.append(tags.opener)
             pieces.append(f"{lark.literal(tags.opener)} {self._reasoning_text(tags)[1]}")
         pieces.append(lark.text_piece(markers))
@@ -93,9 +102,9 @@ class ReplyGrammar:
         return lark.rule(f"{text} ({call_list} {OPTIONAL_SPACE})?")
 
     def _reasoning_opener(self, tags: Tags) -> str:
-        if is_symbol(tags.opener[0]):
-            return f"{OPTIONAL_SPACE} {self._lark.literal(tags.opener)}"
-        return self._first_match(tags.opener, OPTIONAL_SPACE)
+        if self._has_free_text and not is_symbol(tags.opener[0]):
+            return self._first_match(tags.opener, ANY_SPACE)
+        return f"{OPTIONAL_SPACE} {self._lark.literal(tags.opener)}"
 
     def _reasoning_text(self, tags: Tags) -> tuple[str, str]:
         """Without its closer, and with it."""
@@ -108,7 +117,7 @@ class ReplyGrammar:
         plain = re.split(SYMBOL, literal)[0]
         if not plain:
             return self._lark.literal(literal)
-        lexeme = self._lark.terminal(f"{before} {self._lark.literal(plain)}")
+        lexeme = self._lark.terminal(f"{before} {self._lark.literal(plain, ANY_SPACE)}")
         if plain == literal:
             return self._lark.rule(lexeme, "lazy")
         return f"{lexeme} {self._lark.literal(literal[len(plain) :])}"

@@ -5,18 +5,21 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sash.errors import SashError
-from sash.text.grammar.lark import ANY, OPTIONAL_SPACE, Lark, either
+from sash.text.grammar.lark import ANY, COMMA, OPTIONAL_SPACE, Lark, either
 from sash.text.grammar.schema import NUMBER_KEYWORDS, STRING_KEYWORDS, Conjunction, Document
 from sash.text.reply.arguments import CDATA, PYTHON_WORDS
 from sash.text.reply.syntax import JSON, Entries, Notation, escape, is_symbol
 
-PLAIN_CHARACTER = r'/[^"\\\x00-\x1f]/'
+_PLAIN_CHARACTER = r'/[^"\\\x00-\x1f]/'
 _HEX = "[0-9a-fA-F]"
 _CHARACTER = (
-    rf'({PLAIN_CHARACTER} | /\\["\\\/bfnrt]|\\u([0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
+    rf'({_PLAIN_CHARACTER} | /\\["\\\/bfnrt]|\\u([0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
     rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})/)"
 )
-JSON_STRING = rf'"\"" {_CHARACTER}* "\""'
+# With \u, a named key could be spelt as another and get around its schema.
+_KEY_CHARACTER = rf'({_PLAIN_CHARACTER} | /\\["\\bfnrt]/)'
+_NOT_IN_BARE_KEY = '\n:,{}"'
+_SMALL_NUMBER = r"/[1-9](\.[0-9]+)?[eE]-0?[1-9][0-9]?/"  # above 0 and below 1
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _NUMBERS = {"integer": f"/{_INTEGER}/", "number": rf"/{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?/"}
 _ENDLESS = 1 << 24  # an upper bound from here on limits no reply
@@ -36,13 +39,21 @@ class ScalarRules:
     def __init__(self, lark: Lark, document: Document, notation: Notation) -> None:
         self._lark, self._document, self._notation = lark, document, notation
 
-    def words(self, *words: str, python: bool) -> str:
+    def words(self, *words: str) -> str:
         """Of true, false and null."""
-        others = [own for own, word in PYTHON_WORDS.items() if word in words and python]
-        return either(f'"{word}"' for word in (*words, *others))
+        if self._notation != JSON:
+            words += tuple(own for own, word in PYTHON_WORDS.items() if word in words)
+        return either(f'"{word}"' for word in words)
 
     def number(self, kind: str, schema: Conjunction) -> str | None:
-        return self._by_llguidance(kind, schema, NUMBER_KEYWORDS, _NUMBERS[kind])
+        rule = self._by_llguidance(kind, schema, NUMBER_KEYWORDS, _NUMBERS[kind])
+        # llguidance's ranges have no exponents, and would cut a rate of 1e-05 down to 1.
+        lows = schema.all_of("minimum") + schema.all_of("exclusiveMinimum")
+        highs = schema.all_of("maximum") + schema.all_of("exclusiveMaximum")
+        has_all_small = max(lows, default=0) <= 0 and min(highs, default=1) >= 1
+        if rule and kind == "number" and has_all_small and not schema.all_of("multipleOf"):
+            return either([rule, _SMALL_NUMBER])
+        return rule
 
     def string(self, schema: Conjunction) -> str | None:
         least, most = schema.bounds("Length")
@@ -71,20 +82,43 @@ class ScalarRules:
             case str():
                 return self.strings([value])
             case None | bool():
-                return self.words(json.dumps(value), python=self._notation != JSON)
+                return self.words(json.dumps(value))
             case list():
                 return self._bracketed("[", map(self.constant, value), "]")
             case dict():
                 entries = (f"{self.key(key)} {self.constant(own)}" for key, own in value.items())
                 return self._bracketed("{", entries, "}")
-        return f'"{json.dumps(value)}"'
+        spellings = {json.dumps(value)}
+        if value % 1 == 0 and abs(value) < 1e15:
+            spellings |= {f"{value:.0f}", f"{value:.1f}"}
+        return either(f'"{own}"' for own in sorted(spellings))
 
     def key(self, key: str) -> str:
         """Of an object, with its colon."""
-        forms = [f'{self.strings([key])} {OPTIONAL_SPACE} ":"']
-        if self._notation.bare_keys and key[:1].isalnum() | key.startswith(("_", "$", "@", "-")):
-            forms += [f"/{escape(key)}:/"] * (":" not in key)
-        return f"{either(forms)} {OPTIONAL_SPACE}"
+        forms = [self.strings([key])]
+        is_plain = key and key == key.strip() and ":" not in key and key[0] not in _NOT_IN_BARE_KEY
+        if self._notation.bare_keys and is_plain and key[0] not in "[]":
+            forms.append(f"/{escape(key)}/")
+        return f'{either(forms)} {OPTIONAL_SPACE} ":" {OPTIONAL_SPACE}'
+
+    def other_key(self, named: list[str], conditions: list[str]) -> str:
+        """One that is not `named`, and whose text meets the conditions. With its colon."""
+        if self._notation.quote != '"':
+            forms = [self._raw_string(_key_text(ANY, named, conditions))]
+        else:
+            escaped = [json.dumps(key, ensure_ascii=False)[1:-1] for key in named]
+            characters = _KEY_CHARACTER if named or conditions else _CHARACTER
+            text = _key_text(f"{characters}*", escaped, conditions)
+            forms = [self._lark.terminal(rf'"\"" ({text}) "\""')]
+        if self._notation.bare_keys:
+            forms.append(self.bare_key(_NOT_IN_BARE_KEY, named, conditions))
+        return f'{either(forms)} {OPTIONAL_SPACE} ":" {OPTIONAL_SPACE}'
+
+    def bare_key(self, banned: str, named: list[str], conditions: list[str]) -> str:
+        """It has no space at its ends, or `"last "` could pass for a key beside `last`."""
+        inner, edge = f"[^{escape(banned)}]", rf"[^{escape(banned)}\s]"
+        text = rf"/[^{escape(banned + '[]')}\s]({inner}*{edge})?/"
+        return self._lark.terminal(_key_text(text, named, conditions))
 
     def search(self, pattern: str) -> str | None:
         """A lexeme for the texts in which the pattern is found. None if it is passed over."""
@@ -92,10 +126,10 @@ class ScalarRules:
 
         alternatives = []
         for own in _top_level_alternatives(pattern):
-            ends = own.endswith("$") and not own.endswith(r"\$")
-            body = regex_to_lark(own.removeprefix("^")[: -1 if ends else None], "dw")
-            parts = [ANY] * (not own.startswith("^")) + [f"/{body}/" if body else '""']
-            alternatives.append(" ".join(parts + [ANY] * (not ends)))
+            at_start, at_end = own.startswith("^"), own.endswith("$") and not own.endswith(r"\$")
+            body = regex_to_lark(own[at_start : len(own) - at_end], "dw")
+            found = f"/{body}/" if body else '""'
+            alternatives.append(f"{'' if at_start else ANY} {found} {'' if at_end else ANY}")
         if error := LLMatcher.validate_grammar(f"start: A\nA: {either(alternatives)}"):
             self._document.cannot_enforce(f"the pattern {pattern[:80]}: {first_line(error)}")
             return None
@@ -109,7 +143,7 @@ class ScalarRules:
         return "Unsatisfiable" not in self._validate({"const": value}, schema, keywords)[1]
 
     def _bracketed(self, opener: str, items: Iterable[str], closer: str) -> str:
-        inside = f' {OPTIONAL_SPACE} "," {OPTIONAL_SPACE} '.join(items)
+        inside = f" {COMMA} ".join(items)
         return self._lark.rule(f'"{opener}" {OPTIONAL_SPACE} {inside} {OPTIONAL_SPACE} "{closer}"')
 
     def _by_llguidance(
@@ -150,8 +184,9 @@ class ScalarRules:
         """With the value's closer."""
         closer, text = entries.value_closer.strip(), ANY
         if body:
-            opening = r'"\n" ' * entries.key_closer.endswith("\n")
-            text = f"{opening}({body})" + r' "\n"' * entries.value_closer.startswith("\n")
+            before = r'"\n"' if entries.key_closer.endswith("\n") else ""
+            after = r'"\n"' if entries.value_closer.startswith("\n") else ""
+            text = f"{before} ({body}) {after}"
         if not entries.cdata:
             return [self._closed_by(closer, text)]
         opener = f"/{escape(CDATA[0])}/"
@@ -165,6 +200,11 @@ class ScalarRules:
             return f"{lark.terminal(body)} {lark.literal(closer)}"
         closer = f"/{escape(closer)}/"
         return lark.terminal(f"(({body}) & ~({ANY} {closer} {ANY})) {closer}")
+
+
+def _key_text(characters: str, named: list[str], conditions: list[str]) -> str:
+    taken = [f"/{escape(key)}/" if key else '""' for key in named]
+    return " & ".join([characters, *conditions, *([f"~{either(taken)}"] if taken else [])])
 
 
 def first_line(error: str) -> str:

@@ -90,7 +90,8 @@ class Conjunction:
         for part in self.parts:
             patterns = part.get("patternProperties", {})
             schemas = [schema for own, schema in patterns.items() if _matches(own, key)]
-            schemas += [part["properties"][key]] if key in part.get("properties", ()) else []
+            if key in part.get("properties", ()):
+                schemas.append(part["properties"][key])
             yield from schemas or [part.get("additionalProperties", True)]
 
     def of_other_keys(self, pattern: str | None = None) -> Iterator[Schema]:
@@ -125,13 +126,18 @@ class _Outline:
 
 
 class Document:
-    """A whole schema. If it is not `strict`, what cannot be enforced is passed over."""
+    """The whole schema that is being compiled. A request's schemas take their turns in one."""
 
-    def __init__(self, root: Mapping[str, Any], strict: bool) -> None:
-        self.root, self.strict = root, strict
+    def __init__(self) -> None:
+        self.strict = True
+        self._anchors: dict[str, Any] = {}
         self._one_ofs: set[int] = set()  # the ids of their lists
-        self._parts: dict[int, Mapping[str, Any]] = {}
-        self._anchors: dict[str, Any] = {"": root}
+        # By the id of a schema, which is kept too, so that no other takes its id.
+        self._parts: dict[int, tuple[Schema, Mapping[str, Any]]] = {}
+
+    def open(self, root: Mapping[str, Any], strict: bool) -> None:
+        """If it is not `strict`, what cannot be enforced is passed over."""
+        self.strict, self._anchors = strict, {"": root}
         self._find_anchors(root)
 
     def cannot_enforce(self, cause: str) -> None:
@@ -201,8 +207,10 @@ class Document:
                     part[keyword] = schema[keyword]
                 else:
                     self.cannot_enforce(f"{keyword} cannot be {json.dumps(schema[keyword])[:40]}")
-            self._parts[id(schema)] = part
-        return self._parts[id(schema)]
+            if schema.get("nullable") is True and not self.strict:  # OpenAPI's spelling
+                part["type"] = [*Conjunction((part,)).types(), "null"]
+            self._parts[id(schema)] = schema, part
+        return self._parts[id(schema)][1]
 
     def _resolve(self, reference: object) -> Any:
         base, _, fragment = unquote(str(reference)).partition("#")
@@ -262,8 +270,10 @@ def _items(part: Mapping[str, Any]) -> tuple[list[Schema], Schema]:
 def _matches(pattern: str, key: str) -> bool:
     try:
         return bool(regex.search(pattern, key, timeout=_MATCH_SECONDS))
-    except (regex.error, TimeoutError) as error:
-        raise SashError(f"the pattern {pattern[:80]} cannot be matched: {error}") from error
+    except regex.error:
+        return False  # it is refused or passed over when its lexeme is made
+    except TimeoutError as error:
+        raise SashError(f"the pattern {pattern[:80]} takes too long to match") from error
 
 
 def _canonical(value: object) -> str:

@@ -3,69 +3,34 @@
 llguidance has a compiler too, but it writes only JSON, and only with keys in the schema's order.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from sash.errors import SashError
-from sash.text.grammar.lark import OPTIONAL_SPACE, Lark, either
+from sash.text.grammar.lark import COMMA, OPTIONAL_SPACE, Lark, either
 from sash.text.grammar.members import Members
-from sash.text.grammar.scalars import JSON_STRING, PLAIN_CHARACTER, ScalarRules, repeated
-from sash.text.grammar.schema import TYPES, Conjunction, Document, Schema, type_of
-from sash.text.reply.arguments import NOT_IN_ENTRY_KEY
-from sash.text.reply.syntax import JSON, Notation, escape
+from sash.text.grammar.scalars import ScalarRules, repeated
+from sash.text.grammar.schema import Conjunction, Document, Schema, type_of
+from sash.text.reply.syntax import JSON, Notation
 
-MAX_RULES = 20_000  # for one schema, once its references and alternatives are expanded
-
-_COMMA = f'{OPTIONAL_SPACE} "," {OPTIONAL_SPACE}'
+MAX_RULES = 20_000  # for a request's schemas, once their references and choices are expanded
 
 
-class SchemaRules:
-    """`rule` is the name of the rule for values that fit the schema."""
+class ValueRules:
+    """Rules for values in one notation. A method gives None if no value can fit.
 
-    def __init__(
-        self, lark: Lark, schema: Mapping[str, Any], strict: bool, notation: Notation = JSON
-    ) -> None:
-        document = Document(schema, strict)
-        # By key, where a value has no quotes to show its type. None is for keys without a name.
-        self._types: dict[str | None, set[str]] = {}
-        try:
-            rule = _Values(lark, document, notation, self._types).of([schema])
-        except RecursionError:
-            raise SashError("its references nest too deeply") from None
-        if rule is None:
-            raise SashError("no value fits it")
-        self.rule = rule
+    One compiler serves all of a request's schemas, so that they share the rules for any value.
+    """
 
-    def argument_types(self, key: str) -> set[str]:
-        return self._types.get(key) or self._types.get(None) or set(TYPES)
-
-
-class _Values:
-    """Rules for values in one notation. A method gives None if no value can fit."""
-
-    def __init__(
-        self,
-        lark: Lark,
-        document: Document,
-        notation: Notation,
-        argument_types: dict[str | None, set[str]] | None = None,
-    ) -> None:
+    def __init__(self, lark: Lark, document: Document, notation: Notation = JSON) -> None:
         self._lark, self._document, self._notation = lark, document, notation
         self._scalars = ScalarRules(lark, document, notation)
         self._rules: dict[tuple[int, ...], str | None] = {}
         self.types: dict[str, set[str]] = {}  # that each rule admits
-        # Entries are only at the top. Their values have a compiler of their own, as do theirs.
-        self._entries = notation.entries if argument_types is not None else None
-        self._argument_types = argument_types
-        self._inner = self
-        if self._entries:
-            own = notation if not notation.quote else replace(notation, entries=None)
-            self._inner = _Values(lark, document, own)
-        elif notation.entries:
-            self._inner = _Values(lark, document, JSON)
 
     def of(self, schemas: Iterable[Schema], base: Conjunction | None = None) -> str | None:
+        """The name of the rule for values that fit all of these."""
         if (schema := self._document.conjoin(schemas, base or Conjunction())) is None:
             return None
         if schema.identity in self._rules:
@@ -96,42 +61,30 @@ class _Values:
             if strings := [own for own in constants if isinstance(own, str)]:
                 yield {"string"}, self._scalars.strings(strings)
             for own in constants:
-                if self._entries:
-                    yield {"object"}, self._object(Conjunction((_closed_schema(own),)))
-                elif not isinstance(own, str):
-                    scalars = (
-                        self._inner._scalars if isinstance(own, list | dict) else self._scalars
-                    )
-                    yield {type_of(own)}, self._closed(scalars.constant(own))
+                if not isinstance(own, str):
+                    yield {type_of(own)}, self.constant(own)
         else:
             for kind in schema.types():
-                yield {kind}, self._of_type(kind, schema)
+                yield {kind}, self.of_type(kind, schema)
 
-    def _of_type(self, kind: str, schema: Conjunction) -> str | None:
-        python = self._notation != JSON
+    def constant(self, value: Any) -> str | None:
+        return self._scalars.constant(value)
+
+    def of_type(self, kind: str, schema: Conjunction) -> str | None:
         match kind:
             case "string":
                 return self._scalars.string(schema)
             case "null":
-                rule: str | None = self._scalars.words("null", python=python)
+                return self._scalars.words("null")
             case "boolean":
-                rule = self._scalars.words("true", "false", python=python)
+                return self._scalars.words("true", "false")
             case "integer" | "number":
-                rule = self._scalars.number(kind, schema)
+                return self._scalars.number(kind, schema)
             case "array":
-                rule = self._inner._array(schema)
-            case _ if self._entries:
-                return self._object(schema)
-            case _:
-                rule = self._inner._object(schema)
-        return rule and self._closed(rule)
-
-    def _closed(self, rule: str) -> str:
-        """An entry's value that has no quotes takes its closer with it."""
-        if not (entries := self._notation.entries):
-            return rule
-        closer = self._lark.literal(entries.value_closer)
-        return f"{OPTIONAL_SPACE} {rule} {OPTIONAL_SPACE} {closer}"
+                return self._array(schema)
+        if (members := self._members(schema, COMMA)) is None:
+            return None
+        return f'"{{" {OPTIONAL_SPACE} {members} {OPTIONAL_SPACE} "}}"'
 
     def _array(self, schema: Conjunction) -> str | None:
         least, most = schema.bounds("Items")
@@ -145,94 +98,57 @@ class _Values:
         body = ""
         if most is None or most > len(prefix):
             more = max(least - len(prefix), 0), most and most - len(prefix)
-            body = repeated(f"{_COMMA} {rest}", *more)
+            body = repeated(f"{COMMA} {rest}", *more)
         for index, item in reversed(list(enumerate(prefix[:most]))):
-            body = self._lark.rule(f"{_COMMA if index else ''} {item} {body}")
-            body += "?" * (index >= least)
+            body = self._lark.rule(f"{COMMA if index else ''} {item} {body}")
+            if index >= least:
+                body += "?"
         return f'"[" {OPTIONAL_SPACE} {body} {OPTIONAL_SPACE} "]"'
 
-    def _object(self, schema: Conjunction) -> str | None:
+    def _members(self, schema: Conjunction, separator: str) -> str | None:
         required: list[str] = []
         optional: list[str] = []
         keys = schema.keys()
         for key, is_required in keys.items():
-            if member := self._member(self._named_key(key), schema.of_key(key), key):
+            if value := self._member_value(key, schema.of_key(key)):
+                member = self._lark.rule(f"{self._named_key(key)} {value}")
                 (required if is_required else optional).append(member)
             elif is_required:
                 return None
         others = [
-            member
-            for pattern, key_rule in self._other_keys(keys, schema.key_patterns())
-            if (member := self._member(key_rule, schema.of_other_keys(pattern), None))
+            self._lark.rule(f"{key_rule} {value}")
+            for pattern, key_rule in self._other_keys(list(keys), schema.key_patterns())
+            if (value := self._member_value(None, schema.of_other_keys(pattern)))
         ]
         least, most = schema.bounds("Properties")
         least, most = max(least - len(required), 0), most if most is None else most - len(required)
         if (most is not None and least > most) or (not others and least > len(optional)):
             return None
-
-        separator = _COMMA
-        if self._entries:
-            separator = f"{OPTIONAL_SPACE} {self._lark.literal(self._entries.separator)}"
-            separator += f" {OPTIONAL_SPACE}"
         members = Members(required, optional, others, separator, least, most)
         if not members.countable:
             self._document.cannot_enforce("minProperties and maxProperties have too many to count")
             members = replace(members, least=0, most=None)
         # Other notations are for tools, whose templates may show the keys in an order of their own.
-        body = members.rule(self._lark, any_order=self._notation != JSON and most is None)
-        if self._entries:
-            return body or '""'
-        return f'"{{" {OPTIONAL_SPACE} {body} {OPTIONAL_SPACE} "}}"'
+        any_order = self._notation != JSON and (members.least, members.most) == (0, None)
+        return members.rule(self._lark, any_order)
 
-    def _member(self, key_rule: str, schemas: Iterable[Schema], key: str | None) -> str | None:
-        if (value := self._inner.of(schemas)) is None:
-            return None
-        if self._argument_types is not None and self._entries:
-            self._argument_types.setdefault(key, set()).update(self._inner.types[value])
-        return self._lark.rule(f"{key_rule} {value}")
+    def _member_value(self, key: str | None, schemas: Iterable[Schema]) -> str | None:
+        """`key` is None for the keys that have no name."""
+        return self.of(schemas)
 
     def _named_key(self, key: str) -> str:
-        if not self._entries:
-            return self._scalars.key(key)
-        if not key or key != key.lstrip() or set(key) & set(NOT_IN_ENTRY_KEY):
-            raise SashError(f"this model's calls cannot have a parameter named {key!r}")
-        return self._entry_key(f"/{escape(key)}/")
-
-    def _entry_key(self, key: str) -> str:
-        assert self._entries
-        opener, closer = map(
-            self._lark.literal, (self._entries.key_opener, self._entries.key_closer)
-        )
-        return f"{opener} {key} {closer} {OPTIONAL_SPACE if self._notation.quote else ''}"
+        return self._scalars.key(key)
 
     def _other_keys(
-        self, named: Iterable[str], patterns: list[str]
+        self, named: list[str], patterns: list[str]
     ) -> Iterator[tuple[str | None, str]]:
         """For the keys that match each pattern, and for those that match none."""
         searches = {own: rule for own in patterns if (rule := self._scalars.search(own))}
-        taken = [f"/{escape(key)}/" for key in named if key]
         for pattern in (*searches, None):
-            excluded = taken + [rule for own, rule in searches.items() if own != pattern]
-            wanted = [searches[pattern]] if pattern is not None else []
-            yield pattern, self._key_matching(wanted + [f"~{either(excluded)}"] * bool(excluded))
+            conditions = [] if pattern is None else [searches[pattern]]
+            if others := [rule for own, rule in searches.items() if own != pattern]:
+                conditions.append(f"~{either(others)}")
+            yield pattern, self._other_key(named, conditions)
 
-    def _key_matching(self, conditions: list[str]) -> str:
-        def lexeme(characters: str, before: str = "", after: str = "") -> str:
-            return self._lark.terminal(
-                f"{before} ({' & '.join([characters, *conditions])}) {after}"
-            )
-
-        if self._entries:
-            banned = escape(NOT_IN_ENTRY_KEY)
-            return self._entry_key(lexeme(rf"/[^{banned}\s,][^{banned}]*/"))
-        if self._notation.bare_keys:
-            bare = lexeme(r'/[^\s:,{}\[\]"][^\n:,{}"]*/', after='":"')
-            return f"{bare} {OPTIONAL_SPACE}"
-        # With escapes, a named key could be spelt as another and get around its schema.
-        key = lexeme(f"{PLAIN_CHARACTER}*", r'"\""', r'"\""') if conditions else None
-        return f'{key or self._lark.terminal(JSON_STRING)} {OPTIONAL_SPACE} ":" {OPTIONAL_SPACE}'
-
-
-def _closed_schema(value: Mapping[str, Any]) -> dict[str, Any]:
-    properties = {key: {"const": own} for key, own in value.items()}
-    return {"properties": properties, "required": list(value), "additionalProperties": False}
+    def _other_key(self, named: list[str], conditions: list[str]) -> str:
+        return self._scalars.other_key(named, conditions)

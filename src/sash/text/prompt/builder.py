@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from sash.errors import SashError
 from sash.text.prompt.capabilities import Capabilities
-from sash.text.prompt.fitting import Tool, fit_tools, fit_turns
+from sash.text.prompt.fitting import fit_turns
 from sash.text.prompt.messages import Call, Turn
 from sash.text.prompt.probe import Probe
+from sash.text.prompt.tool_fitting import Tool, fit_tools
 from sash.text.tokenizer import Tokenizer, any_of
 
 _PRIVATE_USE = range(0x10FFFD, 0xFFFFF, -1)
@@ -37,6 +38,7 @@ class PromptBuilder:
         most: int | None,
     ) -> ChatPrompt:
         """Only the template makes control tokens. Their spellings in what it is given stay text."""
+        tools = fit_tools(tools, self._can)
         mark = _unused_character(repr((turns, tools, switches)) + self._probe.template.source)
         text = self._render(turns, tools, switches, mark)
         self._check_complete(turns, tools, switches, mark)
@@ -68,7 +70,6 @@ class PromptBuilder:
                 fields["content"] = start + escape(rest, self._answer_spelling)
             return Turn(**fields)
 
-        tools = fit_tools(tools, self._can)
         fitted = [escaped(turn) for turn in fit_turns(turns, tools, self._can)]
         return self._probe.render(fitted, _map_text(tools, escape), **_map_text(switches, escape))
 
@@ -133,7 +134,8 @@ class PromptBuilder:
 
 
 def _unused_character(text: str) -> str:
-    """A private-use character that `text` holds in no spelling. Its repr escapes all of them."""
+    """A private-use character that `text` holds neither as it is nor as Python's or JSON's escape,
+    since all three are later taken for the mark and removed."""
     used = {int(code, 16) for code in re.findall(r"\\U(0010[0-9a-f]{4})", text)}
     used |= {ord(own) for own in re.findall("[\U00100000-\U0010fffd]", text)}
     for high, low in re.findall(r"\\u(db[c-f][0-9a-f])\\+u(d[c-f][0-9a-f]{2})", text):

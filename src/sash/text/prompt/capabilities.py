@@ -32,7 +32,8 @@ class Capabilities:
     @cached_property
     def system_without_question(self) -> bool:
         """Whether the system message is kept when the last turn is not the user's."""
-        return self._takes("system user answer", *["system user call tool"] * self.calls)
+        after_result = not self.calls or self._takes("system user call tool")
+        return after_result and self._takes("system user answer")
 
     @cached_property
     def system_alone(self) -> bool:

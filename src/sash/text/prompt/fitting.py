@@ -6,17 +6,17 @@ conversation gets the prompt that transformers would give it.
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
-from typing import Any
+from itertools import islice, takewhile
 
 from sash.text.prompt.capabilities import Capabilities
 from sash.text.prompt.messages import Call, Turn, joined
-
-Tool = Mapping[str, Any]
+from sash.text.prompt.tool_fitting import Tool
 
 _SYSTEM_ROLES = ("system", "developer")
+_LOOK_AHEAD = 128  # calls among which a result without an id finds its own
 
 
 def fit_turns(turns: Sequence[Turn], tools: Sequence[Tool], can: Capabilities) -> list[Turn]:
@@ -26,6 +26,7 @@ def fit_turns(turns: Sequence[Turn], tools: Sequence[Tool], can: Capabilities) -
     for fitting in (
         _name_speakers,
         _spell_out_calls,
+        _gather_calls,
         _pair_results,
         _place_system_messages,
         _place_reasoning,
@@ -36,37 +37,6 @@ def fit_turns(turns: Sequence[Turn], tools: Sequence[Tool], can: Capabilities) -
     ):
         fitted = list(fitting(fitted, can))
     return fitted
-
-
-def fit_tools(tools: Sequence[Tool], can: Capabilities) -> list[Tool]:
-    fitted = [_with_hidden_parameters(tool, can) for tool in tools]
-    if not fitted or can.renders(fitted):
-        return fitted
-    return [next((own for own in _plainer(tool) if can.renders([own])), tool) for tool in fitted]
-
-
-def _with_hidden_parameters(tool: Tool, can: Capabilities) -> Tool:
-    function = {key: value for key, value in tool["function"].items() if value is not None}
-    match function:
-        case {"parameters": {"properties": {**named}}} if can.hidden_parameters & named.keys():
-            hidden = {key: own for key, own in named.items() if key in can.hidden_parameters}
-            function = _described(function, "It also has these parameters:", hidden)
-    return {**tool, "function": function}
-
-
-def _plainer(tool: Tool) -> Iterator[Tool]:
-    """The tool, and then forms of it that ask less and less of a template."""
-    yield tool
-    no_parameters = {"type": "object", "properties": {}}
-    function = {"name": "", "description": "", "parameters": no_parameters, **tool["function"]}
-    yield {**tool, "function": function}
-    function = _described(function, "Its parameters have this schema:", function["parameters"])
-    yield {**tool, "function": {**function, "parameters": no_parameters}}
-
-
-def _described(function: Mapping[str, Any], lead: str, value: object) -> dict[str, Any]:
-    texts = [str(function.get("description", "")), lead, json.dumps(value, ensure_ascii=False)]
-    return {**function, "description": " ".join(filter(None, texts))}
 
 
 def _with_tool_list(turns: list[Turn], tools: Sequence[Tool]) -> list[Turn]:
@@ -99,6 +69,20 @@ def _spell_out_calls(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
         yield turn
 
 
+def _gather_calls(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    """Some clients send each call of a turn as a message of its own, and then all the results."""
+    first, calls, ids = turns[0], list(turns[0].calls), {call.id for call in turns[0].calls}
+    for turn in turns[1:]:
+        new_ids = {call.id for call in turn.calls}
+        if calls and turn.calls and not (turn.content or turn.reasoning or ids & new_ids):
+            calls += turn.calls
+            ids |= new_ids
+        else:
+            yield replace(first, calls=tuple(calls))
+            first, calls, ids = turn, list(turn.calls), new_ids
+    yield replace(first, calls=tuple(calls))
+
+
 def _pair_results(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
     """Gives each call an id of its own, and each result the id and the name of its call."""
     used: set[str] = set()
@@ -110,40 +94,63 @@ def _pair_results(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
         used.add(given)
         return given
 
-    unanswered: dict[str, list[Call]] = {}  # by the id that the client gave
-    may_stand_alone = False
-    for turn in turns:
-        if turn.role != "tool":
-            calls = tuple(replace(call, id=fitted_id(call.id)) for call in turn.calls)
-            unanswered, may_stand_alone = {}, not calls and turn.role not in _SYSTEM_ROLES
-            for given, call in zip(turn.calls, calls, strict=True):
-                unanswered.setdefault(given.id, []).append(call)
-            yield replace(turn, calls=calls)
-        elif answered := _take_call(turn, unanswered):
-            yield replace(turn, call_id=answered.id, name=answered.name)
-        elif may_stand_alone and can.results_without_calls:
-            yield replace(turn, call_id=fitted_id(turn.call_id))
+    names: dict[str, str] = {}  # of every call so far, by the id that the client gave
+    for turn, results in _with_following_results(turns):
+        calls = tuple(replace(call, id=fitted_id(call.id)) for call in turn.calls)
+        unanswered: dict[str, deque[Call]] = {}
+        for given, call in zip(turn.calls, calls, strict=True):
+            unanswered.setdefault(given.id, deque()).append(call)
+            names[given.id] = call.name
+        if turn.role == "tool":  # the conversation starts with it
+            results = [turn, *results]
         else:
-            unanswered = {}
-            source = f"the tool {turn.name}" if turn.name else "a tool"
-            yield Turn("user", f"The result of {source}:\n{turn.content}")
+            yield replace(turn, calls=calls)
+        strays = []
+        for result in results:
+            if answered := _take_call(result, unanswered):
+                yield replace(result, call_id=answered.id, name=answered.name)
+            else:
+                strays.append(result)
+        for result in strays:
+            if (turn.role == "user" or turn.is_answer) and can.results_without_calls:
+                yield replace(result, call_id=fitted_id(result.call_id))
+            else:
+                name = result.name or names.get(result.call_id)
+                source = f"the tool {name}" if name else "a tool"
+                yield Turn("user", f"The result of {source}:\n{result.content}")
+
+
+def _with_following_results(turns: list[Turn]) -> list[tuple[Turn, list[Turn]]]:
+    grouped: list[tuple[Turn, list[Turn]]] = []
+    for turn in turns:
+        if turn.role == "tool" and grouped:
+            grouped[-1][1].append(turn)
+        else:
+            grouped.append((turn, []))
+    return grouped
 
 
 def _is_short_id(given: str) -> bool:
     return len(given) == 9 and given.isascii() and given.isalnum()
 
 
-def _take_call(result: Turn, unanswered: dict[str, list[Call]]) -> Call | None:
-    """By id. Where either side gave none, it is the first call of that tool, or of any."""
-    if result.call_id:
-        candidates = [unanswered.get(result.call_id, []), unanswered.get("", [])]
-    else:
-        candidates = list(unanswered.values())
-    for calls in candidates:
-        for index, call in enumerate(calls):
-            if result.call_id or result.name in ("", call.name):
-                return calls.pop(index)
+def _take_call(result: Turn, unanswered: dict[str, deque[Call]]) -> Call | None:
+    """By id. Where either side gave none, the first open call of that tool, or of any."""
+    if result.call_id in unanswered and result.call_id:
+        return _take(unanswered, result.call_id, 0)
+    for key in [""] if result.call_id else islice(unanswered, _LOOK_AHEAD):
+        for index, call in enumerate(islice(unanswered.get(key, ()), _LOOK_AHEAD)):
+            if result.name in ("", call.name):
+                return _take(unanswered, key, index)
     return None
+
+
+def _take(unanswered: dict[str, deque[Call]], key: str, index: int) -> Call:
+    call = unanswered[key][index]
+    del unanswered[key][index]
+    if not unanswered[key]:
+        del unanswered[key]
+    return call
 
 
 def _place_system_messages(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
@@ -217,13 +224,7 @@ def _merged(turns: Sequence[Turn]) -> Turn:
 
 def _order_results(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
     """So that no result is credited to another call."""
-    with_results: list[tuple[Turn, list[Turn]]] = []
-    for turn in turns:
-        if turn.role == "tool" and with_results:
-            with_results[-1][1].append(turn)
-        else:
-            with_results.append((turn, []))
-    for turn, results in with_results:
+    for turn, results in _with_following_results(turns):
         yield from _with_results(turn, results, can) if len(turn.calls) > 1 else (turn, *results)
 
 

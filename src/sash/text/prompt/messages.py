@@ -12,6 +12,7 @@ from sash.text.tokenizer import check_unicode
 Message = Mapping[str, Any]
 
 MAX_DEPTH = 64
+_MOST_INTEGER_BITS = 8192  # Python will not print one that is much longer
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
 _KEYS = {"role", "content", "refusal", "name", "tool_calls", "function_call", "tool_call_id"}
@@ -57,6 +58,8 @@ def plain_data(value: object, what: str, depth: int = 0) -> Any:
             return str.__str__(value)
         case None | bool():
             return value
+        case int() if value.bit_length() > _MOST_INTEGER_BITS:
+            raise SashError(f"{what} holds an integer of more than {_MOST_INTEGER_BITS:,} bits")
         case int() | float():
             return int(value) if isinstance(value, int) else float(value)
         case ToolCall():

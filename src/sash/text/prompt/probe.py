@@ -53,7 +53,8 @@ def conversation(shape: str) -> list[Turn]:
             turns.append(Turn(kind, content, name=TOOL_NAME, call_id=call_id(results)))
             results += 1
         elif set(parts) <= {"reasoning", "answer", "call", "empty"}:
-            numbers = range(calls, calls := calls + parts.count("call"))
+            numbers = range(calls, calls + parts.count("call"))
+            calls = numbers.stop
             turns.append(
                 Turn(
                     "assistant",
@@ -115,15 +116,20 @@ class Probe:
                 words = [turn.content, *(str(call.arguments[KEY]) for call in turn.calls)]
                 places += [text.find(own) for own in words if own.strip()]
             # Some templates move the system message to the last question, on purpose.
-            ordered = places[turns[0].role == "system" :]
+            ordered = places[1:] if turns[0].role == "system" else places
             if not text or -1 in places or ordered != sorted(ordered):
                 return False
         return True
 
     @cached_property
+    def _plain_spelling(self) -> Spelling | None:
+        """None if the template wants more of a message than its text, as TranslateGemma's does."""
+        plain = (Spelling(no_tools, parts) for parts in (False, True) for no_tools in (False, True))
+        return next((own for own in plain if self.takes("user", spelling=own)), None)
+
+    @cached_property
     def _spelling(self) -> Spelling:
-        plain = [Spelling(no_tools, parts) for parts in (False, True) for no_tools in (False, True)]
-        chosen = next((own for own in plain if self.takes("user", spelling=own)), plain[0])
+        chosen = self._plain_spelling or Spelling()
         with_calls = [
             replace(chosen, arguments_as_text=text, no_content_as_null=null)
             for text in (False, True)
@@ -140,7 +146,7 @@ class Probe:
 
     def _message(self, turn: Turn, spelling: Spelling) -> dict[str, Any]:
         message = {**turn.extra, "role": turn.role, "content": turn.content}
-        if spelling.content_as_parts or any(key in self.template.source for key in turn.part_extra):
+        if spelling.content_as_parts or (turn.part_extra and not self._plain_spelling):
             message["content"] = [{**turn.part_extra, "type": "text", "text": turn.content}]
         if turn.calls:
             message["tool_calls"] = [_tool_call(call, spelling) for call in turn.calls]

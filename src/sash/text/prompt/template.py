@@ -20,15 +20,18 @@ class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, Any]) -> None:
         self.source = source
         try:
-            self._compiled = _Sandbox().from_string(source, globals=dict(named_tokens))
+            tree = (sandbox := _Sandbox()).parse(source)
+            names = [(node.name, node.ctx) for node in tree.find_all(nodes.Name)]
+            self._compiled = sandbox.from_string(tree, globals=dict(named_tokens))
         except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
             line = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
             raise SashError(f"the chat template is not valid Jinja{line}: {error}") from error
+        # Those that it reads and never sets.
+        self._variables = {name for name, _ in names} - {n for n, use in names if use != "load"}
 
     def render(self, messages: list[Any], tools: list[Any] | None, **variables: Any) -> str:
         variables = {"add_generation_prompt": True, "documents": None, **variables}
-        # FireFunction's template takes the tools as text, and the date, under these names.
-        if "+ functions" in self.source:
+        if {"functions", "datetime"} <= self._variables:  # as FireFunction's
             variables["functions"] = _to_json([tool["function"] for tool in tools or ()], indent=4)
             variables["datetime"] = _format_now("%b %d %Y")
         try:
@@ -54,8 +57,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         }
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        """Templates add optional fields to text as if each were there and were a string."""
-        if isinstance(left, str) != isinstance(right, str):
+        """Templates add a value to text as if it were a string, as with an enum's default."""
+        if isinstance(left, str) or isinstance(right, str):
             left, right = _as_text(left), _as_text(right)
         return left + right
 
@@ -84,10 +87,8 @@ class _GenerationBlock(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-def _as_text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
-    return "" if isinstance(value, Undefined) else _to_json(value)
+def _as_text(value: Any) -> Any:
+    return value if isinstance(value, str | Undefined) else _to_json(value)
 
 
 def _to_json(

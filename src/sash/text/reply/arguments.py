@@ -13,7 +13,6 @@ ArgumentTypes = Callable[[str], Collection[str]]
 # Templates print values with Python's str, so models learn these.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 CDATA = "<![CDATA[", "]]>"
-NOT_IN_ENTRY_KEY = '\n<>=()"'
 
 _JSON_TYPES = {
     type(None): "null",
@@ -37,6 +36,7 @@ class ArgumentReader:
     ) -> None:
         self._scanner, self._tokenizer, self._notation = scanner, tokenizer, notation
         self._write = write
+        self._quote = notation.quote or '"'  # a list or an object between tags is JSON
 
     def read(self, types: ArgumentTypes, follower: str = "") -> Parsing[bool]:
         """`follower` is a pattern for what comes next. Entries have no other sign of their end."""
@@ -46,16 +46,16 @@ class ArgumentReader:
         return self._scanner.text.startswith("{") and (yield from self._value())
 
     def _entries(self, entries: Entries, types: ArgumentTypes, follower: str) -> Parsing[bool]:
-        scanner, count = self._scanner, 0
-        key = f"(?P<key>[^{escape(NOT_IN_ENTRY_KEY)}{SYMBOL_RANGE}]+?)"
+        scanner, separator, comma = self._scanner, "", ""
+        key = f"(?P<key>[^{escape(entries.not_in_key)}{SYMBOL_RANGE}]+?)"
         self._write("{")
         while True:
-            lead = pattern(entries.separator * bool(count) + entries.key_opener)
+            lead = pattern(separator + entries.key_opener)
             found = yield from scanner.accept(rf"\s*{lead}\s*+{key}{pattern(entries.key_closer)}")
             if not found:
                 break
-            self._write(f"{', ' * bool(count)}{_json(found['key'])}: ")
-            count += 1
+            self._write(f"{comma}{_json(found['key'])}: ")
+            separator, comma = entries.separator, ", "
             if self._notation.quote:
                 yield from scanner.skip_space()
                 whole = yield from self._value()
@@ -70,7 +70,7 @@ class ArgumentReader:
 
     def _value(self) -> Parsing[bool]:
         """With a stack and no recursion, since a model may nest without end."""
-        scanner, quote = self._scanner, self._notation.quote
+        scanner, quote = self._scanner, self._quote
         open_brackets: list[str] = []
         previous = ""
         while True:
@@ -88,7 +88,7 @@ class ArgumentReader:
             else:
                 is_key = open_brackets[-1:] == ["{"] and previous in ("{", ",")
                 previous = yield from scanner.before(":" if is_key else r"[^\w.+-]")
-                previous = self._tokenizer.spelt(previous)
+                previous = self._tokenizer.spelt(previous).rstrip()
                 self._write(_json(previous) if is_key else PYTHON_WORDS.get(previous, previous))
                 if not (previous and scanner.text):
                     return False
@@ -97,7 +97,7 @@ class ArgumentReader:
 
     def _string(self) -> Parsing[bool]:
         """After its opening quote."""
-        if (quote := self._notation.quote) != '"':
+        if (quote := self._quote) != '"':
             return (yield from self._raw_string(escape(quote)))
 
         def write(text: str) -> None:
@@ -125,7 +125,12 @@ class ArgumentReader:
         # A line break that the template puts on either side is no part of the value.
         if entries.key_closer.endswith("\n"):
             yield from scanner.accept("\n")
-        closer = "\n?" * entries.value_closer.startswith("\n") + pattern(entries.value_closer)
+        closer = pattern(entries.value_closer)
+        if "string" not in types:
+            yield from scanner.skip_space()
+            return (yield from self._value()) and bool((yield from scanner.accept(rf"\s*{closer}")))
+        if entries.value_closer.startswith("\n"):
+            closer = f"\n?{closer}"
         if entries.cdata and (yield from scanner.accept(escape(CDATA[0]))):
             return (yield from self._raw_string(escape(CDATA[1]) + closer))
         if set(types) == {"string"}:
@@ -134,7 +139,7 @@ class ArgumentReader:
         closed = yield from scanner.until(closer, parts.append)
         text = self._tokenizer.spelt("".join(parts))
         as_json = PYTHON_WORDS.get(text.strip(), text.strip())
-        if "string" in types and _type_of(as_json) not in types:
+        if _type_of(as_json) not in types:
             as_json = _json(text) if closed else _json(text)[:-1]
         self._write(as_json)
         return bool(closed)

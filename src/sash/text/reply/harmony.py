@@ -22,7 +22,7 @@ class HarmonyParser(ReplyParser):
         channel, message, start, end = (
             escape(self._tokenizer.with_symbols(own)) for own in (CHANNEL, MESSAGE, START, END)
         )
-        header_start = rf"\s?(?:{start}|{channel}|{message}|to=)"
+        header_start = rf"\s*(?:{start}|{channel}|{message}|to=)"
         while scanner.text or not scanner.ended:
             header = ""
             if (found := (yield from scanner.peek(header_start))) and not found.partial:
@@ -41,7 +41,7 @@ class HarmonyParser(ReplyParser):
             channels = re.findall(rf"{re.escape(CHANNEL)}\s*(\w+)", header)
             write = self._write_reasoning if channels[-1:] == ["analysis"] else self._write_content
             # A model that skips <|end|> goes straight on to the next header.
-            found = yield from scanner.until(f"{end}|(?={start}|{channel})", write)
+            yield from scanner.until(f"{end}|(?={start}|{channel})", write)
 
 
 def _stray_body(header: str) -> str:

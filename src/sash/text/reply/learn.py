@@ -14,6 +14,7 @@ from sash.text.prompt.probe import KEY, TOOL_NAME, Probe, call_id, common_prefix
 from sash.text.reply.syntax import (
     ID,
     SYMBOL,
+    TYPE_FIELD,
     CallSyntax,
     Entries,
     Notation,
@@ -120,6 +121,7 @@ class _Learner:
             after_text = text.partition(TOOL_NAME)[0].lstrip() if TOOL_NAME in text else None
         elif re.match(r"\[?\s*(\{|\Z)", before):
             # Calls that are bare JSON count only at the start, since content may quote some.
+            before = before.replace("{", f"{{{TYPE_FIELD} ", 1)
             after_text, between = None, between or f"{after}; {before}"
         return CallSyntax(before, middle, between, after, after_text or None, notation)
 
@@ -133,7 +135,13 @@ class _Learner:
         return tail[: min(ends, default=len(tail))].rstrip()
 
     def _notation(self, one: str) -> tuple[Notation, str, str] | None:
-        """From what follows the name in a call with one number. Also gives the texts around."""
+        """From what follows the name in a call with one number. Also gives the texts around.
+
+        `", "arguments": {"KEY": 7357}}` is JSON, between `", "arguments": ` and `}`.
+        `{KEY:7357}<end>` has bare keys, between nothing and `<end>`.
+        `(KEY=7357)` and `><param=KEY>7357</param></call>` have entries.
+        A second call, with a string, shows the quote; a third, with two keys, the separator.
+        """
         if not (found := re.fullmatch(f"(.*?){KEY}(.*?){_NUMBER}(.*)", one, re.S)):
             return None
         lead, key_closer, tail = found.groups()

@@ -69,7 +69,7 @@ class ReplyWriter:
     def write(self, channel: Channel, text: str) -> None:
         if channel in self._after_marker and (text := text.lstrip("\n")):
             self._after_marker.remove(channel)
-            text = "\n" * (channel in self._written) + text
+            text = f"\n{text}" if channel in self._written else text
         if text:
             self._written.add(channel)
             setattr(self._delta, channel, getattr(self._delta, channel) + text)

@@ -11,6 +11,7 @@ from sash.text.reply.syntax import (
     NAME,
     NAME_CHARACTERS,
     SYMBOL,
+    WHITESPACE,
     CallSyntax,
     ReplySyntax,
     escape,
@@ -19,7 +20,7 @@ from sash.text.reply.syntax import (
 )
 from sash.text.tokenizer import Tokenizer
 
-_LEADING = r"\s*"
+_LEADING = f"{WHITESPACE}*"
 _LINE_BREAKS = r"\n{0,4}"  # before a marker, they are part of it
 
 
@@ -62,8 +63,10 @@ class ReplyParser:
             self._in_reasoning or (yield from scanner.accept(_LEADING + pattern(reasoning.opener)))
         ):
             yield from self._reasoning()
+        elif reasoning and (yield from scanner.accept(_LEADING + pattern(reasoning.closer))):
+            self._writer.marker()  # the model has declined to reason
         # Llama may put <|python_tag|> before its bare JSON, though its template never does.
-        lead = _LEADING + f"(?:{SYMBOL}{_LEADING})?" * (not (calls and calls.after_text))
+        lead = _LEADING if calls and calls.after_text else f"{_LEADING}(?:{SYMBOL}{_LEADING})?"
         if calls and (head := (yield from scanner.accept(lead + self._head(calls.before)))):
             yield from self._call_list(calls, head)
         elif content:
@@ -72,9 +75,9 @@ class ReplyParser:
         markers = []
         if calls and calls.after_text and self._calls_follow_text:
             markers.append(self._head(calls.after_text))
-        # Tags in ordinary tokens count only at the start, since content may well mention them.
-        if reasoning and is_symbol(reasoning.opener[0]):
-            markers += [f"(?P<reasoning>{pattern(reasoning.opener)})", pattern(reasoning.closer)]
+        # A tag that has a text counts only at the start, since content may well mention it.
+        if reasoning and self._tokenizer.is_special(reasoning.opener[0]):
+            markers.append(f"(?P<reasoning>{pattern(reasoning.opener)})")
         markers += filter(is_symbol, map(str.strip, content or ()))
         marker = f"{_LINE_BREAKS}(?:{'|'.join(markers)})" if markers else "(?!)"
         while found := (yield from scanner.until(marker, self._write_content)):

@@ -1,8 +1,8 @@
 """How a model lays out its replies. The parser and the grammar are both made from this.
 
 Each text here is a literal: a stretch of the template's output, with control tokens as symbols.
-A literal matches with any white space where it has some and around JSON's punctuation, and a
-call's id in it may be anything or be left out.
+A literal matches with any white space where it has some, around JSON's punctuation and after a
+symbol. A call's id in it may be anything or be left out.
 """
 
 import re
@@ -15,8 +15,11 @@ from sash.text.tokenizer import SYMBOL_RANGE
 ID, NAME = "\x00", "\x01"  # placeholders in a literal
 NAME_CHARACTERS = "A-Za-z0-9_.-"  # of a tool
 SYMBOL = f"[{SYMBOL_RANGE}]"
+WHITESPACE = r"[ \t\r\n]"
+# Llama often starts a call with this, though its template never does.
+TYPE_FIELD = '"type": "function",'
 
-_OPTIONAL = re.compile(rf'(,\s*"\w+":\s*"{ID}"|"\w+":\s*"{ID}",|{SYMBOL}{ID}|;)')
+_OPTIONAL = re.compile(rf'(,\s*"\w+":\s*"{ID}"|"\w+":\s*"{ID}",|{SYMBOL}{ID}|{TYPE_FIELD}|;)')
 _ATOM = re.compile(rf"{SYMBOL}|\s+|[][{{}},:]|[^][{{}},:\s{SYMBOL_RANGE}]+")
 _PUNCTUATION = frozenset("[]{},:")
 
@@ -35,6 +38,10 @@ class Entries:
     value_closer: str
     separator: str
     cdata: bool = False  # whether a string may be wrapped in XML's CDATA
+
+    @property
+    def not_in_key(self) -> str:
+        return '\n<>"' if self.key_opener else '\n=(),"'
 
 
 @dataclass(frozen=True)
@@ -94,15 +101,18 @@ def translate(literal: str, atom: Callable[[str], str], space: str) -> list[str]
             parts.append(space)
 
     for index, stretch in enumerate(_OPTIONAL.split(literal)):
-        parts += ["("] * (index % 2)
+        optional = index % 2 == 1
+        if optional:
+            parts.append("(")
         for text in _ATOM.findall(stretch):
             if text.isspace() or text in _PUNCTUATION:
                 add_space()
             if not text.isspace():
                 parts.append(atom(escape(text).replace(escape(ID), "[A-Za-z0-9_-]{1,64}")))
-            if text in _PUNCTUATION:
+            if text in _PUNCTUATION or is_symbol(text):
                 add_space()
-        parts += [")?"] * (index % 2)
+        if optional:
+            parts.append(")?")
     if parts[-1:] == [space]:
         parts.pop()
     if re.search(rf"[\w{NAME}]\s+\Z", literal):  # only this tells where the word ends
@@ -112,4 +122,4 @@ def translate(literal: str, atom: Callable[[str], str], space: str) -> list[str]
 
 def pattern(literal: str) -> str:
     """As a Python regular expression."""
-    return "".join(translate(literal, str, r"\s*"))
+    return "".join(translate(literal, str, f"{WHITESPACE}*"))

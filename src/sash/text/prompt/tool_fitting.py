@@ -1,0 +1,81 @@
+"""Respells tools so that the template takes them, and shows the model all of their parameters."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from sash.text.prompt.capabilities import Capabilities
+
+Tool = Mapping[str, Any]
+
+_LABEL = "sashlabel{}x"
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+def fit_tools(tools: Sequence[Tool], can: Capabilities) -> list[Tool]:
+    fitted = [_with_function(tool, _without_nulls(tool["function"])) for tool in tools]
+    if not fitted or not can.lists_tools:
+        return fitted
+    if not can.renders(fitted):
+        fitted = [
+            next((own for own in _plainer(tool) if can.renders([own])), tool) for tool in fitted
+        ]
+    return list(_with_lost_parameters(fitted, can))
+
+
+def _without_nulls(function: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in function.items() if value is not None}
+
+
+def _plainer(tool: Tool) -> Iterator[Tool]:
+    """The tool, and then forms of it that ask less and less of a template."""
+    yield tool
+    function = {"name": "", "description": "", "parameters": _NO_PARAMETERS, **tool["function"]}
+    yield _with_function(tool, function)
+    yield _with_function(tool, _with_schema_described(function) | {"parameters": _NO_PARAMETERS})
+
+
+def _with_lost_parameters(tools: list[Tool], can: Capabilities) -> Iterator[Tool]:
+    """Templates that write schemas in a notation of their own follow no `$ref` or `anyOf`. The
+    grammar would then demand keys that the model has never seen."""
+    owners: list[int] = []  # the tool of each label, which stands for a key or a choice
+
+    def label(index: int) -> str:
+        owners.append(index)
+        return _LABEL.format(len(owners) - 1)
+
+    def labelled(value: Any, index: int) -> Any:
+        if isinstance(value, list):
+            return [labelled(item, index) for item in value]
+        if not isinstance(value, dict):
+            return value
+        schema = dict(value)
+        if isinstance(choices := schema.get("enum"), list):
+            schema["enum"] = [label(index) if isinstance(own, str) else own for own in choices]
+        named = schema.pop("properties") if isinstance(schema.get("properties"), dict) else None
+        schema = {key: labelled(own, index) for key, own in schema.items()}
+        if named is not None:
+            # A name that the template omits is dropped here, so that its label is missed too.
+            labels = {key: label(index) for key in named}
+            shown = (key for key in named if key not in can.hidden_parameters)
+            schema["properties"] = {labels[key]: labelled(named[key], index) for key in shown}
+        return schema
+
+    text = can.renders([labelled(tool, index) for index, tool in enumerate(tools)])
+    found = set(map(int, re.findall(_LABEL.format("([0-9]+)"), text)))
+    lossy = {index for number, index in enumerate(owners) if text and number not in found}
+    for index, tool in enumerate(tools):
+        if index in lossy and "parameters" in tool["function"]:
+            tool = _with_function(tool, _with_schema_described(tool["function"]))
+        yield tool
+
+
+def _with_schema_described(function: Mapping[str, Any]) -> dict[str, Any]:
+    schema = json.dumps(function["parameters"], ensure_ascii=False)
+    description = f"{function.get('description', '')} Its parameters have this schema: {schema}"
+    return {**function, "description": description.lstrip()}
+
+
+def _with_function(tool: Tool, function: Mapping[str, Any]) -> Tool:
+    return {**tool, "function": function}
