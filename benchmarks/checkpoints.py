@@ -220,9 +220,9 @@ def _write_gguf(name: str, kind: str, stem: str) -> None:
         if weight.ndim == 1:
             writer.add_tensor(target, (weight.float() + 1).numpy())
         elif kind != "BF16":
-            coding = gguf.GGMLQuantizationType[kind]
+            quant_type = gguf.GGMLQuantizationType[kind]
             writer.add_tensor(
-                target, gguf.quantize(weight.float().numpy(), coding), raw_dtype=coding
+                target, gguf.quantize(weight.float().numpy(), quant_type), raw_dtype=quant_type
             )
         else:
             bits = weight.view(torch.int16).numpy()

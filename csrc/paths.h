@@ -29,7 +29,7 @@ struct Operations {
   virtual void add_normalized(int threads, const Norm&, Rows x, Rows into) const = 0;
   virtual void head(int threads, const HeadWeights&, Rows x, Rows logits,
                     float* log_sum_exp) const = 0;
-  virtual Index draw(const float* logits, Index count, const Filters&, double uniform) const = 0;
+  virtual void sample(int threads, Rows logits, std::span<const Draw>, Index* tokens) const = 0;
 
  protected:
   ~Operations() = default;

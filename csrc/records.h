@@ -3,7 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <span>
+#include <string>
 #include <type_traits>
 #include <vector>
 
@@ -138,28 +141,28 @@ struct Norm {
   bool centered = false;  // LayerNorm, not RMSNorm
 };
 
-// How a matrix's elements are stored. ops/coded.h describes the blocks of all but the first.
-enum class Coding { kPlain, kInt8, kInt4, kMxfp4 };
+// How a matrix's elements are stored. ops/quantized.h describes the blocks of all but the first.
+enum class QuantType { kPlain, kInt8, kInt4, kMxfp4 };
 constexpr Index kGroup = 32;
 constexpr Index kMxfp4Bytes = kGroup / 2 + 1;
 constexpr std::int8_t kDoubledFp4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-constexpr Index code_bytes(Coding coding) {
-  return kPanel * kGroup / (coding == Coding::kInt8 ? 1 : 2);
+constexpr Index code_bytes(QuantType quant_type) {
+  return kPanel * kGroup / (quant_type == QuantType::kInt8 ? 1 : 2);
 }
-constexpr Index block_bytes(Coding coding) {
-  return code_bytes(coding) + kPanel * (coding == Coding::kMxfp4 ? 1 : 2);
+constexpr Index block_bytes(QuantType quant_type) {
+  return code_bytes(quant_type) + kPanel * (quant_type == QuantType::kMxfp4 ? 1 : 2);
 }
 
-// A weight matrix as panels of 16 outputs. If it is coded, `dtype` is that of its inputs.
+// A weight matrix as panels of 16 outputs. If it is quantized, `dtype` is that of its inputs.
 struct Matrix {
   void* data;
   DType dtype;
   Index outputs, inputs, depth;
   std::vector<float> bias;  // may be empty
-  Coding coding;
+  QuantType quant_type;
   std::uint8_t* block_of(Index output, Index group) const {
     const Index block = output / kPanel * (depth / kGroup) + group;
-    return static_cast<std::uint8_t*>(data) + block * block_bytes(coding);
+    return static_cast<std::uint8_t*>(data) + block * block_bytes(quant_type);
   }
   template <class T>
   T* panel_of(Index output) const {
@@ -211,10 +214,14 @@ struct HeadWeights {
   float softcap;  // 0 for none
 };
 
-struct Filters {
-  float temperature;  // 0 takes the largest logit
-  Index top_k;        // 0 for none
-  double top_p, min_p;
+// How to choose one row's token. `Draw` in kernels/interface.py says what each field means.
+struct Draw {
+  Index row;
+  std::map<std::string, double> settings;
+  double uniform;
+  std::span<const std::int32_t> seen, repeated, repeats, biased, suppressed;
+  std::span<const float> biases;
+  std::span<const std::uint8_t> allowed;
 };
 
 }  // namespace sash

@@ -86,14 +86,18 @@ def script(monkeypatch, llm, text, insist=True):
     otherwise gives way to the likeliest, as do all after the text."""
     tokens, kernels = iter(llm.tokenizer.encode_piece(text)), llm.runner.decoder.kernels
 
-    def draw(logits, *_):
-        if (token := next(tokens, None)) is not None and logits[token] > -float("inf"):
-            return token
+    def sample(logits, draws):
+        if not draws:
+            return []
+        (draw,), token = draws, next(tokens, None)
+        if token is not None and (not draw.allowed or draw.allowed[token // 8] >> token % 8 & 1):
+            return [token]
         if insist:
             raise Banned("all was written" if token is None else llm.tokenizer.token_bytes(token))
-        return int(logits.argmax())
+        return unpatched(kernels, logits, draws)
 
-    monkeypatch.setattr(kernels, "draw", draw)
+    unpatched = type(kernels).sample
+    monkeypatch.setattr(kernels, "sample", sample)
 
 
 def reply_to(llm, messages, text, **options):

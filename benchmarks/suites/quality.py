@@ -82,8 +82,8 @@ def rounding(race: Race) -> None:
             {"Rounding": name, "KL divergence": divergence, "Same top token": f"{same:.1%}"}
         )
 
-    for coding, kind in PEERS.items():
-        compare(f"Sash {coding}", MODEL, quantize=coding)
+    for quant_type, kind in PEERS.items():
+        compare(f"Sash {quant_type}", MODEL, quantize=quant_type)
         with tempfile.TemporaryDirectory() as folder:
             _save_rounded(Path(folder), kind)
             compare(f"llama.cpp {kind}", folder)
@@ -104,10 +104,12 @@ def _log_probs(llm: sash.LLM, tokens: list[int]) -> torch.Tensor:
 def _save_rounded(folder: Path, kind: str) -> None:
     import gguf
 
-    source, coding = Source(MODEL).folder, gguf.GGMLQuantizationType[kind]
+    source, quant_type = Source(MODEL).folder, gguf.GGMLQuantizationType[kind]
     weights = {name: own.float() for name, own in load_file(source / "model.safetensors").items()}
     for own in weights.values():
         if own.ndim == 2:
-            own[:] = torch.from_numpy(gguf.dequantize(gguf.quantize(own.numpy(), coding), coding))
+            own[:] = torch.from_numpy(
+                gguf.dequantize(gguf.quantize(own.numpy(), quant_type), quant_type)
+            )
     save_file(weights, folder / "model.safetensors")
     shutil.copy(source / "config.json", folder)

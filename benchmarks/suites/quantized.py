@@ -12,19 +12,19 @@ PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 def against_llama_cpp(race: Race) -> None:
     rows: list[dict[str, object]] = []
-    for coding, kind in PEERS.items():
-        field = [peer_engine("Sash", "sash", checkpoint(MODEL), quantize=coding)]
+    for quant_type, kind in PEERS.items():
+        field = [peer_engine("Sash", "sash", checkpoint(MODEL), quantize=quant_type)]
         if not race.alone:
             field.append(
                 peer_engine("llama.cpp", "llama", ensure_gguf(MODEL, kind), build="native")
             )
         with race.heat():
             medians = race.run([LIMITS, *field], {"prompt_tokens": 2048, "new_tokens": 96})
-        spec, machine = read_spec(SHAPES[MODEL]).quantized(coding, None), medians.pop("machine")
+        spec, machine = read_spec(SHAPES[MODEL]).quantized(quant_type, None), medians.pop("machine")
         read = spec.weight_bytes(2) + spec.topology.cache_bytes(2048, 2)
         for phase in ("prefill", "decode"):
             rates = {name: figures[phase] for name, figures in medians.items()}
-            rows.append({"Case": f"{coding} and {kind}, {phase}", **rates})
+            rows.append({"Case": f"{quant_type} and {kind}, {phase}", **rates})
             if not race.alone:
                 rows[-1]["Lead"] = rates["Sash"] / rates["llama.cpp"]
         rows[-1]["Of bandwidth"] = f"{rates['Sash'] * read / machine['bytes_per_second']:.0%}"
@@ -34,14 +34,14 @@ def against_llama_cpp(race: Race) -> None:
 def full_size(race: Race) -> None:
     """Writes 28 GB of checkpoints."""
     rows: list[dict[str, object]] = []
-    for name, coding, length in (("gpt-oss-20b", None, 1024), ("mistral-7b", "int4", 8192)):
-        arguments = {"model": str(checkpoint(name)), "quantize": coding, "reuse": True}
+    for name, quant_type, length in (("gpt-oss-20b", None, 1024), ("mistral-7b", "int4", 8192)):
+        arguments = {"model": str(checkpoint(name)), "quantize": quant_type, "reuse": True}
         with race.heat():
             case = {"prompt_tokens": length, "new_tokens": 33}
             own = race.once([Contender(name, "request:request", arguments)], case)[name]
         rows.append(
             {
-                "Model": f"{name}, {coding or 'as published'}",
+                "Model": f"{name}, {quant_type or 'as published'}",
                 "Prompt": length,
                 "Load, s": own["load_seconds"],
                 "Prefill": length / own["prefill_seconds"],

@@ -1,6 +1,9 @@
 // Each operation, behind a check of every shape that its kernel relies on.
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 
 #include "bindings/arrays.h"
 #include "paths.h"
@@ -40,8 +43,8 @@ void check_pages(const Pages& pages, const Matrix& matrix) {
 }
 
 void check_matrix(const Matrix& matrix, const Matrix& like, Index outputs, Index inputs) {
-  require(matrix.dtype == like.dtype && matrix.coding == like.coding && matrix.outputs == outputs &&
-              matrix.inputs == inputs,
+  require(matrix.dtype == like.dtype && matrix.quant_type == like.quant_type &&
+              matrix.outputs == outputs && matrix.inputs == inputs,
           "a matrix has the wrong shape or type");
 }
 
@@ -101,7 +104,7 @@ void attend_backward(const Path& path, int threads, const OwnedPages& keys,
 void pack(const Path& path, int threads, const OwnedMatrix& matrix, Index first,
           const Array<2, nb::c_contig>& rows) {
   const bool fits =
-      matrix.coding == Coding::kMxfp4
+      matrix.quant_type == QuantType::kMxfp4
           ? rows.itemsize() == 1 && size(rows, 1) == matrix.depth / kGroup * kMxfp4Bytes
           : dtype_of(rows) == matrix.dtype && size(rows, 1) == matrix.inputs;
   require(fits && first >= 0 && first + size(rows, 0) <= matrix.outputs,
@@ -209,11 +212,36 @@ void head(const Path& path, const HeadWeights& weights, int threads, const Float
             log_sum_exp.data());
 }
 
-Index draw(const Path& path, const Floats<1>& logits, float temperature, Index top_k, double top_p,
-           double min_p, double uniform) {
-  require(size(logits, 0) > 0, "no logits to draw from");
-  return path.operations(DType::kFloat32)
-      .draw(logits.data(), size(logits, 0), {temperature, top_k, top_p, min_p}, uniform);
+template <class T>
+using List = Array<1, const T, nb::c_contig>;
+using Tokens = List<std::int32_t>;
+// The fields of Draw in kernels/interface.py, in order.
+using DrawFields = std::tuple<Index, std::map<std::string, double>, double, Tokens, Tokens, Tokens,
+                              Tokens, List<float>, Tokens, List<std::uint8_t>>;
+
+std::vector<Index> sample(const Path& path, int threads, const Floats<2>& logits,
+                          const std::vector<DrawFields>& given) {
+  const Index width = size(logits, 1);
+  const auto view = [](const auto& list) { return std::span(list.data(), list.size()); };
+  const auto tokens_in = [&](const Tokens& list) {
+    for (const Index token : view(list)) require(token >= 0 && token < width, "no such token");
+    return view(list);
+  };
+  std::vector<Draw> draws;
+  for (const auto& [row, settings, uniform, seen, repeated, repeats, biased, biases, suppressed,
+                    allowed] : given) {
+    require(width > 0 && row >= 0 && row < size(logits, 0), "no logits to draw from");
+    require(repeated.size() == repeats.size() && biased.size() == biases.size() &&
+                (allowed.size() == 0 || size(allowed, 0) * 8 >= width),
+            "the lists of a draw do not match");
+    draws.push_back({row, settings, uniform, tokens_in(seen), tokens_in(repeated), view(repeats),
+                     tokens_in(biased), tokens_in(suppressed), view(biases), view(allowed)});
+  }
+  std::vector<Index> tokens(draws.size());
+  if (!draws.empty()) {
+    path.operations(DType::kFloat32).sample(threads, rows_of(logits, width), draws, tokens.data());
+  }
+  return tokens;
 }
 
 }  // namespace
@@ -237,7 +265,7 @@ void bind_paths(nb::module_& m) {
       .def("linear", linear, unlocked)
       .def("add_normalized", add_normalized, unlocked)
       .def("head", head, unlocked)
-      .def("draw", draw, unlocked);
+      .def("sample", sample, unlocked);
   m.def("paths", paths, nb::rv_policy::copy);
 }
 

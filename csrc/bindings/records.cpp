@@ -10,13 +10,13 @@ namespace {
 
 using namespace nb::literals;
 
-Index depth_of(Index inputs, DType dtype, Coding coding) {
-  return coding == Coding::kPlain ? padded_depth(inputs, dtype) : round_up(inputs, kGroup);
+Index depth_of(Index inputs, DType dtype, QuantType quant_type) {
+  return quant_type == QuantType::kPlain ? padded_depth(inputs, dtype) : round_up(inputs, kGroup);
 }
 
-Index matrix_bytes(Index outputs, Index inputs, DType dtype, Coding coding) {
-  const Index panels = ceil_div(outputs, kPanel), depth = depth_of(inputs, dtype, coding);
-  if (coding != Coding::kPlain) return panels * depth / kGroup * block_bytes(coding);
+Index matrix_bytes(Index outputs, Index inputs, DType dtype, QuantType quant_type) {
+  const Index panels = ceil_div(outputs, kPanel), depth = depth_of(inputs, dtype, quant_type);
+  if (quant_type != QuantType::kPlain) return panels * depth / kGroup * block_bytes(quant_type);
   return panels * depth * kPanel * (dtype == DType::kFloat32 ? 4 : 2);
 }
 
@@ -25,11 +25,11 @@ void bind_storage(nb::module_& m) {
       .value("float32", DType::kFloat32)
       .value("bfloat16", DType::kBFloat16)
       .value("float16", DType::kFloat16);
-  nb::enum_<Coding>(m, "Coding")
-      .value("plain", Coding::kPlain)
-      .value("int8", Coding::kInt8)
-      .value("int4", Coding::kInt4)
-      .value("mxfp4", Coding::kMxfp4);
+  nb::enum_<QuantType>(m, "QuantType")
+      .value("plain", QuantType::kPlain)
+      .value("int8", QuantType::kInt8)
+      .value("int4", QuantType::kInt4)
+      .value("mxfp4", QuantType::kMxfp4);
   m.def("matrix_bytes", matrix_bytes);
   nb::class_<OwnedPages>(m, "Pages")
       .def("__init__", [](OwnedPages* self, Array<4> storage, Index head_size) {
@@ -48,14 +48,15 @@ void bind_storage(nb::module_& m) {
   nb::class_<OwnedMatrix>(m, "Matrix")
       .def("__init__",
            [](OwnedMatrix* self, Array<1, std::uint8_t, nb::c_contig> storage, Index outputs,
-              Index inputs, DType dtype, Coding coding, std::vector<float> bias) {
+              Index inputs, DType dtype, QuantType quant_type, std::vector<float> bias) {
              require(outputs > 0 && inputs > 0 &&
-                         size(storage, 0) == matrix_bytes(outputs, inputs, dtype, coding) &&
+                         size(storage, 0) == matrix_bytes(outputs, inputs, dtype, quant_type) &&
                          (bias.empty() || std::ssize(bias) == outputs),
                      "the storage does not match the matrix");
-             const Index depth = depth_of(inputs, dtype, coding);
+             const Index depth = depth_of(inputs, dtype, quant_type);
              new (self) OwnedMatrix{
-                 {storage.data(), dtype, outputs, inputs, depth, std::move(bias), coding}, storage};
+                 {storage.data(), dtype, outputs, inputs, depth, std::move(bias), quant_type},
+                 storage};
            })
       .def_ro("outputs", &OwnedMatrix::outputs)
       .def_ro("inputs", &OwnedMatrix::inputs);

@@ -1,7 +1,7 @@
 // Gathers the operations into a path. Included last, inside the path's namespace.
 
 // clang-format off
-#include "ops/coded.h"
+#include "ops/quantized.h"
 #include "ops/pack.h"
 #include "ops/softmax.h"
 #include "ops/attention.h"
@@ -10,6 +10,7 @@
 #include "ops/layer.h"
 #include "ops/experts.h"
 #include "ops/logits.h"
+#include "ops/sampling.h"
 // clang-format on
 
 template <class T>
@@ -69,12 +70,8 @@ struct OperationsFor final : Operations {
             float* log_sum_exp) const override {
     run_head<T>(threads, weights, x, logits, log_sum_exp);
   }
-  Index draw(const float* logits, Index count, const Filters& filters,
-             double uniform) const override {
-    Lottery lottery(logits, count);
-    Index token = 0;
-    parallel_for(1, 1, [&](Index, int) { token = lottery.draw(filters, uniform); });
-    return token;
+  void sample(int threads, Rows logits, std::span<const Draw> draws, Index* tokens) const override {
+    sample_rows(threads, logits, draws, tokens);
   }
 };
 

@@ -16,11 +16,11 @@ void pack_rows(int threads, const Matrix& matrix, Index first_output, const void
   parallel_for(threads, ceil_div(count, 4 * kPanel), [&](Index task, int) {
     for (Index i = task * 4 * kPanel; i < std::min(count, (task + 1) * 4 * kPanel); ++i) {
       const Index output = first_output + i;
-      if (matrix.coding == Coding::kPlain) {
+      if (matrix.quant_type == QuantType::kPlain) {
         write_column(matrix.panel_of<T>(output), output % kPanel,
                      static_cast<const T*>(rows) + i * matrix.inputs, matrix.inputs);
       } else {
-        pack_coded_row<T>(matrix, output, rows, i);
+        pack_quantized_row<T>(matrix, output, rows, i);
       }
     }
   });
@@ -30,8 +30,8 @@ template <class T>
 void unpack_rows(const Matrix& matrix, const std::vector<Index>& tokens, Rows out) {
   const Scratch<T> column(matrix.inputs);
   for (Index row = 0; row < out.count; ++row) {
-    if (matrix.coding != Coding::kPlain) {
-      unpack_coded_row(matrix, tokens[row], out[row]);
+    if (matrix.quant_type != QuantType::kPlain) {
+      unpack_quantized_row(matrix, tokens[row], out[row]);
       continue;
     }
     const T* panel = matrix.panel_of<T>(tokens[row]);

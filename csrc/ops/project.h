@@ -80,7 +80,7 @@ void project(int threads, const Inputs<T>& inputs, const Matrix& first, const Ma
   const Matrix* const matrices[] = {&first, second};
   const Scratch<Sums> spaces(threads);
   std::optional<IntegerRows> integers;
-  if (first.coding != Coding::kPlain) {
+  if (first.quant_type != QuantType::kPlain) {
     integers.emplace(inputs.rows, first.depth, std::is_same_v<T, float> ? 2 : 1);
     for_rows(threads, inputs.rows, [&](Index row) { integers->set(row, inputs[row]); });
   }

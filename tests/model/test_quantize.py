@@ -1,4 +1,4 @@
-"""Coded weights and the int8 cache."""
+"""Quantized weights and the int8 cache."""
 
 import pytest
 import torch
@@ -12,25 +12,25 @@ from sash.kernels.reference.quantize import as_used
 from support import DTYPES, assert_matches, current_kernels, edited, load_transformers, token_ids
 
 PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
-each_coding = pytest.mark.parametrize("coding", PEERS)
+each_quant_type = pytest.mark.parametrize("quant_type", PEERS)
 
 
-def rounded(weight, coding, dtype=torch.float32):
+def rounded(weight, quant_type, dtype=torch.float32):
     """The matrix, and the weights that it stands for."""
     kernels = current_kernels()
-    matrix = kernels.matrix(weight.shape, dtype, weight.split(7), None, coding)
+    matrix = kernels.matrix(weight.shape, dtype, weight.split(7), None, quant_type)
     return matrix, kernels.embed(matrix, torch.arange(len(weight)))
 
 
-@each_coding
-def test_rounding_is_that_of_the_reference_and_closer_than_llama_cpp_s(native_path, coding):
+@each_quant_type
+def test_rounding_is_that_of_the_reference_and_closer_than_llama_cpp_s(native_path, quant_type):
     weight = torch.randn(100, 256) * torch.rand(100, 1)
     weight[0], weight[1, :32] = 0, 0.5
-    _, ours = rounded(weight, coding)
-    differing = (ours - as_used(weight, torch.float32, coding)).abs() > 1e-6
+    _, ours = rounded(weight, quant_type)
+    differing = (ours - as_used(weight, torch.float32, quant_type)).abs() > 1e-6
     assert differing.float().mean() < 0.01  # where two steps are as good, to rounding
     gguf = pytest.importorskip("gguf")
-    kind = gguf.GGMLQuantizationType[PEERS[coding]]
+    kind = gguf.GGMLQuantizationType[PEERS[quant_type]]
     theirs = gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind)
     assert (ours - weight).norm() < (torch.from_numpy(theirs) - weight).norm()
 
@@ -42,8 +42,8 @@ def test_rounding_is_that_of_the_reference_and_closer_than_llama_cpp_s(native_pa
     st.integers(1, 150),
     st.integers(1, 100) | st.just(2100),
 )
-def test_products_are_of_the_rounded_weights(native_path, coding, dtype, rows, outputs, inputs):
-    matrix, weight = rounded(torch.randn(outputs, inputs), coding, dtype)
+def test_products_are_of_the_rounded_weights(native_path, quant_type, dtype, rows, outputs, inputs):
+    matrix, weight = rounded(torch.randn(outputs, inputs), quant_type, dtype)
     x = torch.randn(rows, inputs).to(dtype).float()
     x[:, 0] *= 64  # models have such features
     project, exact = current_kernels().linear(matrix), x.double() @ weight.double().T
@@ -55,22 +55,22 @@ def test_products_are_of_the_rounded_weights(native_path, coding, dtype, rows, o
     assert project(x)[0].isnan().all()
 
 
-@each_coding
+@each_quant_type
 @pytest.mark.parametrize("family", ["gemma3_text", "mixtral", "phi3"])
-def test_a_model_is_that_of_its_rounded_weights(native_path, tiny, tmp_path, family, coding):
+def test_a_model_is_that_of_its_rounded_weights(native_path, tiny, tmp_path, family, quant_type):
     weights = load_file(edited(tiny(family), tmp_path) / "model.safetensors")
     for name, weight in weights.items():
         if weight.ndim == 2 and "block_sparse_moe.gate" not in name:
-            weights[name] = rounded(weight, coding)[1]
+            weights[name] = rounded(weight, quant_type)[1]
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
-    llm = sash.LLM(tiny(family), quantize=coding)
+    llm = sash.LLM(tiny(family), quantize=quant_type)
     assert_matches(llm, load_transformers(tmp_path), token_ids(100), 10)
 
 
 def test_mxfp4_is_transformers_own_dequantisation(path, tiny, tmp_path):
     source = tiny("gpt_oss", hidden_size=64, intermediate_size=96)
     config = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
-    coded, plain = (
+    quantized, plain = (
         edited(source, tmp_path / "a", quantization_config=config),
         edited(source, tmp_path / "b"),
     )
@@ -81,9 +81,9 @@ def test_mxfp4_is_transformers_own_dequantisation(path, tiny, tmp_path):
         codes = stored[f"{name}_blocks"] = torch.randint(256, (*shape, 16), **bytes_)
         scales = stored[f"{name}_scales"] = torch.randint(120, 124, shape, **bytes_)
         widened[name] = convert_moe_packed_tensors(codes, scales, dtype=torch.float32).cpu()
-    for folder, weights in ((coded, stored), (plain, widened)):
+    for folder, weights in ((quantized, stored), (plain, widened)):
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    assert_matches(sash.LLM(coded), load_transformers(plain), token_ids(20), 2)
+    assert_matches(sash.LLM(quantized), load_transformers(plain), token_ids(20), 2)
 
 
 def test_the_int8_cache_is_that_of_the_reference_and_near_the_exact_one(

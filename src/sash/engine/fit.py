@@ -18,8 +18,10 @@ def check_fit(
     if needed(spec) <= free:
         return
     ways = {'dtype="bfloat16" (--dtype bfloat16)': needed(spec, 2)}
-    for coding in ("int8", "int4") if kernels.quantizes else ():
-        ways[f'quantize="{coding}" (--quantize {coding})'] = needed(replace(spec, coding=coding))
+    for quant_type in ("int8", "int4") if kernels.quantizes else ():
+        ways[f'quantize="{quant_type}" (--quantize {quant_type})'] = needed(
+            replace(spec, quant_type=quant_type)
+        )
     # Some room must be left for the cache.
     fitting = [way for way, size in ways.items() if size <= 0.9 * free]
     if kv_budget and needed(spec) - kv_budget < free:

@@ -3,13 +3,19 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from sash.errors import SashError, number_between, positive_number, shown, whole_number
-from sash.kernels.interface import Filters
 from sash.model.generation_config import GenerationConfig
 
 Progress = Callable[[int, int], None]
+
+
+class Filters(NamedTuple):
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
 
 
 class Options(TypedDict, total=False):

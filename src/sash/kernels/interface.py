@@ -1,6 +1,7 @@
 """What every kernel path provides. `reference/` is the plain statement of each operation."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
@@ -14,12 +15,12 @@ CPU = torch.device("cpu")
 MAX_HEAD_SIZE = 512
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-GROUP = 32  # coded weights have a scale for each so many
+GROUP = 32  # quantized weights have a scale for each so many
 
 # The last is min(gate, 7) * sigmoid(1.702 * that) * (clamp(up, -7, 7) + 1).
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
-Coding = Literal["int8", "int4", "mxfp4"]
-CODED_BITS: dict[Coding, float] = {"int8": 8.5, "int4": 4.5, "mxfp4": 4.25}
+QuantType = Literal["int8", "int4", "mxfp4"]
+QUANT_BITS: dict[QuantType, float] = {"int8": 8.5, "int4": 4.5, "mxfp4": 4.25}
 # Takes a call that may safely run twice, and gives one that repeats its work on the same tensors.
 Recorder = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
@@ -68,13 +69,19 @@ class Gradients(NamedTuple):
     products: Tensor  # of each output with its gradient, from which that of a sink follows
 
 
-class Filters(NamedTuple):
-    """Applied in this order. A token that ties with the last one kept is kept too."""
+class Draw(NamedTuple):
+    """How to choose one row's token. The lists are `array`s: of int32, and `biases` of float32."""
 
-    temperature: float  # 0 takes the largest logit
-    top_k: int  # 0 for none
-    top_p: float
-    min_p: float
+    row: int  # of the logits
+    settings: dict[str, float]  # the fields of SamplingParams that are for this kernel
+    uniform: float  # from [0, 1)
+    seen: Sequence[int] = array("i")  # the distinct tokens that the repetition penalty applies to
+    repeated: Sequence[int] = array("i")  # those that the presence and frequency penalties do,
+    repeats: Sequence[int] = array("i")  # and how often each has been drawn
+    biased: Sequence[int] = array("i")
+    biases: Sequence[float] = array("f")
+    suppressed: Sequence[int] = array("i")
+    allowed: bytes = b""  # a bit for each token, the lowest first; empty if all are
 
 
 @dataclass(frozen=True)
@@ -147,7 +154,7 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
 
     name: str
     device = CPU
-    quantizes = True  # whether it has coded matrices and int8 pages
+    quantizes = True  # whether it has quantized matrices and int8 pages
     proven = True  # on real hardware; if not, the engine checks it against the reference
 
     def recorder(self) -> Recorder | None:
@@ -211,11 +218,11 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         dtype: torch.dtype,
         slabs: Iterable[Tensor],
         bias: Tensor | None = None,
-        coding: Coding | None = None,
+        quant_type: QuantType | None = None,
     ) -> MatrixT:
         """Takes an `[outputs, inputs]` weight a few rows at a time, so no whole copy is needed.
 
-        It is quantised if there is a `coding`. MXFP4 comes as it is stored: for each group of a
+        It is quantised if there is a `quant_type`. MXFP4 comes as it is stored: for each group of a
         row, 16 bytes of codes and then the exponent.
         """
 
@@ -257,8 +264,9 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         """An operation that gives the logits of `x` and each row's log-sum-exp."""
 
     @abstractmethod
-    def draw(self, logits: Tensor, filters: Filters, uniform: float) -> int:
-        """The token at quantile `uniform` of the filtered distribution, in order of token id."""
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        """For each draw, the token at its quantile of the filtered distribution, in order of token
+        id. It leaves the logits as they are."""
 
 
 AnyKernels = Kernels[Any, Any, Any]

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from sash.kernels.interface import GROUP, AnyKernels, Coding, Norm
+from sash.kernels.interface import GROUP, AnyKernels, Norm, QuantType
 from sash.model.spec import ExpertSpec, ModelSpec
 
 _SLAB_ELEMENTS = 4 << 20
@@ -56,8 +56,8 @@ class Parts:
                 self._checkpoint.vector(f"{module}.bias", shape[0])[rows.start : rows.stop]
             )
         slabs = map(ordered, self.slabs(module, shape, rows, len(order) or 1))
-        coding = None if plain else self._spec.coding
-        return self._kernels.matrix((len(rows), shape[1]), self._dtype, slabs, bias, coding)
+        quant_type = None if plain else self._spec.quant_type
+        return self._kernels.matrix((len(rows), shape[1]), self._dtype, slabs, bias, quant_type)
 
     def expert(self, names: Sequence[str], experts: ExpertSpec, index: int) -> list[object]:
         """The gate, up and down matrices, whose `names` are given in that order."""
@@ -80,17 +80,20 @@ class Parts:
         )
         for name, shape, rows in zip(names, shapes, [*halves, slice(None)], strict=True):
             outputs, inputs = shape[0] * (1 if rows == slice(None) else 2), shape[1]
-            coding: Coding | None = self._spec.coding
+            quant_type: QuantType | None = self._spec.quant_type
             if experts.mxfp4:
                 codes = read(f"{name}_blocks", outputs, inputs // GROUP, GROUP // 2)[rows]
                 scales = read(f"{name}_scales", outputs, inputs // GROUP)[rows]
-                weight, coding = torch.cat([codes, scales[..., None]], dim=2).flatten(1), "mxfp4"
+                weight, quant_type = (
+                    torch.cat([codes, scales[..., None]], dim=2).flatten(1),
+                    "mxfp4",
+                )
             else:
                 weight = (
                     read(name, inputs, outputs).T if interleaved else read(name, outputs, inputs)
                 )[rows]
             bias = read(f"{name}_bias", outputs)[rows].float() if interleaved else None
-            matrices.append(self._kernels.matrix(shape, self._dtype, [weight], bias, coding))
+            matrices.append(self._kernels.matrix(shape, self._dtype, [weight], bias, quant_type))
         return matrices
 
     def norm(self, module: str, size: int, gain: float = 1.0) -> Norm:

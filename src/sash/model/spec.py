@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal, cast
 
 from sash.errors import SashError
-from sash.kernels.interface import CODED_BITS, Activation
+from sash.kernels.interface import QUANT_BITS, Activation
 from sash.topology import KeyShape, Topology
 from sash.window import Window
 
@@ -128,7 +128,7 @@ class ModelSpec:
     parallel: bool = False  # the MLP reads the layer's input, and not the attention's output
     experts: ExpertSpec | None = None
     layer_inputs: LayerInputs | None = None
-    coding: Literal["int8", "int4"] | None = None  # of the matrices
+    quant_type: Literal["int8", "int4"] | None = None  # of the matrices
     int8_cache: bool = False
     lossy: tuple[str, ...] = ()  # each way in which it differs from the published model, on request
 
@@ -180,8 +180,10 @@ class ModelSpec:
         if cache not in (None, "int8"):
             raise SashError(f"kv_dtype must be int8, or None for the model's dtype, not {cache!r}")
         lossy = [f"{own} {what}" for own, what in ((weights, "weights"), (cache, "cache")) if own]
-        coding = cast(Literal["int8", "int4"] | None, weights)
-        return replace(self, coding=coding, int8_cache=bool(cache), lossy=(*self.lossy, *lossy))
+        quant_type = cast(Literal["int8", "int4"] | None, weights)
+        return replace(
+            self, quant_type=quant_type, int8_cache=bool(cache), lossy=(*self.lossy, *lossy)
+        )
 
     def layer_weights(self, index: int) -> tuple[int, int]:
         """The matrix elements that a row of queries is multiplied by, and a row of keys."""
@@ -203,18 +205,20 @@ class ModelSpec:
     def weight_bytes(self, element_bytes: int, packed: bool = True, active: bool = False) -> int:
         """Of all the matrices, or of the `active` ones. Unless `packed`, MXFP4 is widened."""
         layers, hidden, experts = len(self.layers), self.hidden_size, self.experts
-        coded, plain, mxfp4 = self.active_weights, 0, 0
+        quantized, plain, mxfp4 = self.active_weights, 0, 0
         if experts:
             each, plain = 3 * experts.size * hidden * layers, experts.count * hidden * layers
             held = each * (experts.top if active else experts.count)
             mxfp4 = held if experts.mxfp4 and packed else 0
-            coded += held - mxfp4 - plain - each * experts.top
+            quantized += held - mxfp4 - plain - each * experts.top
         if not active:
             plain += self.positions * hidden if self.names.positions else 0
-            coded += 0 if self.tied else self.vocabulary * hidden
-            coded += self.vocabulary * layers * self.layer_inputs.size if self.layer_inputs else 0
-        bits = CODED_BITS[self.coding] if self.coding else 8 * element_bytes
-        return plain * element_bytes + int(coded * bits + mxfp4 * CODED_BITS["mxfp4"]) // 8
+            quantized += 0 if self.tied else self.vocabulary * hidden
+            quantized += (
+                self.vocabulary * layers * self.layer_inputs.size if self.layer_inputs else 0
+            )
+        bits = QUANT_BITS[self.quant_type] if self.quant_type else 8 * element_bytes
+        return plain * element_bytes + int(quantized * bits + mxfp4 * QUANT_BITS["mxfp4"]) // 8
 
     @cached_property
     def max_length(self) -> int | None:

@@ -12,16 +12,16 @@ from sash.kernels.cpu._native import Batch, Matrix, Pages
 from sash.kernels.interface import (
     Attended,
     AttentionWeights,
-    Coding,
+    Draw,
     FeedForward,
     FeedForwardWeights,
-    Filters,
     Gradients,
     HeadWeights,
     Kernels,
     KeyWeights,
     MixtureWeights,
     Norm,
+    QuantType,
     Scoring,
     Span,
 )
@@ -98,14 +98,14 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         dtype: torch.dtype,
         slabs: Iterable[Tensor],
         bias: Tensor | None = None,
-        coding: Coding | None = None,
+        quant_type: QuantType | None = None,
     ) -> Matrix:
-        form = _native.DType[dtype_name(dtype)], _native.Coding[coding or "plain"]
+        form = _native.DType[dtype_name(dtype)], _native.QuantType[quant_type or "plain"]
         storage = Reservation((_native.matrix_bytes(*shape, *form),), torch.uint8).tensor
         matrix = Matrix(to_dlpack(storage), *shape, *form, _floats(bias))
         first = 0
         for slab in slabs:
-            rows = to_dlpack((slab if coding == "mxfp4" else slab.to(dtype)).contiguous())
+            rows = to_dlpack((slab if quant_type == "mxfp4" else slab.to(dtype)).contiguous())
             self._path.pack(torch.get_num_threads(), matrix, first, rows)
             first += len(slab)
         return matrix
@@ -188,8 +188,8 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
 
         return run
 
-    def draw(self, logits: Tensor, filters: Filters, uniform: float) -> int:
-        return self._path.draw(to_dlpack(logits), *filters, uniform)
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return self._path.sample(torch.get_num_threads(), to_dlpack(logits), draws)
 
 
 def _floats(vector: Tensor | None) -> list[float]:

@@ -9,13 +9,13 @@ class DType(Enum):
     bfloat16 = 1
     float16 = 2
 
-class Coding(Enum):
+class QuantType(Enum):
     plain = 0
     int8 = 1
     int4 = 2
     mxfp4 = 3
 
-def matrix_bytes(outputs: int, inputs: int, dtype: DType, coding: Coding, /) -> int: ...
+def matrix_bytes(outputs: int, inputs: int, dtype: DType, quant_type: QuantType, /) -> int: ...
 
 class Pages:
     def __init__(self, storage: _Array, head_size: int, /) -> None: ...
@@ -29,7 +29,7 @@ class Matrix:
         outputs: int,
         inputs: int,
         dtype: DType,
-        coding: Coding,
+        quant_type: QuantType,
         bias: list[float],
         /,
     ) -> None: ...
@@ -157,15 +157,8 @@ class Path:
     def head(
         self, weights: HeadWeights, threads: int, x: _Array, logits: _Array, log_sum_exp: _Array, /
     ) -> None: ...
-    def draw(
-        self,
-        logits: _Array,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        min_p: float,
-        uniform: float,
-        /,
-    ) -> int: ...
+    def sample(
+        self, threads: int, logits: _Array, draws: Sequence[tuple[object, ...]], /
+    ) -> list[int]: ...
 
 def paths() -> list[Path]: ...

@@ -9,16 +9,16 @@ from torch import Tensor
 from sash.kernels.interface import (
     Attended,
     AttentionWeights,
-    Coding,
+    Draw,
     FeedForward,
     FeedForwardWeights,
-    Filters,
     Gradients,
     HeadWeights,
     Kernels,
     KeyWeights,
     MixtureWeights,
     Norm,
+    QuantType,
     Scoring,
     Span,
 )
@@ -69,9 +69,11 @@ class ReferenceKernels(Kernels[Matrix, Pages, Batch]):
         dtype: torch.dtype,
         slabs: Iterable[Tensor],
         bias: Tensor | None = None,
-        coding: Coding | None = None,
+        quant_type: QuantType | None = None,
     ) -> Matrix:
-        return Matrix(torch.cat([quantize.as_used(slab, dtype, coding) for slab in slabs]), bias)
+        return Matrix(
+            torch.cat([quantize.as_used(slab, dtype, quant_type) for slab in slabs]), bias
+        )
 
     def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
         return matrix.weight[tokens].float()
@@ -100,5 +102,5 @@ class ReferenceKernels(Kernels[Matrix, Pages, Batch]):
     def head(self, weights: HeadWeights[Matrix]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         return partial(layer.head, weights)
 
-    def draw(self, logits: Tensor, filters: Filters, uniform: float) -> int:
-        return sampling.draw(logits, filters, uniform)
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return sampling.sample(logits, draws)

@@ -1,22 +1,61 @@
-"""Drawing a token in plain PyTorch, by sorting. It stays on the device of the logits."""
+"""Sampling in plain PyTorch, by sorting. It stays on the device of the logits."""
 
+from collections.abc import Sequence
+
+import numpy
 import torch
 from torch import Tensor
 
-from sash.kernels.interface import Filters
+from sash.kernels.interface import Draw
+from sash.kernels.memory import upload
+
+# A GPU divides by multiplying with the reciprocal, which must stay finite.
+_COLDEST = 1e-30
 
 
-def draw(logits: Tensor, filters: Filters, uniform: float) -> int:
-    if filters.temperature == 0:
-        return int(logits.argmax())
-    weights = ((logits.double() - logits.max()) / filters.temperature).exp()
-    if filters.top_k or filters.top_p < 1:
+def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    tokens = [_choose(_adjusted(logits[draw.row], draw), draw) for draw in draws]
+    return torch.stack(tokens).tolist() if tokens else []
+
+
+def _adjusted(logits: Tensor, draw: Draw) -> Tensor:
+    """After the penalties, then the biases, then the masks."""
+    settings, device = draw.settings, logits.device
+    if draw.seen:
+        seen, penalty = upload(draw.seen, device), settings["repetition_penalty"]
+        penalized = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        logits = logits.index_put((seen,), penalized.nan_to_num())
+    if draw.repeated:
+        repeats = upload(draw.repeats, device).double()
+        penalties = settings["presence_penalty"] + settings["frequency_penalty"] * repeats
+        logits = logits.index_add(0, upload(draw.repeated, device), -penalties.float())
+    if draw.biased:
+        biases = logits.new_tensor(draw.biases)
+        logits = logits.index_add(0, upload(draw.biased, device), biases)
+    if draw.suppressed:
+        logits = logits.index_fill(0, upload(draw.suppressed, device), -torch.inf)
+    if draw.allowed:
+        packed = numpy.frombuffer(draw.allowed, numpy.uint8)
+        bits = numpy.unpackbits(packed, count=len(logits), bitorder="little").view(bool)
+        logits = torch.where(torch.from_numpy(bits).to(device), logits, -torch.inf)
+    return logits
+
+
+def _choose(logits: Tensor, draw: Draw) -> Tensor:
+    """The filters apply in this order. A token that ties with the last one kept is kept too."""
+    temperature, top_k, top_p = (draw.settings[key] for key in ("temperature", "top_k", "top_p"))
+    if temperature == 0:
+        return logits.argmax()
+    weights = ((logits.double() - logits.max()) / max(temperature, _COLDEST)).exp()
+    last = len(logits) - 1
+    if top_k or top_p < 1:
         ranked, order = logits.sort(descending=True)
-    if filters.top_k:
-        weights[logits < ranked[: filters.top_k][-1]] = 0
-    if filters.top_p < 1:
+    if top_k:
+        weights[logits < ranked[min(int(top_k) - 1, last)]] = 0
+    if top_p < 1:
         mass = weights[order].cumsum(dim=0)
-        weights[logits < ranked[torch.searchsorted(mass, filters.top_p * mass[-1])]] = 0
-    weights[weights < filters.min_p] = 0
+        weights[logits < ranked[torch.searchsorted(mass, top_p * mass[-1]).clamp(max=last)]] = 0
+    weights[weights < draw.settings["min_p"]] = 0
     mass = weights.cumsum(dim=0)
-    return int(torch.searchsorted(mass, uniform * mass[-1], right=True))
+    # If every token is masked, the mass is NaN. The grammar then refuses whichever comes out.
+    return torch.searchsorted(mass, draw.uniform * mass[-1], right=True).clamp(max=last)

@@ -14,16 +14,16 @@ from torch import Tensor
 from sash.kernels.interface import (
     Attended,
     AttentionWeights,
-    Coding,
+    Draw,
     FeedForward,
     FeedForwardWeights,
-    Filters,
     Gradients,
     HeadWeights,
     Kernels,
     KeyWeights,
     MixtureWeights,
     Norm,
+    QuantType,
     Recorder,
     Scoring,
     Span,
@@ -86,12 +86,12 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
         dtype: torch.dtype,
         slabs: Iterable[Tensor],
         bias: Tensor | None = None,
-        coding: Coding | None = None,
+        quant_type: QuantType | None = None,
     ) -> Matrix:
         """MXFP4 is widened to `dtype`, which in bfloat16 or float32 is exact."""
         weight, first = torch.empty(shape, dtype=dtype, device=self.device), 0
         for slab in slabs:
-            weight[first : first + len(slab)] = as_used(slab.to(self.device), dtype, coding)
+            weight[first : first + len(slab)] = as_used(slab.to(self.device), dtype, quant_type)
             first += len(slab)
         return Matrix(weight, self._vector(bias))
 
@@ -176,8 +176,8 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
 
         return run
 
-    def draw(self, logits: Tensor, filters: Filters, uniform: float) -> int:
-        return sampling.draw(logits, filters, uniform)
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return sampling.sample(logits, draws)
 
     def _project(self, x: Tensor, matrix: Matrix) -> Tensor:
         y = self._gpu.multiply(x, matrix.weight)

@@ -8,13 +8,13 @@
 // A block is one group of one panel: 16-bit words as [word][16 columns][pair], then 16 scales.
 // Field j of word w holds the pair of depths number w * fields + j, so shifts alone unpack it.
 
-template <Coding kCoding>
+template <QuantType kQuantType>
 struct Codes {
-  static constexpr int kBits = kCoding == Coding::kInt8 ? 8 : 4, kFields = 16 / kBits;
+  static constexpr int kBits = kQuantType == QuantType::kInt8 ? 8 : 4, kFields = 16 / kBits;
   static constexpr int kWords = kGroup / 2 / kFields;
 
   SASH_INLINE static Pairs field(Pairs words, int j) {
-    if constexpr (kCoding == Coding::kMxfp4) {
+    if constexpr (kQuantType == QuantType::kMxfp4) {
       return look_up(kDoubledFp4, (j < 2 ? words << (8 - 4 * j) : words >> (4 * j - 8)) & 0xf00) >>
              8;
     } else {
@@ -22,8 +22,8 @@ struct Codes {
     }
   }
   SASH_INLINE static Vec scales(const std::uint8_t* block, Index column) {
-    const std::uint8_t* all = block + code_bytes(kCoding);
-    if constexpr (kCoding == Coding::kMxfp4) {
+    const std::uint8_t* all = block + code_bytes(kQuantType);
+    if constexpr (kQuantType == QuantType::kMxfp4) {
       const auto* exponents = reinterpret_cast<const std::int8_t*>(all + column);
       return Vec((Bits(extend_bytes(exponents)) & 0xff) << 23) * 0.5f;
     } else {
@@ -32,16 +32,16 @@ struct Codes {
   }
 };
 
-// Calls body(Codes<coding>{}).
+// Calls body(Codes<quant_type>{}).
 template <class Body>
-void with_codes(Coding coding, const Body& body) {
-  if (coding == Coding::kInt8) return body(Codes<Coding::kInt8>{});
-  if (coding == Coding::kInt4) return body(Codes<Coding::kInt4>{});
-  body(Codes<Coding::kMxfp4>{});
+void with_codes(QuantType quant_type, const Body& body) {
+  if (quant_type == QuantType::kInt8) return body(Codes<QuantType::kInt8>{});
+  if (quant_type == QuantType::kInt4) return body(Codes<QuantType::kInt4>{});
+  body(Codes<QuantType::kMxfp4>{});
 }
 
 inline void put_codes(const Matrix& matrix, Index output, Index group, const std::uint16_t* codes) {
-  const int bits = matrix.coding == Coding::kInt8 ? 8 : 4, fields = 16 / bits;
+  const int bits = matrix.quant_type == QuantType::kInt8 ? 8 : 4, fields = 16 / bits;
   auto* words = reinterpret_cast<std::uint16_t*>(matrix.block_of(output, group));
   for (int w = 0; w < kGroup / 2 / fields; ++w) {
     for (int p = 0; p < 2; ++p) {
@@ -66,7 +66,7 @@ inline float quantize_group(const float* weights, bool wide, std::uint16_t* code
   }
   const float top = max_lanes(high), bottom = max_lanes(low);
   const float peak = top > bottom ? top : -std::max(bottom, 1e-30f);
-  const auto coded = [&](Index i, float inverse) {
+  const auto quantized = [&](Index i, float inverse) {
     return max(splat(-levels), at_most(nearest(load(weights + i) * inverse), levels - 1));
   };
   float least = kInfinity, scale = 0, chosen = 0;
@@ -75,7 +75,7 @@ inline float quantize_group(const float* weights, bool wide, std::uint16_t* code
     const float inverse = -steps / peak, step = -peak / steps;
     Vec errors{}, cross{}, squares{};
     for (Index i = 0; i < kGroup; i += kLanes) {
-      const Vec weight = load(weights + i), code = coded(i, inverse);
+      const Vec weight = load(weights + i), code = quantized(i, inverse);
       const Vec magnitude = max(weight, -weight), error = weight - code * step;
       errors = fma(magnitude * error, error, errors);
       cross = fma(magnitude * code, error, cross);
@@ -86,18 +86,18 @@ inline float quantize_group(const float* weights, bool wide, std::uint16_t* code
     if (!(left >= least)) least = left, scale = step + nudge, chosen = inverse;
   }
   for (Index i = 0; i < kGroup; i += kLanes)
-    write_lanes(codes + i, to_integers(coded(i, chosen)), kLanes);
+    write_lanes(codes + i, to_integers(quantized(i, chosen)), kLanes);
   return scale;
 }
 
 // An MXFP4 row comes as its groups, each 16 bytes of codes and then its exponent.
 template <class T>
-void pack_coded_row(const Matrix& matrix, Index output, const void* rows, Index row) {
+void pack_quantized_row(const Matrix& matrix, Index output, const void* rows, Index row) {
   const Index groups = matrix.depth / kGroup;
   for (Index group = 0; group < groups; ++group) {
     std::uint16_t codes[kGroup];
-    std::uint8_t* scales = matrix.block_of(output, group) + code_bytes(matrix.coding);
-    if (matrix.coding == Coding::kMxfp4) {
+    std::uint8_t* scales = matrix.block_of(output, group) + code_bytes(matrix.quant_type);
+    if (matrix.quant_type == QuantType::kMxfp4) {
       const auto* given =
           static_cast<const std::uint8_t*>(rows) + (row * groups + group) * kMxfp4Bytes;
       for (Index d = 0; d < kGroup; ++d) codes[d] = given[d / 2] >> (4 * (d % 2));
@@ -106,15 +106,15 @@ void pack_coded_row(const Matrix& matrix, Index output, const void* rows, Index 
       float weights[kGroup] = {};
       convert(static_cast<const T*>(rows) + row * matrix.inputs + group * kGroup, weights,
               std::min(kGroup, matrix.inputs - group * kGroup));
-      const float scale = quantize_group(weights, matrix.coding == Coding::kInt8, codes);
+      const float scale = quantize_group(weights, matrix.quant_type == QuantType::kInt8, codes);
       store(reinterpret_cast<Float16*>(scales) + output % kPanel, splat(scale), 1);
     }
     put_codes(matrix, output, group, codes);
   }
 }
 
-inline void unpack_coded_row(const Matrix& matrix, Index output, float* out) {
-  with_codes(matrix.coding, [&]<class Own>(Own) {
+inline void unpack_quantized_row(const Matrix& matrix, Index output, float* out) {
+  with_codes(matrix.quant_type, [&]<class Own>(Own) {
     const Index column = round_down(output % kPanel, kLanes), lane = output % kLanes;
     for (Index d = 0; d < matrix.inputs; d += 2) {
       const std::uint8_t* block = matrix.block_of(output, d / kGroup);
@@ -178,13 +178,13 @@ class IntegerRows {
                 Index c_stride) const {
     for (Index r = 0; r < rows; ++r) std::fill_n(c + r * c_stride, panels * kPanel, 0.0f);
     const Index groups = depth_ / kGroup, run = ceil_div(groups, ceil_div(groups, kRunGroups));
-    with_codes(matrix.coding, [&]<Coding kCoding>(Codes<kCoding>) {
+    with_codes(matrix.quant_type, [&]<QuantType kQuantType>(Codes<kQuantType>) {
       for (Index group = 0; group < groups; group += run) {
         for (Index part = 0; part < parts_; ++part) {
           for (Index r = 0; r < rows; r += kRows) {
-            with_rows<kCoding, kRows>(
+            with_rows<kQuantType, kRows>(
                 {data_.at((part * rows_ + first + r) * stride_ + group * kGroup), stride_,
-                 matrix.block_of(output, group), groups * block_bytes(kCoding),
+                 matrix.block_of(output, group), groups * block_bytes(kQuantType),
                  std::min(run, groups - group), part ? kFinePart : 1, c + r * c_stride, c_stride},
                 rows - r, panels);
           }
@@ -199,26 +199,26 @@ class IntegerRows {
   }
 
  private:
-  template <Coding kCoding, int kTileRows>
+  template <QuantType kQuantType, int kTileRows>
   SASH_INLINE static void with_rows(const Tile& work, Index rows, Index panels) {
     if constexpr (kTileRows > 1) {
-      if (rows < kTileRows) return with_rows<kCoding, kTileRows - 1>(work, rows, panels);
+      if (rows < kTileRows) return with_rows<kQuantType, kTileRows - 1>(work, rows, panels);
     }
     constexpr unsigned kFit = std::min(4, kAccumulators / kPanelVectors / kTileRows);
-    from_panel<kCoding, kTileRows, std::bit_floor(kFit)>(work, 0, panels);
+    from_panel<kQuantType, kTileRows, std::bit_floor(kFit)>(work, 0, panels);
   }
 
-  template <Coding kCoding, int kTileRows, int kPanels>
+  template <QuantType kQuantType, int kTileRows, int kPanels>
   SASH_INLINE static void from_panel(const Tile& work, Index panel, Index panels) {
     for (; panel + kPanels <= panels; panel += kPanels) {
-      tile<kCoding, kTileRows, kPanels * kPanelVectors>(work, panel);
+      tile<kQuantType, kTileRows, kPanels * kPanelVectors>(work, panel);
     }
-    if constexpr (kPanels > 1) from_panel<kCoding, kTileRows, 1>(work, panel, panels);
+    if constexpr (kPanels > 1) from_panel<kQuantType, kTileRows, 1>(work, panel, panels);
   }
 
-  template <Coding kCoding, int kTileRows, int kVectors>
+  template <QuantType kQuantType, int kTileRows, int kVectors>
   [[gnu::noinline]] static void tile(const Tile& work, Index panel) {
-    using Own = Codes<kCoding>;
+    using Own = Codes<kQuantType>;
     const Index a_stride = work.a_stride, panel_stride = work.panel_stride,
                 c_stride = work.c_stride;
     const std::int16_t* a = work.a;
@@ -226,7 +226,7 @@ class IntegerRows {
     float* const c = work.c + panel * kPanel;
     const auto block_of = [&](int v) { return block + v / kPanelVectors * panel_stride; };
 
-    for (Index group = 0; group < work.groups; ++group, block += block_bytes(kCoding)) {
+    for (Index group = 0; group < work.groups; ++group, block += block_bytes(kQuantType)) {
       Ints sums[kTileRows][kVectors] = {};
 #pragma GCC unroll 1
       for (int w = 0; w < Own::kWords; ++w, a += 2 * Own::kFields) {

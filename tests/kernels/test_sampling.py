@@ -1,0 +1,91 @@
+import collections
+from array import array
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sash.kernels.interface import Draw
+from sash.kernels.reference import ReferenceKernels
+from support import current_kernels
+
+LOGITS = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15]).log()
+
+
+def settings(temperature=1, top_k=0, top_p=1, min_p=0, repetition=1, presence=0, frequency=0):
+    filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    penalties = {"repetition": repetition, "presence": presence, "frequency": frequency}
+    return filters | {f"{name}_penalty": value for name, value in penalties.items()}
+
+
+@pytest.mark.parametrize(
+    ("filters", "weights"),
+    [
+        (settings(1, 0, 1, 0), [0.1, 0.4, 0.05, 0.3, 0.15]),
+        (settings(0, 0, 1, 0), [0, 1, 0, 0, 0]),
+        (settings(1e-40, 0, 1, 0), [0, 1, 0, 0, 0]),
+        (settings(0.5, 0, 1, 0), [0.01, 0.16, 0.0025, 0.09, 0.0225]),
+        (settings(1, 2, 1, 0), [0, 0.4, 0, 0.3, 0]),
+        (settings(1e6, 2, 1, 0), [0, 1, 0, 1, 0]),
+        (settings(1, 99, 1, 0), [0.1, 0.4, 0.05, 0.3, 0.15]),
+        (settings(1, 0, 0.75, 0), [0, 0.4, 0, 0.3, 0.15]),
+        (settings(1, 3, 0.75, 0), [0, 0.4, 0, 0.3, 0]),
+        (settings(1, 0, 0, 0), [0, 1, 0, 0, 0]),
+        (settings(1, 0, 1, 0.3), [0, 0.4, 0, 0.3, 0.15]),
+        (settings(1, 0, 1, 1), [0, 1, 0, 0, 0]),
+    ],
+)
+def test_the_quantiles_trace_the_filtered_distribution(path, filters, weights):
+    logits = LOGITS[None].to(torch.get_default_device())
+    draws = [Draw(0, filters, i / 500) for i in range(500)]
+    counts = collections.Counter(current_kernels().sample(logits, draws))
+    assert set(counts) == {token for token, weight in enumerate(weights) if weight}
+    shares = [counts[token] / 500 for token in range(5)]
+    assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.0041)
+
+
+def test_the_least_temperature_is_greedy_where_division_takes_the_reciprocal(monkeypatch):
+    """As on a GPU, where 1 / 1e-320 is infinite, and its product with 0 is NaN."""
+    monkeypatch.setattr(
+        torch.Tensor, "__truediv__", lambda x, y: x * (1 / torch.tensor(y, dtype=x.dtype))
+    )
+    assert ReferenceKernels().sample(LOGITS[None], [Draw(0, settings(1e-320), 0.9)]) == [1]
+
+
+def test_a_row_with_every_token_masked_gives_some_token(path):
+    draws = [Draw(0, settings(top_p=0.5), 0.5, allowed=b"\0"), Draw(0, settings(0), 0.5)]
+    stuck, other = current_kernels().sample(LOGITS[None].to(torch.get_default_device()), draws)
+    assert (stuck in range(5), other) == (True, 1)
+
+
+@st.composite
+def draws_for(pick, size):
+    def tokens():
+        return array("i", pick(st.sets(st.integers(0, size - 1), max_size=min(40, size - 1))))
+
+    chosen = ([0, 0.5, 1.3], [0, 1, 40], [1, 0.5, 0.95], [0, 0.05], [1, 2], [0, 0.5], [0, -0.25])
+    repeated, biased, suppressed = tokens(), tokens(), tokens()
+    mask = pick(st.sampled_from([0, 1 << size, pick(st.integers(0, (1 << size) - 1))]))
+    mask = mask and mask | 1 << min(set(range(size)) - set(suppressed))
+    return Draw(
+        pick(st.integers(0, 2)),
+        settings(*(pick(st.sampled_from(values)) for values in chosen)),
+        pick(st.integers(1, 996)) / 997,
+        tokens(),
+        repeated,
+        array("i", (1 + token % 5 for token in repeated)),
+        biased,
+        array("f", (token % 7 - 3 for token in biased)),
+        suppressed,
+        mask.to_bytes(size // 8 + 1, "little") if mask else b"",
+    )
+
+
+@given(st.data(), st.sampled_from([1, 255, 257, 3001]))
+def test_a_batch_agrees_with_sorting_and_keeps_its_logits(native_path, data, size):
+    noise = torch.randn(3, size, generator=torch.Generator().manual_seed(size))
+    logits, draws = (noise * 24).round() / 8, data.draw(st.lists(draws_for(size), max_size=5))
+    before = logits.clone()
+    assert current_kernels().sample(logits, draws) == ReferenceKernels().sample(logits, draws)
+    assert torch.equal(logits, before)
