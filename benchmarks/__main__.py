@@ -10,6 +10,7 @@ import torch
 from benchmarks.race import Race
 from benchmarks.suites import (
     attention,
+    bookkeeping,
     drop_in,
     gpu,
     length,
@@ -35,6 +36,7 @@ SUITES = {
     "window": window.run,
     "edit": reuse.edit,
     "batch": reuse.batch,
+    "bookkeeping": bookkeeping.run,
     "serve": serve.load,
     "harness": serve.harness,
     "drop-in": drop_in.transformers,
@@ -84,4 +86,5 @@ def main() -> None:
     print(f"Saved in {results} and {results.with_suffix('.md')}")
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -65,7 +65,7 @@ def checkpoint(name: str) -> Path:
 
 
 def hollow(name: str) -> Path:
-    """As many layers and calls, with next to no weights."""
+    """The same layers and kernel calls with tiny weights, to measure the overhead of a step."""
     sizes = {"hidden_size": 4, "intermediate_size": 16, "head_dim": 16, "vocab_size": 256}
     return _saved(f"{name}-hollow", SHAPES[name] | sizes)
 
@@ -80,7 +80,7 @@ def _saved(name: str, config: dict[str, Any]) -> Path:
         noise = (0.02 * torch.randn(longest + len(shapes), generator=generator)).bfloat16()
         shards: list[list[str]] = [[]]
         for key in shapes:
-            if sum(math.prod(shapes[own]) for own in shards[-1]) > _SHARD_ELEMENTS:
+            if sum(math.prod(shapes[member]) for member in shards[-1]) > _SHARD_ELEMENTS:
                 shards.append([])
             shards[-1].append(key)
 
@@ -142,7 +142,7 @@ def with_words(name: str) -> Path:
 
 
 def ensure_gguf(name: str, kind: str = "BF16") -> Path:
-    """Gives the file's path without its suffix."""
+    """Writes the GGUF file if it is missing, and returns its path without the suffix."""
     stem = Path(f"{checkpoint(name)}" + ("" if kind == "BF16" else f"-{kind}"))
     if not Path(f"{stem}.gguf").exists():
         subprocess.run([PEER_PYTHON, "-m", __name__, name, kind, stem], check=True)

@@ -14,7 +14,7 @@ from benchmarks.worker import Contender, Figures, Worker
 Medians = dict[str, Figures]  # by contender
 
 # A contender that has spent this many seconds on a case takes no more turns at it.
-_ENOUGH = 60
+_CASE_BUDGET_SECONDS = 60
 
 
 class Race:
@@ -26,7 +26,7 @@ class Race:
 
     @contextmanager
     def heat(self) -> Iterator[None]:
-        """Contenders stay loaded until the heat ends."""
+        """Keeps the contenders' processes loaded until the block ends."""
         try:
             yield
         finally:
@@ -38,7 +38,7 @@ class Race:
         return self._run(contenders, case, self._rounds * repeats)
 
     def once(self, contenders: Sequence[Contender], case: Figures) -> Medians:
-        """For a case that a first turn changes, or whose figures are the same every time."""
+        """Runs one round, for a case that is deterministic or that a first run would change."""
         return self._run(contenders, case, 1)
 
     def _run(self, contenders: Sequence[Contender], case: Figures, rounds: int) -> Medians:
@@ -46,7 +46,7 @@ class Race:
         spent: dict[str, float] = defaultdict(float)
         for _ in range(rounds):
             for contender in contenders:
-                if spent[contender.name] > _ENOUGH:
+                if spent[contender.name] > _CASE_BUDGET_SECONDS:
                     continue
                 if contender.name not in self._workers:
                     self._workers[contender.name] = Worker(contender)
@@ -60,8 +60,8 @@ class Race:
                 print(".", end="", file=sys.stderr, flush=True)
         print(file=sys.stderr)
         return {
-            name: {key: statistics.median(answer[key] for answer in own) for key in own[0]}
-            for name, own in answers.items()
+            name: {key: statistics.median(answer[key] for answer in samples) for key in samples[0]}
+            for name, samples in answers.items()
         }
 
     def table(self, title: str, rows: Sequence[dict[str, object]]) -> None:

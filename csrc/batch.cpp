@@ -9,8 +9,9 @@
 namespace sash {
 namespace {
 
-// Angles are formed in double precision, because float32 ones drift with the position. libm would
-// take 2% of a small model's prefill; this loop vectorises.
+// Writes the RoPE cosines, then sines, of one position. Angles are doubles because float32 loses
+// precision as the position grows. A Taylor series at a quarter of the angle, doubled twice,
+// replaces libm, which does not vectorise and would take 2% of a small model's prefill.
 void fill_rotation(double position, const double* frequencies, Index pairs, float* out) {
   constexpr double kRounder = 0x1.8p52;
   for (Index i = 0; i < pairs; ++i) {
@@ -31,8 +32,8 @@ void fill_rotation(double position, const double* frequencies, Index pairs, floa
 
 }  // namespace
 
-Batch::Batch(std::vector<Span> given, std::vector<Bounds> seen)
-    : spans(std::move(given)), bounds(std::move(seen)) {
+Batch::Batch(std::vector<Span> row_spans, std::vector<Bounds> row_bounds)
+    : spans(std::move(row_spans)), bounds(std::move(row_bounds)) {
   number_rows();
   if (std::ssize(bounds) != rows) throw std::invalid_argument("each row needs its bounds");
   for (const Span& span : spans) {
@@ -46,8 +47,8 @@ Batch::Batch(std::vector<Span> given, std::vector<Bounds> seen)
   }
 }
 
-Batch::Batch(std::vector<Span> given, Index back, const std::vector<double>& frequencies)
-    : spans(std::move(given)) {
+Batch::Batch(std::vector<Span> row_spans, Index back, const std::vector<double>& frequencies)
+    : spans(std::move(row_spans)) {
   number_rows();
   if (back < 0) throw std::invalid_argument("the window is negative");
   bounds.reserve(rows);
@@ -59,15 +60,15 @@ Batch::Batch(std::vector<Span> given, Index back, const std::vector<double>& fre
   rotate(frequencies, std::numeric_limits<Index>::max());
 }
 
-void Batch::anchor(Index first, Index back, const std::vector<std::vector<Index>>& tables,
-                   const std::vector<double>& frequencies) {
-  std::vector<Span> own;
+void Batch::add_anchors(Index first, Index back, const std::vector<std::vector<Index>>& tables,
+                        const std::vector<double>& frequencies) {
+  std::vector<Span> anchor_spans;
   for (const Span& span : spans) {
-    own.push_back({0, span.position, span.count, 0, tables.at(own.size())});
+    anchor_spans.push_back({0, span.position, span.count, 0, tables.at(anchor_spans.size())});
   }
-  std::vector<Bounds> left_behind;
-  for (const Bounds seen : bounds) left_behind.push_back({0, std::min(seen.begin, first)});
-  anchors = std::make_shared<Batch>(std::move(own), std::move(left_behind));
+  std::vector<Bounds> anchor_bounds;
+  for (const Bounds seen : bounds) anchor_bounds.push_back({0, std::min(seen.begin, first)});
+  anchors = std::make_shared<Batch>(std::move(anchor_spans), std::move(anchor_bounds));
   anchors->rotate(frequencies, first + back);
 }
 

@@ -43,7 +43,7 @@ const std::vector<Path>& paths() {
   static const std::vector<Path> all = {
 #ifdef __x86_64__
       {"avx512_bf16", has_avx512_bf16, avx512_bf16::operations},
-      // Behind a path that every AMX processor has, until it has been checked on one.
+      // Untested on real hardware, so listed after avx512_bf16, which every AMX processor has.
       {"amx", has_amx, amx::operations},
       {"avx512", has_avx512, avx512::operations},
       {"avx2", has_avx2, avx2::operations},

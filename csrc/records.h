@@ -96,11 +96,13 @@ struct Batch {
   Batch(std::vector<Span> spans, std::vector<Bounds> bounds);
   // Each row sees the key at its own position, and `back` before it.
   Batch(std::vector<Span> spans, Index back, const std::vector<double>& frequencies);
-  // Lets each row also see those of the `first` keys that its window has left behind. `tables` are
-  // their pages, and for them a query turns as if nothing lay between them and its window.
-  void anchor(Index first, Index back, const std::vector<std::vector<Index>>& tables,
-              const std::vector<double>& frequencies);
-  // Throws unless the tables name real pages for the keys seen, or else for the rows themselves.
+  // Lets each row also see the anchors (the sequence's `first` keys) that have left its window.
+  // `tables` has each span's anchor pages. Against anchors, a query's RoPE position is capped at
+  // first + back, as if they came directly before its window.
+  void add_anchors(Index first, Index back, const std::vector<std::vector<Index>>& tables,
+                   const std::vector<double>& frequencies);
+  // Throws unless the page tables are valid and cover the visible keys (if `reading`), or the rows'
+  // positions (if writing).
   void check(const Pages& pages, bool reading) const;
 
   std::vector<Span> spans;
@@ -108,14 +110,14 @@ struct Batch {
   std::vector<Bounds> bounds;
   Index rotary_pairs = 0;          // 0 without rotary positions
   std::vector<float> rotation;     // [rows][cos, sin][rotary_pairs]
-  std::shared_ptr<Batch> anchors;  // the same rows, over the first keys; may be null
+  std::shared_ptr<Batch> anchors;  // the same rows, over the anchor keys; may be null
 
  private:
   void number_rows();
   void rotate(const std::vector<double>& frequencies, Index last_position);
 };
 
-// For the backward pass, keys are packed as keys and as values, and values as keys.
+// The backward pass needs K in both the key and the value layout, and V in the key layout.
 struct BackwardInputs {
   Pages keys, values;
   Heads queries, outs, grads;
@@ -124,8 +126,8 @@ struct BackwardInputs {
 
 struct Gradients {
   Heads queries, keys, values;
-  Index keys_in_span;
-  float* products;  // of each output and its gradient
+  Index keys_per_span;
+  float* deltas;  // rowsum(dO * O), one per query
 };
 
 struct Scoring {
@@ -141,11 +143,11 @@ struct Norm {
   bool centered = false;  // LayerNorm, not RMSNorm
 };
 
-// How a matrix's elements are stored. ops/quantized.h describes the blocks of all but the first.
+// How a matrix is stored. kPlain is unquantized; ops/quantized.h describes the others' blocks.
 enum class QuantType { kPlain, kInt8, kInt4, kMxfp4 };
 constexpr Index kGroup = 32;
 constexpr Index kMxfp4Bytes = kGroup / 2 + 1;
-constexpr std::int8_t kDoubledFp4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+constexpr std::int8_t kFp4TimesTwo[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 constexpr Index code_bytes(QuantType quant_type) {
   return kPanel * kGroup / (quant_type == QuantType::kInt8 ? 1 : 2);
 }
@@ -183,7 +185,7 @@ struct KeyWeights {
 struct AttentionWeights {
   Norm before;
   const Matrix* query;
-  Norm query_norm;  // likewise
+  Norm query_norm;  // as wide as a head, or as all of them together
   Scoring scoring;
   const Matrix* output;
   Norm after;

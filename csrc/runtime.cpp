@@ -66,7 +66,7 @@ void run_tasks(int threads, Index tasks, void (*run)(const void*, Index, int),
     for (int s = 0; s < count; ++s) {
       Share& share = *shares.at((worker + s) % count);
       const std::atomic_ref next(share.next);
-      // Looking first saves taking a finished share's cache line from every other thread.
+      // Load before fetch_add, so that threads do not contend for a finished share's cache line.
       while (next.load(std::memory_order_relaxed) < share.end) {
         const Index index = next.fetch_add(1, std::memory_order_relaxed);
         if (index < share.end) run(closure, index, worker);
@@ -74,7 +74,7 @@ void run_tasks(int threads, Index tasks, void (*run)(const void*, Index, int),
     }
   };
   if (count <= 1) return work(0);
-  // Always the whole team: libgomp ends the threads that a smaller one leaves out.
+  // Always use every thread: libgomp destroys the threads that a smaller team leaves out.
 #pragma omp parallel num_threads(threads)
   work(omp_get_thread_num());
 }

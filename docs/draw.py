@@ -30,21 +30,21 @@ def band() -> Figure:
         "Fixed(6)": sash.Fixed(6),
         "Chunked(8)": sash.Chunked(8),
     }
-    own = figure(9, 4.1)
-    cells = own.subplots(2, 5).flatten()
+    fig = figure(9, 4.1)
+    cells = fig.subplots(2, 5).flatten()
     for axes, (name, pattern) in zip(cells, patterns.items(), strict=False):
         axes.pcolormesh(pattern.mask(24), cmap=ListedColormap([PALE, DARK]), edgecolors="w", lw=0.1)
         axes.set(xticks=[], yticks=[], aspect=1, ylim=(24, 0), frame_on=False)
         axes.set_title(name, fontsize=9)
     cells[0].set(xlabel="keys", ylabel="queries")
     cells[-1].axis("off")
-    return own
+    return fig
 
 
 def ring() -> Figure:
     window, slots, lengths = sash.Window(6), 8, (5, 8, 11, 21)
-    own = figure(6.5, 2.6)
-    axes = own.subplots()
+    fig = figure(6.5, 2.6)
+    axes = fig.subplots()
     for row, length in enumerate(lengths):
         held = {position % slots: position for position in range(length)}
         for slot in range(slots):
@@ -58,12 +58,12 @@ def ring() -> Figure:
     axes.set_yticks(range(len(lengths)), [f"after {length} tokens" for length in lengths])
     axes.set(xticks=range(slots), xlabel="slot", ylim=(len(lengths) - 0.5, -0.5), frame_on=False)
     axes.tick_params(length=0)
-    return own
+    return fig
 
 
 def cone() -> Figure:
-    own, length = figure(9, 3.8), 48
-    for axes, layout in zip(own.subplots(2), ("LLLLLL", "LLGLLL"), strict=True):
+    fig, length = figure(9, 3.8), 48
+    for axes, layout in zip(fig.subplots(2), ("LLLLLL", "LLGLLL"), strict=True):
         full = KeyShape(sash.Window.of(None), 1, 1)
         topology = Topology((full,) * len(layout), tuple(range(len(layout)))).with_layout(6, layout)
         work = torch.zeros(len(layout), length)
@@ -75,11 +75,11 @@ def cone() -> Figure:
         axes.set(xticks=[], ylabel="layers", frame_on=False)
         axes.tick_params(length=0)
     axes.set_xlabel("positions of the prompt")
-    return own
+    return fig
 
 
 def table(first_cell: str) -> list[list[str]]:
-    """Its heading and rows."""
+    """The heading and rows of the table in benchmarks.md that starts with `first_cell`."""
     page = (DOCS / "benchmarks.md").read_text()
     heading, _, *rows = re.search(rf"(?s)\| {first_cell} \|.*?\n\n", page)[0].strip().splitlines()
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in (heading, *rows)]
@@ -91,20 +91,20 @@ def number(cell: str) -> float:
 
 def race() -> Figure:
     heading, *rows = table("gemma-3-1b")
-    names, own = [*heading[1:5], "transformers, float32"], figure(9, 2.4)
-    for axes, case in zip(own.subplots(1, 2, sharey=True), ("Prefill", "Decode"), strict=True):
+    names, fig = [*heading[1:5], "transformers, float32"], figure(9, 2.4)
+    for axes, case in zip(fig.subplots(1, 2, sharey=True), ("Prefill", "Decode"), strict=True):
         (row,) = (row for row in rows if row[0] == f"{case}, 2,048")
         bars = axes.barh(names, list(map(number, row[1:6])), color=[DARK] + [LIGHT] * 4)
         axes.bar_label(bars, padding=3)
         axes.set(xticks=[], frame_on=False, ylim=(4.5, -0.5), xmargin=0.12)
         axes.set_title(f"{case} at 2,048, tokens a second", fontsize=10)
         axes.tick_params(length=0)
-    return own
+    return fig
 
 
 def layouts() -> Figure:
-    (heading, *rows), own = table(r"Tokens \| Layout"), figure(9, 2.9)
-    for column, axes in enumerate(own.subplots(1, 3), 2):
+    (heading, *rows), fig = table(r"Tokens \| Layout"), figure(9, 2.9)
+    for column, axes in enumerate(fig.subplots(1, 3), 2):
         for layout in dict.fromkeys(row[1] for row in rows):
             points = [(number(row[0]), number(row[column])) for row in rows if row[1] == layout]
             axes.plot(*zip(*points, strict=True), marker="o", label=layout)
@@ -119,7 +119,7 @@ def layouts() -> Figure:
         axes.set_title(heading[column], fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    return own
+    return fig
 
 
 if __name__ == "__main__":

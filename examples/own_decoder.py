@@ -10,10 +10,10 @@ WINDOW, HEADS, WIDTH = 16, 4, 64
 
 
 def rotate(x: Tensor, start: int) -> Tensor:
-    """Rotary positions. Keys are turned once, by where they are in the whole sequence."""
+    """RoPE. Each key is rotated once, by its position in the whole sequence."""
     low, high = x.chunk(2, dim=-1)
-    speeds = torch.logspace(0, -2, low.shape[-1], dtype=torch.float64)
-    angles = torch.arange(start, start + x.shape[2])[:, None] * speeds
+    frequencies = torch.logspace(0, -2, low.shape[-1], dtype=torch.float64)
+    angles = torch.arange(start, start + x.shape[2])[:, None] * frequencies
     cos, sin = angles.cos().float(), angles.sin().float()
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 

@@ -59,7 +59,7 @@ def problems(count: int) -> tuple[Tensor, Tensor, Tensor]:
     places = torch.rand(count, LENGTH).argsort(dim=1)[:, :FACTS]
     values, asked = torch.randint(VALUES, (count, FACTS)), torch.randint(FACTS, (count, LENGTH))
     keys = 1 + torch.arange(FACTS).expand_as(values)
-    stated = [torch.zeros_like(asked).scatter(1, places, own) for own in (keys, 1 + FACTS + values)]
+    stated = [torch.zeros_like(asked).scatter(1, places, ids) for ids in (keys, 1 + FACTS + values)]
     inputs = torch.stack([*stated, 1 + FACTS + VALUES + asked], dim=2)
     return inputs, values.gather(1, asked), torch.arange(LENGTH) - places.gather(1, asked)
 
@@ -81,7 +81,9 @@ def recall_by_distance(layout: str, seed: int, steps: int) -> Tensor:
     inputs, answers, distances = problems(2 * steps)
     with torch.no_grad():
         right = (model(inputs).argmax(dim=2) == answers).float()
-    return torch.stack([right[distances // BIN == own].mean() for own in range(LENGTH // BIN - 1)])
+    return torch.stack(
+        [right[distances // BIN == index].mean() for index in range(LENGTH // BIN - 1)]
+    )
 
 
 def cache_bytes(layout: str) -> int:
@@ -92,10 +94,10 @@ def cache_bytes(layout: str) -> int:
 def draw(recalls: dict[str, Tensor], path: str) -> None:
     figure = Figure(figsize=(9, 3.8), dpi=110, layout="constrained")
     by_distance, by_size = figure.subplots(1, 2, width_ratios=[3, 1])
-    for (name, own), style in zip(recalls.items(), ("-", "-", "--", ":"), strict=True):
-        middles = BIN * torch.arange(own.shape[1]) + (BIN - 1) / 2
-        by_distance.plot(middles, own.mean(dim=0), style, label=name, linewidth=2)
-        by_distance.fill_between(middles, own.amin(dim=0), own.amax(dim=0), alpha=0.2)
+    for (name, recall), style in zip(recalls.items(), ("-", "-", "--", ":"), strict=True):
+        middles = BIN * torch.arange(recall.shape[1]) + (BIN - 1) / 2
+        by_distance.plot(middles, recall.mean(dim=0), style, label=name, linewidth=2)
+        by_distance.fill_between(middles, recall.amin(dim=0), recall.amax(dim=0), alpha=0.2)
         by_size.bar(name, cache_bytes(LAYOUTS[name]) / 1000)
     for limit, name in ((WINDOW, "window"), (REACH, "receptive field")):
         by_distance.axvline(limit - 0.5, color="grey", linewidth=1)
@@ -122,9 +124,9 @@ def main() -> None:
             for name, seed in runs
         ]
         for (name, seed), future in zip(runs, futures, strict=True):
-            recalls.setdefault(name, []).append(own := future.result())
-            print(f"{name:>9}, seed {seed}: {' '.join(f'{x:.2f}' for x in own)}", flush=True)
-    draw({name: torch.stack(own) for name, own in recalls.items()}, options.plot)
+            recalls.setdefault(name, []).append(recall := future.result())
+            print(f"{name:>9}, seed {seed}: {' '.join(f'{x:.2f}' for x in recall)}", flush=True)
+    draw({name: torch.stack(by_seed) for name, by_seed in recalls.items()}, options.plot)
 
 
 if __name__ == "__main__":

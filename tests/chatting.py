@@ -68,7 +68,9 @@ def save_chat_model(weights, target, style):
     pieces = ["<pad>", "<s>", "</s>", *sorted(split.alphabet()), *map("".join, merges)]
     backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges))
     backend.add_special_tokens([*pieces[:3], "<turn>", "<eot>", *style.special.split()])
-    backend.add_tokens([AddedToken(own, normalized=False) for own in ["<b>", *style.added.split()]])
+    backend.add_tokens(
+        [AddedToken(word, normalized=False) for word in ["<b>", *style.added.split()]]
+    )
     backend.pre_tokenizer, backend.decoder = split, decoders.ByteLevel()
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     transformers.PreTrainedTokenizerFast(
@@ -84,7 +86,7 @@ class Banned(sash.SashError):
 def script(monkeypatch, llm, text, insist=True):
     """Makes the model want to write `text`. A banned token is an error if it must `insist`, and
     otherwise gives way to the likeliest, as do all after the text."""
-    tokens, kernels = iter(llm.tokenizer.encode_piece(text)), llm.runner.decoder.kernels
+    tokens, kernels = iter(llm.tokenizer.encode_piece(text)), llm.engine.runner.decoder.kernels
 
     def sample(logits, draws):
         if not draws:
@@ -111,7 +113,7 @@ def called(out):
 
 
 def prompt_tokens(llm, messages, **options):
-    return list(llm.intake.for_chat(messages, options)[0])
+    return list(llm.inputs.chat(messages, options).prompt)
 
 
 def prompt_text(llm, messages, **options):
@@ -156,24 +158,24 @@ def words_of(value, kinds="wrt"):
 
 
 def assert_holds(prompt, messages, keeps_reasoning=True):
-    """All words are there, in order. A result need only follow its own call and precede the next
+    """All words are there, in order. A result need only follow its word call and precede the next
     message; a template may move the system message, and drop reasoning that is old."""
     found = list(dict.fromkeys(words_of(prompt)))
     assert set(words_of(messages, "wt")) <= set(found), prompt
     leading = 0
     while leading < len(messages) and messages[leading]["role"] in ("system", "developer"):
         leading += 1
-    expected = [own for own in words_of(messages[leading:], "wr") if own in found]
-    expected.sort(key=lambda own: int(own[1:-1]))
-    assert [own for own in found if own in expected] == expected, prompt
+    expected = [word for word in words_of(messages[leading:], "wr") if word in found]
+    expected.sort(key=lambda word: int(word[1:-1]))
+    assert [word for word in found if word in expected] == expected, prompt
 
     calls = {}
     for index, message in enumerate(messages):
         calls |= {call["id"]: words_of(call) for call in message.get("tool_calls", ())}
-        for own in words_of(message, "t"):
-            assert found.index(calls[message["tool_call_id"]][0]) < found.index(own), prompt
+        for word in words_of(message, "t"):
+            assert found.index(calls[message["tool_call_id"]][0]) < found.index(word), prompt
             later = words_of(messages[index:], "w")
-            assert all(found.index(own) < found.index(other) for other in later), prompt
+            assert all(found.index(word) < found.index(other) for other in later), prompt
 
     has_question = any(message["role"] == "user" for message in messages)
     for message in reversed(messages) if keeps_reasoning and has_question else ():
@@ -204,7 +206,7 @@ def assert_round_trip(llm, style, rng, keeps_reasoning=True, **options):
     messages = [user(text())]
     options |= {"tools": NOTE_TOOLS} if style.calls else {}
     for _ in range(3):
-        opened = llm.intake.for_chat(messages, options)[2].in_reasoning
+        opened = llm.inputs.chat(messages, options).output_format.in_reasoning
         reasoning = text("r") if opened or (style.reasons and rng.random() < 0.6) else ""
         calls_made = rng.randint(0, style.calls)
         content = (
@@ -220,7 +222,10 @@ def assert_round_trip(llm, style, rng, keeps_reasoning=True, **options):
         assert out.finish_reason == ("tool_calls" if calls else "stop")
         fields = {"content": out.text, "reasoning": out.reasoning, "tool_calls": out.tool_calls}
         as_sent = [(call.id, call.name, call.arguments) for call in out.tool_calls]
-        answer = [{"role": "assistant", **fields}, *(result(own[0], text("t")) for own in as_sent)]
+        answer = [
+            {"role": "assistant", **fields},
+            *(result(sent[0], text("t")) for sent in as_sent),
+        ]
         prompt = prompt_text(llm, messages + answer + [user(text())] * (not calls), **options)
         answer[0] = calling(*as_sent, content=out.text, reasoning=out.reasoning)
         messages += answer if calls else [answer[0], user(f"w{next(numbers) - 1}x")]

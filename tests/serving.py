@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx
@@ -14,21 +14,34 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sash.server import listen
 from sash.server.app import make_app
+from sash.server.driver import AsyncDriver
 from sash.server.exchange import Service
 
 SASH = str(Path(sys.executable).with_name("sash"))
 
 
 @contextmanager
-def in_thread(backend, keys=(), max_queue=256, **options):
-    """Gives a client of it."""
-    server = listen.make_server(make_app(Service(backend, "model", max_queue, **options), keys))
-    with listen.bind("127.0.0.1", 0, keys) as listener:
+def serving(llm, **options):
+    """Gives a client of a server over that engine."""
+    with (
+        closing(AsyncDriver(llm.engine)) as driver,
+        in_thread(driver, llm.inputs, **options) as client,
+    ):
+        yield client
+
+
+@contextmanager
+def in_thread(backend, inputs, keys=(), max_queue=256):
+    """Gives a client of it, with the server's state as `service`."""
+    service = Service(backend, inputs, "model", max_queue)
+    server = listen.make_server(make_app(service, keys))
+    with closing(service), listen.bind("127.0.0.1", 0, keys) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
             with httpx.Client(base_url=listen.url_of(listener), timeout=60) as client:
+                client.service = service
                 yield client
         finally:
             server.should_exit = True

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 class Style:
     template: str
     write: Callable  # from reasoning, text and a list of (name, arguments) to the reply
-    special: str = ""  # spellings, parted by spaces
-    added: str = ""  # tokens that are not called special
+    special: str = ""  # special tokens, separated by spaces
+    added: str = ""  # added tokens that are not marked special
     end: str = "<eot>"
     call_end: str = ""
     reasons: bool = False
-    calls: int = 0  # the most that a test's reply has
+    calls: int = 0  # the most calls that a test's reply makes
     text_before_calls: bool = True
 
 
@@ -35,7 +35,9 @@ def json_call(name, arguments, key="arguments"):
 
 
 def tagged(reasoning, text, calls, opener="<think>\n"):
-    parts = [text] * bool(text) + [f"<tool_call>\n{json_call(*own)}\n</tool_call>" for own in calls]
+    parts = [text] * bool(text) + [
+        f"<tool_call>\n{json_call(*call)}\n</tool_call>" for call in calls
+    ]
     return f"{opener}{reasoning}\n</think>\n\n" * bool(reasoning) + "\n".join(parts)
 
 
@@ -58,7 +60,7 @@ def gemma_value(value):
 
 
 def gemma4(reasoning, text, calls):
-    written = (f"<|tool_call>call:{name}{gemma_value(own)}<tool_call|>" for name, own in calls)
+    written = (f"<|tool_call>call:{name}{gemma_value(args)}<tool_call|>" for name, args in calls)
     return f"<|channel>thought\n{reasoning}\n<channel|>" * bool(reasoning) + text + "".join(written)
 
 
@@ -74,22 +76,22 @@ def command(reasoning, text, calls):
 
 
 def mistral_list(reasoning, text, calls):
-    listed = ", ".join(json_call(*own) for own in calls)
+    listed = ", ".join(json_call(*call) for call in calls)
     return text + f"[TOOL_CALLS][{listed}]" * bool(calls)
 
 
 def mistral_tokens(reasoning, text, calls):
-    written = "".join(f"[TOOL_CALLS]{name}[ARGS]{dumps(own)}" for name, own in calls)
+    written = "".join(f"[TOOL_CALLS]{name}[ARGS]{dumps(args)}" for name, args in calls)
     return f"[THINK]{reasoning}[/THINK]" * bool(reasoning) + text + written
 
 
 def llama(reasoning, text, calls):
-    return text + "; ".join(json_call(*own, key="parameters") for own in calls)
+    return text + "; ".join(json_call(*call, key="parameters") for call in calls)
 
 
 def olmo(reasoning, text, calls):
     lines = "\n".join(
-        f"{name}({', '.join(f'{key}={dumps(own)}' for key, own in arguments.items())})"
+        f"{name}({', '.join(f'{key}={dumps(value)}' for key, value in arguments.items())})"
         for name, arguments in calls
     )
     thought = f"{reasoning}</think>\n\n" * bool(reasoning)
@@ -99,10 +101,9 @@ def olmo(reasoning, text, calls):
 def xml(reasoning, text, calls):
     for name, arguments in calls:
         text += f"\n<tool_call>\n<function={name}>\n"
-        for key, own in arguments.items():
-            text += (
-                f"<parameter={key}>\n{own if isinstance(own, str) else dumps(own)}\n</parameter>\n"
-            )
+        for key, value in arguments.items():
+            shown = value if isinstance(value, str) else dumps(value)
+            text += f"<parameter={key}>\n{shown}\n</parameter>\n"
         text += "</function>\n</tool_call>"
     return text.lstrip("\n")
 
@@ -216,10 +217,10 @@ GEMMA4 = jinja(
     {% macro value(v) %}
       {% if v is string %}<|"|>{{ v }}<|"|>
       {% elif v is mapping %}{{ '{' }}
-        {% for k, own in v | dictsort %}{{ k }}:{{ value(own) }}{{ ',' if not loop.last }}
+        {% for k, item in v | dictsort %}{{ k }}:{{ value(item) }}{{ ',' if not loop.last }}
         {% endfor %}}
       {% elif v is sequence %}[
-        {% for own in v %}{{ value(own) }}{{ ',' if not loop.last }}{% endfor %}]
+        {% for item in v %}{{ value(item) }}{{ ',' if not loop.last }}{% endfor %}]
       {% else %}{{ v }}{% endif %}
     {% endmacro %}{{ bos_token }}"""
     + _TOOLS

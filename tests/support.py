@@ -193,7 +193,9 @@ def randomized(model):
     """Weights large enough that the window, the caps and every gain and bias show in the output."""
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
-        scalars = [own for name, own in model.named_buffers() if name.endswith("layer_scalar")]
+        scalars = [
+            buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")
+        ]
         for weight in (*model.parameters(), *scalars):
             noise = torch.randn(weight.shape, generator=generator, device="cpu").to(weight.device)
             if weight.ndim == 1:
@@ -296,13 +298,15 @@ def with_tokenizer(folder, target, template=TEMPLATE, added=(), extra_special=()
     return target
 
 
-def assert_pages_conserved(cache, leases=()):
-    """Each page has exactly the holders that it counts, and no two pages share a byte."""
-    holdings = [page for lease in leases for table in lease.tables for page in table.held]
-    holdings += [p for trail in cache.trails.all for pages in trail.pages for p in pages.values()]
-    holders = Counter(holdings)
-    assert all(page.holders == count for page, count in holders.items())
-    views = [cache.storage[page.kind][page.slot] for page in holders]
+def assert_pages_conserved(cache):
+    """Each page has exactly the references that it counts, and no two pages share a byte."""
+    nodes = {node for prefix in cache.prefixes.all() for node in prefix.path}
+    cached = [page for node in nodes for page in node.pages if page]
+    held = [page for sequence in cache.running for table in sequence.tables for page in table.held]
+    references = Counter(cached + held)
+    assert all(page.references == count for page, count in references.items())
+    assert cache.prefixes.cached_bytes == sum(cache.groups.page_bytes[p.group] for p in cached)
+    views = [cache.storage[page.group][page.slot] for page in references]
     assert cache.used_bytes == sum(view.nbytes for view in views) <= cache.budget
     bounds = sorted((view.data_ptr(), view.data_ptr() + view.nbytes) for view in views)
     assert all(end <= start for (_, end), (start, _) in pairwise(bounds))

@@ -55,5 +55,5 @@ def test_every_link_leads_somewhere():
             assert target.exists(), (page.name, file)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-                slugs = [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
+                slugs = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
                 assert anchor in slugs, (page.name, file, anchor)

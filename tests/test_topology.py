@@ -5,9 +5,9 @@ from sash import Window
 from sash.topology import KeyShape, Topology
 
 
-def stack(sizes, keys_from=None):
+def stack(sizes, kv_source=None):
     shapes = tuple(KeyShape(Window.of(size), 8, 128) for size in sizes)
-    return Topology(shapes, tuple(keys_from or range(len(sizes))))
+    return Topology(shapes, tuple(kv_source or range(len(sizes))))
 
 
 @st.composite
@@ -16,12 +16,12 @@ def layouts(draw):
     return sizes, [sizes.index(s) if draw(st.booleans()) else i for i, s in enumerate(sizes)]
 
 
-def trace(sizes, keys_from, length, wanted, held):
+def trace(sizes, kv_source, length, wanted, held):
     """Follows every dependency, one row at a time."""
     needed, keys, result = set(range(wanted, length)), [set() for _ in sizes], []
     for layer in reversed(range(len(sizes))):
         size = sizes[layer] or length
-        keys[keys_from[layer]] |= {j for i in needed for j in range(length) if i - size < j <= i}
+        keys[kv_source[layer]] |= {j for i in needed for j in range(length) if i - size < j <= i}
         writes = keys[layer]
         if writes and min(writes) in held[layer]:
             writes = writes - set(held[layer])

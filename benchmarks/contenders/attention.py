@@ -161,7 +161,7 @@ def decode(sequences: int, device: str = "cpu") -> Callable[..., Figures]:
                 out = kernels.attend(layer, batch, scoring, query)
             return out
 
-        record = kernels.recorder()  # as in the engine, a GPU replays its decode steps
+        record = kernels.graph_capture()  # as in the engine, a GPU replays its decode steps
         read = sequences * layers * len(visible) * key_heads * size * 2 * memory.itemsize
         return {"bytes_per_second": read / seconds(record(step) if record else step, device)}
 

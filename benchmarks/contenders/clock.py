@@ -1,4 +1,4 @@
-"""Times work on either device, and reads the peak of memory."""
+"""Times work on the CPU or the GPU, and reads peak memory."""
 
 import re
 from collections.abc import Callable
@@ -16,7 +16,7 @@ def seconds(call: Callable[[], object], device: str = "cpu") -> float:
         started = perf_counter()
         call()
         return perf_counter() - started
-    import torch  # not above, or it would count among a peer's imports
+    import torch  # imported late, or it would count among a peer's imports
 
     call()
     torch.cuda.synchronize()
@@ -30,8 +30,10 @@ def seconds(call: Callable[[], object], device: str = "cpu") -> float:
 def peak_bytes() -> int:
     """The resident high-water marks of this process and its children.
 
-    getrusage would not do: it starts from the mark of the process that made this one.
+    getrusage would not do: it inherits the high-water mark of the parent process.
     """
-    own = psutil.Process()
-    statuses = (Path(f"/proc/{p.pid}/status").read_text() for p in (own, *own.children(True)))
+    process = psutil.Process()
+    statuses = (
+        Path(f"/proc/{p.pid}/status").read_text() for p in (process, *process.children(True))
+    )
     return 1024 * sum(int(kb) for text in statuses for kb in re.findall(r"VmHWM:\s*(\d+)", text))

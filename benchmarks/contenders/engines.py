@@ -23,7 +23,7 @@ class Timing(NamedTuple):
 Generate = Callable[[list[list[int]], int], Timing]
 
 _IMPORTS = {
-    "sash": ["sash.engine.llm"],
+    "sash": ["sash.llm"],
     "transformers": ["transformers.models.auto.modeling_auto", "transformers.modeling_utils"],
     "vllm": ["vllm.entrypoints.llm"],
     "llama": [],

@@ -1,4 +1,4 @@
-"""What the machine allows. Each figure is the best of several ways to reach it."""
+"""The machine's peak memory bandwidth and FLOP/s. Each is the best of several methods."""
 
 import ctypes
 import subprocess
@@ -30,9 +30,9 @@ def machine() -> Callable[..., Figures]:
     x, weight = torch.randn(rows, width), torch.randn(width, width).bfloat16() / width
     kernels = choose_kernels()
     matrix = kernels.matrix((width, width), weight.dtype, [weight])
-    own = kernels.feed_forward(FeedForwardWeights(None, matrix, None, "silu", matrix, None))
+    mlp = kernels.feed_forward(FeedForwardWeights(None, matrix, None, "silu", matrix, None))
     products: list[Callable[[], object]] = [
-        partial(own, x, x),
+        partial(mlp, x, x),
         partial(torch.mm, x.repeat(2, 1), weight.float()),
     ]
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():

@@ -1,4 +1,4 @@
-"""Sash alone, as its own statistics see a request."""
+"""Measures one Sash request, using the statistics that the engine reports."""
 
 import random
 from collections.abc import Callable

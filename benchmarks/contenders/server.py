@@ -18,8 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.worker import Figures
 
-_MOVES = {"continue": 7, "regenerate": 1, "edit": 1, "hang up": 1}
-_HEARD_BEFORE_HANGING_UP = 4
+_ACTION_WEIGHTS = {"continue": 7, "regenerate": 1, "edit": 1, "hang up": 1}
+_TOKENS_BEFORE_HANGING_UP = 4
 
 
 def start(command: list[str]) -> tuple[subprocess.Popen[bytes], str]:
@@ -93,13 +93,16 @@ async def _wave(
         rng = random.Random(f"{seed} {client}")
         document = words(random.Random(f"{seed}.{client % documents}"), document_tokens)
         messages = [{"role": "system", "content": document}]
-        for move in ["continue", *rng.choices(list(_MOVES), list(_MOVES.values()), k=turns - 1)]:
-            if move in ("regenerate", "edit"):
-                del messages[-1 if move == "regenerate" else -2 :]
-            if move != "regenerate":
+        for action in [
+            "continue",
+            *rng.choices(list(_ACTION_WEIGHTS), list(_ACTION_WEIGHTS.values()), k=turns - 1),
+        ]:
+            if action in ("regenerate", "edit"):
+                del messages[-1 if action == "regenerate" else -2 :]
+            if action != "regenerate":
                 messages.append({"role": "user", "content": words(rng, rng.randint(16, 32))})
-            heard = _HEARD_BEFORE_HANGING_UP if move == "hang up" else None
-            reply = await _ask(http, tally, messages, reply_tokens, heard)
+            hang_up_after = _TOKENS_BEFORE_HANGING_UP if action == "hang up" else None
+            reply = await _ask(http, tally, messages, reply_tokens, hang_up_after)
             messages.append({"role": "assistant", "content": reply})
 
     async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
@@ -107,7 +110,7 @@ async def _wave(
 
 
 async def _ask(
-    http: httpx.AsyncClient, tally: _Tally, messages: object, count: int, heard: int | None
+    http: httpx.AsyncClient, tally: _Tally, messages: object, count: int, hang_up_after: int | None
 ) -> str:
     body = {"messages": messages, "max_tokens": count, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -122,7 +125,7 @@ async def _ask(
                 new = (choice["delta"].get("content") or "").split()
                 words += new
                 times += [time.perf_counter()] * len(new)
-            if heard and len(words) >= heard:
+            if hang_up_after and len(words) >= hang_up_after:
                 break
     waits = [later - earlier for earlier, later in pairwise(times)]
     tally.first += waits[:1]
@@ -131,7 +134,7 @@ async def _ask(
     if usage:
         tally.prompt += usage["prompt_tokens"]
         tally.cached += (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-    hung_up = heard is not None and len(words) >= heard
+    hung_up = hang_up_after is not None and len(words) >= hang_up_after
     tally.lost += not hung_up and (not usage or usage["completion_tokens"] != count)
     tally.silent += bool(usage) and len(words) < count  # random weights may choose special tokens
     return " ".join(words)

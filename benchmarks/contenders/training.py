@@ -65,9 +65,9 @@ def _sliced(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
         keys, values, outputs = k.split(_SLICE, 2), v.split(_SLICE, 2), []
         for index, queries in enumerate(q.split(_SLICE, 2)):
             blocks = slice(max(0, index + -window // _SLICE), index + 1)
-            own = [torch.cat(x[blocks], 2)[:, :, -window - _SLICE :] for x in (keys, values)]
-            seen = mask[:, -own[0].shape[2] :]
-            outputs.append(scaled_dot_product_attention(queries, *own, seen, enable_gqa=True))
+            recent = [torch.cat(x[blocks], 2)[:, :, -window - _SLICE :] for x in (keys, values)]
+            seen = mask[:, -recent[0].shape[2] :]
+            outputs.append(scaled_dot_product_attention(queries, *recent, seen, enable_gqa=True))
         return torch.cat(outputs, 2)
 
     return call

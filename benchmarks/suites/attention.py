@@ -5,7 +5,7 @@ import statistics
 from typing import NamedTuple
 
 from benchmarks.race import Race
-from benchmarks.suites.field import LIMITS, VLLM_ENVIRONMENT
+from benchmarks.suites.common import LIMITS, VLLM_ENVIRONMENT
 from benchmarks.worker import PEER_PYTHON, Contender
 from sash import Window
 
@@ -22,7 +22,7 @@ class Shape(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """Visible pairs only."""
+        """Counts only the query-key pairs inside the window."""
         return 4 * self.size * self.heads * Window.of(self.window).pairs(self.tokens)
 
 
@@ -66,7 +66,7 @@ def prefill(
     race: Race,
     title: str,
     shapes: dict[str, Shape],
-    own: Contender,
+    sash: Contender,
     peers: list[Contender],
     repeats: int,
 ) -> None:
@@ -74,7 +74,7 @@ def prefill(
     rows: list[dict[str, object]] = []
     leads = []
     for name, shape in shapes.items():
-        medians = race.run([own, *peers], shape._asdict(), repeats)
+        medians = race.run([sash, *peers], shape._asdict(), repeats)
         times = {who: 1e3 * figures["seconds"] for who, figures in medians.items() if figures}
         row = {"Shape": f"{name} ({shape})", "Tokens": shape.tokens, **times}
         row["Sash GFLOP/s"] = shape.flops / times["Sash"] / 1e6
@@ -108,13 +108,15 @@ def growth(race: Race) -> None:
 
 
 def decode(race: Race) -> None:
-    field = [
+    contenders = [
         Contender("One sequence", "attention:decode", {"sequences": 1}),
         Contender("Eight", "attention:decode", {"sequences": 8}),
     ]
     rows: list[dict[str, object]] = []
     for name, shape in SHAPES.items():
-        medians = race.run([*field, LIMITS], shape._replace(tokens=16_400)._asdict(), repeats=2)
+        medians = race.run(
+            [*contenders, LIMITS], shape._replace(tokens=16_400)._asdict(), repeats=2
+        )
         machine = medians.pop("machine")
         memory = machine["bytes_per_second"] / 1e9
         row: dict[str, object] = {"Shape": name}

@@ -12,34 +12,34 @@ MODEL, PROMPT = "mistral-7b", 32_700
 
 def attention(race: Race) -> None:
     kinds = {"Sash": "sash", "FlexAttention": "flex", "FlashAttention": "flash", "cuDNN": "cudnn"}
-    own, *peers = (
+    sash, *peers = (
         Contender(name, "attention:prefill", {"kind": kind, **DEVICE})
         for name, kind in kinds.items()
     )
     shapes = {name: shape._replace(tokens=TOKENS) for name, shape in SHAPES.items()}
-    prefill(race, "Prefill attention on the GPU, ms", shapes, own, peers, repeats=2)
+    prefill(race, "Prefill attention on the GPU, ms", shapes, sash, peers, repeats=2)
 
 
 def decode(race: Race) -> None:
-    field = [
+    contenders = [
         Contender("Sash", "attention:decode", {"sequences": 64, **DEVICE}),
         Contender("Memory", "limits:gpu"),
     ]
     rows: list[dict[str, object]] = []
     for name, shape in SHAPES.items():
-        medians = race.run(field, shape._replace(tokens=TOKENS + 16)._asdict(), repeats=2)
-        own, limit = (medians[who.name]["bytes_per_second"] / 1e9 for who in field)
-        rows.append({"Shape": name, "Sash": own, "Memory": limit, "Share": f"{own / limit:.0%}"})
+        medians = race.run(contenders, shape._replace(tokens=TOKENS + 16)._asdict(), repeats=2)
+        rate, limit = (medians[who.name]["bytes_per_second"] / 1e9 for who in contenders)
+        rows.append({"Shape": name, "Sash": rate, "Memory": limit, "Share": f"{rate / limit:.0%}"})
     race.table("Decode attention on the GPU at batch 64, GB/s of visible keys and values", rows)
 
 
 def model(race: Race) -> None:
     arguments = {"model": str(checkpoint(MODEL)), "positions": 0, **DEVICE}
-    field = [Contender("Sash", "engines:engine", {"kind": "sash", **arguments})]
+    contenders = [Contender("Sash", "engines:engine", {"kind": "sash", **arguments})]
     if not race.alone:
         peer = {"kind": "transformers", **arguments}
-        field.append(Contender("transformers", "engines:engine", peer))
-    medians = race.run(field, {"prompt_tokens": PROMPT, "new_tokens": 64})
+        contenders.append(Contender("transformers", "engines:engine", peer))
+    medians = race.run(contenders, {"prompt_tokens": PROMPT, "new_tokens": 64})
     rows: list[dict[str, object]] = [
         {"Engine": name, "Prefill": figures["prefill"], "Decode": figures["decode"]}
         for name, figures in medians.items()

@@ -7,7 +7,7 @@ from benchmarks.worker import Contender
 
 def run(race: Race) -> None:
     model = str(with_layout("gemma-3-270m", "L"))
-    field = [
+    contenders = [
         Contender(name, "request:request", {"model": model, "reuse": reuse})
         for name, reuse in (("on", True), ("off", False))
     ]
@@ -15,7 +15,7 @@ def run(race: Race) -> None:
     for length in (10_000, 20_000, 100_000):
         with race.heat():  # a new process, so that its peak memory is this length's alone
             case = {"prompt_tokens": length, "new_tokens": 128}
-            medians = race.run(field, case)
+            medians = race.run(contenders, case)
         rows.extend(
             {
                 "Prompt": length,

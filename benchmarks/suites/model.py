@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.checkpoints import checkpoint, ensure_gguf, hollow
 from benchmarks.race import Medians, Race
-from benchmarks.suites.field import LIMITS, LONG, peer_engine, peers, sash_engine
+from benchmarks.suites.common import LIMITS, LONG, peer_engine, peers, sash_engine
 from benchmarks.worker import Contender
 from sash.kernels.paths import available_paths
 from sash.model.config import read_spec
@@ -21,20 +21,24 @@ NEW_TOKENS = 48
 def run(race: Race) -> None:
     for name in MODELS:
         folder = checkpoint(name)
-        field = [sash_engine(folder)]
+        contenders = [sash_engine(folder)]
         if not race.alone:
             ensure_gguf(name)
-            field += peers(folder)
-        _heat(race, name, folder, field, [SHORT, MEDIUM, LONG], element_bytes=2)
+            contenders += peers(folder)
+        _compare(race, name, folder, contenders, [SHORT, MEDIUM, LONG], element_bytes=2)
         if "avx2" in available_paths()[1:]:
-            field = [sash_engine(folder, SASH_KERNEL="avx2")]
+            contenders = [sash_engine(folder, SASH_KERNEL="avx2")]
             if not race.alone:
-                field.append(peer_engine("llama.cpp", "llama", folder, build="avx2"))
-            _heat(race, f"{name} on AVX2", folder, field, [SHORT, MEDIUM], element_bytes=None)
-    field = [sash_engine(GPT_NEO)]
+                contenders.append(peer_engine("llama.cpp", "llama", folder, build="avx2"))
+            _compare(
+                race, f"{name} on AVX2", folder, contenders, [SHORT, MEDIUM], element_bytes=None
+            )
+    contenders = [sash_engine(GPT_NEO)]
     if not race.alone:  # neither vLLM nor llama.cpp has this family
-        field.append(peer_engine("transformers", "transformers", GPT_NEO))
-    _heat(race, "gpt-neo-125m in float32", GPT_NEO, field, [SHORT, 2000], element_bytes=None)
+        contenders.append(peer_engine("transformers", "transformers", GPT_NEO))
+    _compare(
+        race, "gpt-neo-125m in float32", GPT_NEO, contenders, [SHORT, 2000], element_bytes=None
+    )
 
 
 def start(race: Race) -> None:
@@ -53,19 +57,21 @@ def overhead(race: Race) -> None:
     """A model with next to no weights spends its decode step on Python and the calls alone."""
     rows: list[dict[str, object]] = []
     for name in MODELS:
-        field = [sash_engine(checkpoint(name)), sash_engine(hollow(name), "Hollow")]
+        contenders = [sash_engine(checkpoint(name)), sash_engine(hollow(name), "Hollow")]
         with race.heat():
-            medians = race.run(field, {"prompt_tokens": SHORT, "new_tokens": NEW_TOKENS}, repeats=2)
+            medians = race.run(
+                contenders, {"prompt_tokens": SHORT, "new_tokens": NEW_TOKENS}, repeats=2
+            )
         step, bare = (1e3 / medians[who]["decode"] for who in ("Sash", "Hollow"))
         rows.append({"Model": name, "Step": step, "Hollow": bare, "Share": f"{bare / step:.1%}"})
     race.table("A decode step, and the same layers with next to no weights, ms", rows)
 
 
-def _heat(
+def _compare(
     race: Race,
     title: str,
     model: Path | str,
-    field: list[Contender],
+    contenders: list[Contender],
     lengths: list[int],
     element_bytes: int | None,
 ) -> None:
@@ -76,8 +82,8 @@ def _heat(
     with race.heat():
         for length in lengths:
             case = {"prompt_tokens": length, "new_tokens": NEW_TOKENS}
-            contenders = [LIMITS, *field] if element_bytes else field
-            medians = race.run(contenders, case, repeats=2 if length == SHORT else 1)
+            measured = [LIMITS, *contenders] if element_bytes else contenders
+            medians = race.run(measured, case, repeats=2 if length == SHORT else 1)
             limits = {}
             if element_bytes:
                 machine = medians.pop("machine")
@@ -90,7 +96,11 @@ def _heat(
                 rows.append(_row(f"{phase.title()}, {length:,}", phase, medians, limits.get(phase)))
             latest |= medians
             if length == MEDIUM:
-                field = [contender for contender in field if _in_reach(contender.name, medians)]
+                contenders = [
+                    contender
+                    for contender in contenders
+                    if _is_competitive(contender.name, medians)
+                ]
     rows.append({"Case": "Start, s"} | {n: f["start_seconds"] for n, f in latest.items()})
     peaks = {name: figures["peak_bytes"] / 1e6 for name, figures in latest.items()}
     if element_bytes:
@@ -100,7 +110,7 @@ def _heat(
     race.table(f"{title}, tokens a second", rows)
 
 
-def _in_reach(name: str, medians: Medians) -> bool:
+def _is_competitive(name: str, medians: Medians) -> bool:
     """A peer that is far behind another would spend up to an hour on the long prompt."""
     others = [figures for other, figures in medians.items() if other != "Sash"]
     return name == "Sash" or any(

@@ -16,7 +16,7 @@ import sash
 from benchmarks.race import Race
 from benchmarks.suites.quantized import PEERS
 from sash.model.source import Source
-from sash.model.step import Piece
+from sash.model.step import Chunk
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PASSAGE = 512
@@ -72,7 +72,8 @@ def rounding(race: Race) -> None:
     def compare(name: str, model: str, **options: Any) -> None:
         llm = sash.LLM(model, dtype="float32", **options)
         pairs = [
-            (own, _log_probs(llm, passage)) for own, passage in zip(truth, passages, strict=True)
+            (expected, _log_probs(llm, passage))
+            for expected, passage in zip(truth, passages, strict=True)
         ]
         divergence = statistics.fmean((p.exp() * (p - q)).sum(1).mean().item() for p, q in pairs)
         same = statistics.fmean(
@@ -93,23 +94,25 @@ def rounding(race: Race) -> None:
 
 def _log_probs(llm: sash.LLM, tokens: list[int]) -> torch.Tensor:
     """Whole distributions, which no public call gives."""
-    lease = llm.runner.cache.cold_lease(len(tokens), len(tokens), all_rows=True)
-    lease.grow(len(tokens))
-    (rows,) = llm.runner.forward([Piece(tokens, 0, lease.cone, lease.tables)])
-    lease.close()
-    assert rows is not None
-    return llm.runner.decoder.head(rows)[0].log_softmax(1)
+    cache, runner = llm.cache, llm.engine.runner
+    sequence = cache.cold(len(tokens), all_rows=True)
+    cache.allocate(sequence, len(tokens))
+    (rows,) = runner.forward([Chunk(tokens, 0, sequence.plan.cone, sequence.tables)])
+    cache.free(sequence)
+    return runner.decoder.head(rows)[0].log_softmax(1)
 
 
 def _save_rounded(folder: Path, kind: str) -> None:
     import gguf
 
     source, quant_type = Source(MODEL).folder, gguf.GGMLQuantizationType[kind]
-    weights = {name: own.float() for name, own in load_file(source / "model.safetensors").items()}
-    for own in weights.values():
-        if own.ndim == 2:
-            own[:] = torch.from_numpy(
-                gguf.dequantize(gguf.quantize(own.numpy(), quant_type), quant_type)
+    weights = {
+        name: weight.float() for name, weight in load_file(source / "model.safetensors").items()
+    }
+    for weight in weights.values():
+        if weight.ndim == 2:
+            weight[:] = torch.from_numpy(
+                gguf.dequantize(gguf.quantize(weight.numpy(), quant_type), quant_type)
             )
     save_file(weights, folder / "model.safetensors")
     shutil.copy(source / "config.json", folder)

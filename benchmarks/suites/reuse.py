@@ -2,7 +2,7 @@
 
 from benchmarks.checkpoints import SHAPES, checkpoint, ensure_gguf
 from benchmarks.race import Race
-from benchmarks.suites.field import LIMITS, LONG, peer_engine, peers, sash_engine
+from benchmarks.suites.common import LIMITS, LONG, peer_engine, peers, sash_engine
 from sash.model.config import read_spec
 
 MODEL = "gemma-3-270m"
@@ -14,8 +14,8 @@ def edit(race: Race) -> None:
     field = [peer_engine(name, kind, checkpoint(MODEL), reuse=True) for name, kind in kinds.items()]
     medians = race.run(field, {"prompt_tokens": LONG, "new_tokens": 2, "edit": EDIT})
     rows: list[dict[str, object]] = [
-        {"Engine": name, "Cold, s": LONG / own["prefill"], "Edited, s": own["edit_seconds"]}
-        for name, own in medians.items()
+        {"Engine": name, "Cold, s": LONG / figures["prefill"], "Edited, s": figures["edit_seconds"]}
+        for name, figures in medians.items()
     ]
     layers = read_spec(SHAPES[MODEL]).layers
     rows[0]["Retained, MB"] = medians["Sash"]["retained_bytes"] / 1e6

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.checkpoints import with_words
 from benchmarks.race import Race
-from benchmarks.suites.field import VLLM_ENVIRONMENT
+from benchmarks.suites.common import VLLM_ENVIRONMENT
 from benchmarks.worker import PEER_PYTHON, Contender
 from sash.kernels.paths import available_paths
 from sash.model.source import Source
@@ -43,35 +43,36 @@ def load(race: Race) -> None:
     rows: list[dict[str, object]] = [
         {
             "Server": name,
-            "Tokens/s": own["throughput"],
-            "First token, s": own["first_median"],
-            "p99": own["first_p99"],
-            "Between tokens, ms": 1e3 * own["gap_median"],
-            "p99, ms": 1e3 * own["gap_p99"],
-            "Cached": f"{own['cached']:.0%}",
-            "Lost": own["lost"],
+            "Tokens/s": figures["throughput"],
+            "First token, s": figures["first_median"],
+            "p99": figures["first_p99"],
+            "Between tokens, ms": 1e3 * figures["gap_median"],
+            "p99, ms": 1e3 * figures["gap_p99"],
+            "Cached": f"{figures['cached']:.0%}",
+            "Lost": figures["lost"],
         }
-        for name, own in waves[0].items()
+        for name, figures in waves[0].items()
     ]
     race.table(f"{LOAD['clients']} clients in conversation", rows)
     rows = [
         {
             "Wave": index + 1,
-            "Tokens/s": own["throughput"],
-            "Resident, MB": own["resident"] / 1e6,
-            "Cache, MB": own["cache"] / 1e6,
-            "Unaccounted bytes": int(own["unaccounted"]),
-            "Left open": int(own["open"]),
-            "Lost": own["lost"],
+            "Tokens/s": figures["throughput"],
+            "Resident, MB": figures["resident"] / 1e6,
+            "Cache, MB": figures["cache"] / 1e6,
+            "Unaccounted bytes": int(figures["unaccounted"]),
+            "Left open": int(figures["open"]),
+            "Lost": figures["lost"],
         }
-        for index, own in enumerate(wave["Sash"] for wave in waves)
+        for index, figures in enumerate(wave["Sash"] for wave in waves)
     ]
     race.table("Sash after each wave", rows)
 
 
 def harness(race: Race) -> None:
     """lm-evaluation-harness on tasks cut from the example text, one for each kind of request."""
-    from benchmarks.contenders.server import start  # whose packages a GPU machine may lack
+    # Imported late: a GPU machine may lack its dependencies.
+    from benchmarks.contenders.server import start
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     server, url = start([*SASH, name, "--dtype", "float32"])

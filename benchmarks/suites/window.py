@@ -8,13 +8,15 @@ LAYOUTS = {"Full": "G", "1:1": "LG", "5:1": "LLLLLG", "All local": "L"}
 
 
 def run(race: Race) -> None:
-    field = [
+    contenders = [
         Contender(name, "request:request", {"model": str(with_layout("gemma-3-270m", pattern))})
         for name, pattern in LAYOUTS.items()
     ]
     rows: list[dict[str, object]] = []
     for length in (2048, 8192, 32_700):
-        for name, figures in race.run(field, {"prompt_tokens": length, "new_tokens": 48}).items():
+        for name, figures in race.run(
+            contenders, {"prompt_tokens": length, "new_tokens": 48}
+        ).items():
             rows.append(
                 {
                     "Tokens": length,

@@ -1,4 +1,4 @@
-// What the bindings share: arrays as they arrive, and the records that own one.
+// DLPack array types and helpers shared by the bindings.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -34,7 +34,7 @@ DType dtype_of(const auto& array) {
 
 Index size(const auto& array, int axis) { return static_cast<Index>(array.shape(axis)); }
 
-// A record with the array that it points into.
+// These hold a reference to their array, so that `data` stays valid.
 struct OwnedPages : Pages {
   Array<4> storage;
 };

@@ -1,4 +1,4 @@
-// Each operation, behind a check of every shape that its kernel relies on.
+// Binds each operation. Shapes are validated here, because the kernels do not check them.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -32,7 +32,7 @@ void check_norm(const Norm& norm, Index width) {
           "a norm has the wrong width");
 }
 
-// One that spans all the heads is as good.
+// A QK norm may cover one head, or all heads together.
 void check_head_norm(const Norm& norm, Index heads, Index size) {
   check_norm(norm, std::ssize(norm.gain) == size ? size : heads * size);
 }
@@ -74,31 +74,31 @@ void attend(const Path& path, int threads, const OwnedPages& pages, const Batch&
               heads_of(out, pages, batch.rows, heads), log_sum_exp ? log_sum_exp->data() : nullptr);
 }
 
-// `given` are the queries, the outputs and their gradients; `found` are the gradients to fill.
+// `inputs` is (queries, outputs, output gradients). `gradients` receives (dQ, dK, dV).
 void attend_backward(const Path& path, int threads, const OwnedPages& keys,
                      const OwnedPages& values, const Batch& batch, const Scoring& scoring,
-                     const std::array<Array<3>, 3>& given, const Floats<2>& log_sum_exp,
-                     const std::array<Array<3>, 3>& found, const Floats<2>& products) {
-  const Index heads = size(given[0], 1), spans = std::ssize(batch.spans);
+                     const std::array<Array<3>, 3>& inputs, const Floats<2>& log_sum_exp,
+                     const std::array<Array<3>, 3>& gradients, const Floats<2>& deltas) {
+  const Index heads = size(inputs[0], 1), spans = std::ssize(batch.spans);
   require(spans > 0 && keys.dtype == values.dtype && keys.heads == values.heads &&
               keys.head_size == values.head_size && keys.count == values.count,
           "the keys do not match the values");
   check_queries(keys, batch, scoring, heads);
-  require(rows_of(log_sum_exp, heads).count == batch.rows &&
-              rows_of(products, heads).count == batch.rows,
-          "one sum and one product a query");
-  const Index length = size(found[1], 0) / spans;
+  require(
+      rows_of(log_sum_exp, heads).count == batch.rows && rows_of(deltas, heads).count == batch.rows,
+      "one sum and one product a query");
+  const Index length = size(gradients[1], 0) / spans;
   const auto by_query = [&](const Array<3>& x) { return heads_of(x, keys, batch.rows, heads); };
   const auto by_key = [&](const Array<3>& x) {
     return heads_of(x, keys, spans * length, keys.heads);
   };
   path.operations(keys.dtype)
-      .attend_backward(
-          threads,
-          {keys, values, by_query(given[0]), by_query(given[1]), by_query(given[2]),
-           log_sum_exp.data()},
-          batch, scoring,
-          {by_query(found[0]), by_key(found[1]), by_key(found[2]), length, products.data()});
+      .attend_backward(threads,
+                       {keys, values, by_query(inputs[0]), by_query(inputs[1]), by_query(inputs[2]),
+                        log_sum_exp.data()},
+                       batch, scoring,
+                       {by_query(gradients[0]), by_key(gradients[1]), by_key(gradients[2]), length,
+                        deltas.data()});
 }
 
 void pack(const Path& path, int threads, const OwnedMatrix& matrix, Index first,
@@ -220,7 +220,7 @@ using DrawFields = std::tuple<Index, std::map<std::string, double>, double, Toke
                               Tokens, List<float>, Tokens, List<std::uint8_t>>;
 
 std::vector<Index> sample(const Path& path, int threads, const Floats<2>& logits,
-                          const std::vector<DrawFields>& given) {
+                          const std::vector<DrawFields>& fields) {
   const Index width = size(logits, 1);
   const auto view = [](const auto& list) { return std::span(list.data(), list.size()); };
   const auto tokens_in = [&](const Tokens& list) {
@@ -229,7 +229,7 @@ std::vector<Index> sample(const Path& path, int threads, const Floats<2>& logits
   };
   std::vector<Draw> draws;
   for (const auto& [row, settings, uniform, seen, repeated, repeats, biased, biases, suppressed,
-                    allowed] : given) {
+                    allowed] : fields) {
     require(width > 0 && row >= 0 && row < size(logits, 0), "no logits to draw from");
     require(repeated.size() == repeats.size() && biased.size() == biases.size() &&
                 (allowed.size() == 0 || size(allowed, 0) * 8 >= width),
@@ -247,25 +247,25 @@ std::vector<Index> sample(const Path& path, int threads, const Floats<2>& logits
 }  // namespace
 
 void bind_paths(nb::module_& m) {
-  const nb::call_guard<nb::gil_scoped_release> unlocked;
+  const nb::call_guard<nb::gil_scoped_release> release_gil;
   nb::class_<Path>(m, "Path")
       .def_ro("name", &Path::name)
       .def("runs_here", [](const Path& path) { return path.runs_here(); })
-      .def("write", write, unlocked)
+      .def("write", write, release_gil)
       .def("attend", attend, "threads"_a, "pages"_a, "batch"_a, "scoring"_a, "queries"_a, "out"_a,
-           "log_sum_exp"_a.none(), unlocked)
-      .def("attend_backward", attend_backward, unlocked)
-      .def("pack", pack, unlocked)
-      .def("embed", embed, unlocked)
-      .def("store_keys", store_keys, unlocked)
-      .def("add_attention", add_attention, unlocked)
+           "log_sum_exp"_a.none(), release_gil)
+      .def("attend_backward", attend_backward, release_gil)
+      .def("pack", pack, release_gil)
+      .def("embed", embed, release_gil)
+      .def("store_keys", store_keys, release_gil)
+      .def("add_attention", add_attention, release_gil)
       .def("add_feed_forward", add_feed_forward, "weights"_a, "threads"_a, "x"_a, "into"_a,
-           "factors"_a.none(), unlocked)
-      .def("add_experts", add_experts, unlocked)
-      .def("linear", linear, unlocked)
-      .def("add_normalized", add_normalized, unlocked)
-      .def("head", head, unlocked)
-      .def("sample", sample, unlocked);
+           "factors"_a.none(), release_gil)
+      .def("add_experts", add_experts, release_gil)
+      .def("linear", linear, release_gil)
+      .def("add_normalized", add_normalized, release_gil)
+      .def("head", head, release_gil)
+      .def("sample", sample, release_gil);
   m.def("paths", paths, nb::rv_policy::copy);
 }
 

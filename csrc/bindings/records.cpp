@@ -1,4 +1,4 @@
-// Makes the kernels' records from Python's values.
+// Python constructors for the structs in records.h.
 #include <nanobind/stl/tuple.h>
 
 #include <cstring>
@@ -62,7 +62,7 @@ void bind_storage(nb::module_& m) {
       .def_ro("inputs", &OwnedMatrix::inputs);
 }
 
-// Position, count, first page, table and the table of the first keys.
+// Position, row count, first page, page table and anchor page table.
 using SpanFields = std::tuple<Index, Index, Index, std::vector<Index>, std::vector<Index>>;
 
 std::vector<Span> spans_of(std::vector<SpanFields>& fields) {
@@ -81,22 +81,22 @@ void bind_batch(nb::module_& m) {
              Batch batch(spans_of(fields), back, frequencies);
              if (first > 0) {
                std::vector<std::vector<Index>> tables;
-               for (auto& own : fields) tables.push_back(std::move(std::get<4>(own)));
-               batch.anchor(first, back, tables, frequencies);
+               for (auto& span : fields) tables.push_back(std::move(std::get<4>(span)));
+               batch.add_anchors(first, back, tables, frequencies);
              }
              new (self) Batch(std::move(batch));
            })
       .def("__init__", [](Batch* self, std::vector<SpanFields> fields,
-                          const Array<2, Index, nb::c_contig>& given) {
-        require(size(given, 1) == 2, "bounds are pairs");
-        std::vector<Bounds> bounds(size(given, 0));
-        std::memcpy(bounds.data(), given.data(), given.nbytes());
+                          const Array<2, Index, nb::c_contig>& array) {
+        require(size(array, 1) == 2, "bounds are pairs");
+        std::vector<Bounds> bounds(size(array, 0));
+        std::memcpy(bounds.data(), array.data(), array.nbytes());
         new (self) Batch(spans_of(fields), std::move(bounds));
       });
 }
 
 void bind_weights(nb::module_& m) {
-  using Given = const OwnedMatrix*;
+  using MatrixPtr = const OwnedMatrix*;
   nb::class_<Scoring>(m, "Scoring").def(nb::init<float, float, std::vector<float>>());
   nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>());
   nb::enum_<Activation>(m, "Activation")
@@ -104,21 +104,21 @@ void bind_weights(nb::module_& m) {
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("clamped_swiglu", Activation::kClampedSwiglu);
   nb::class_<KeyWeights>(m, "KeyWeights")
-      .def(nb::init<Norm, Given, Given, Norm, Norm>(), nb::keep_alive<1, 3>(),
+      .def(nb::init<Norm, MatrixPtr, MatrixPtr, Norm, Norm>(), nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 4>());
   nb::class_<AttentionWeights>(m, "AttentionWeights")
-      .def(nb::init<Norm, Given, Norm, Scoring, Given, Norm>(), nb::keep_alive<1, 3>(),
+      .def(nb::init<Norm, MatrixPtr, Norm, Scoring, MatrixPtr, Norm>(), nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 6>());
   nb::class_<FeedForwardWeights>(m, "FeedForwardWeights")
-      .def(nb::init<Norm, Given, Given, Activation, Given, Norm>(), "before"_a, "up"_a,
+      .def(nb::init<Norm, MatrixPtr, MatrixPtr, Activation, MatrixPtr, Norm>(), "before"_a, "up"_a,
            "gate"_a.none(), "activation"_a, "down"_a, "after"_a, nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 4>(), nb::keep_alive<1, 6>());
   nb::class_<MixtureWeights>(m, "MixtureWeights")
-      .def(nb::init<Norm, Given, Index, std::vector<float>, Norm,
+      .def(nb::init<Norm, MatrixPtr, Index, std::vector<float>, Norm,
                     std::vector<const FeedForwardWeights*>, Norm>(),
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 7>());
   nb::class_<HeadWeights>(m, "HeadWeights")
-      .def(nb::init<Norm, Given, float>(), nb::keep_alive<1, 3>());
+      .def(nb::init<Norm, MatrixPtr, float>(), nb::keep_alive<1, 3>());
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 // bfloat16 products on AMX. A tile is 16 rows of 64 bytes: 16 x 32 of the left side, 32 steps of
 // depth of a panel, or 16 x 16 sums. Tiles 0 to 3 hold sums, 4 and 5 the left, 6 and 7 the right.
 //
-// Tiles are always whole. Rows do not mix, so whatever lies in the rows past the last is harmless.
+// Tiles always have 16 rows. An output row depends only on its input row, so garbage in the padding
+// rows is harmless.
 
 template <>
 class Multiplier<BFloat16> {
@@ -12,7 +13,7 @@ class Multiplier<BFloat16> {
   static constexpr Index kRows = 2 * kTileRows;
   static constexpr Index kDepthStep = 32;
 
-  // Threads are shared with torch, which configures the tiles in its own way.
+  // Configures the tiles on each use: torch shares these threads and may reconfigure them.
   Multiplier() {
     struct alignas(64) Configuration {
       std::uint8_t palette = 1, reserved[15] = {};
@@ -58,7 +59,7 @@ class Multiplier<BFloat16> {
       load_tile<kTile>(sums(kTile), c_stride * sizeof(float));
     });
     const Operand* a = product.a;
-    for (const auto [panels, depth, ahead] : product.b) {
+    for (const auto [panels, depth, prefetch_distance] : product.b) {
       const BFloat16* b = panels + panel * panel_stride;
       for (const Operand* end = a + depth; a != end; a += kDepthStep, b += kDepthStep * kPanel) {
         unroll<kHeight>([&]<int kRow>() {
@@ -66,7 +67,8 @@ class Multiplier<BFloat16> {
         });
         unroll<kPanels>([&]<int kColumn>() {
           const BFloat16* right = b + kColumn * panel_stride;
-          for (Index line = 0; line < kTileRows; ++line) prefetch(right + line * kDepthStep, ahead);
+          for (Index line = 0; line < kTileRows; ++line)
+            prefetch(right + line * kDepthStep, prefetch_distance);
           load_tile<6 + kColumn % 2>(right, kRowBytes);
           unroll<kHeight>([&]<int kRow>() {
             multiply_tiles<kColumn * kHeight + kRow, 4 + kRow, 6 + kColumn % 2>();

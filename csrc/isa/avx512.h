@@ -6,7 +6,7 @@ using Ints [[gnu::vector_size(64)]] = std::int32_t;
 using Pairs [[gnu::vector_size(64)]] = std::int16_t;
 using Shorts [[gnu::vector_size(32)]] = std::uint16_t;
 
-// The masked forms compile to the plain instructions, whose own intrinsics make GCC 12 warn.
+// The unmasked intrinsics make GCC 12 warn. With a full mask, these give the same instructions.
 constexpr __mmask16 kAll = 0xffff;
 
 SASH_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }

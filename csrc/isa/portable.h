@@ -1,4 +1,4 @@
-// The compiler's generic vectors, of as many lanes as the path says.
+// GCC's generic vectors. The file that includes this one defines kLanes.
 
 using Vec [[gnu::vector_size(4 * kLanes)]] = float;
 using Bits [[gnu::vector_size(4 * kLanes)]] = std::uint32_t;
@@ -25,7 +25,7 @@ SASH_INLINE Ints extend_bytes(const std::int8_t* from) {
   return lanes;
 }
 
-// Replaces each byte, which is below 16, by its entry.
+// Replaces each byte b, which must be below 16, by table[b].
 SASH_INLINE Pairs look_up(const std::int8_t (&table)[16], Pairs bytes) {
   using Bytes [[gnu::vector_size(4 * kLanes)]] = std::int8_t;
   Bytes entries{};
@@ -33,7 +33,7 @@ SASH_INLINE Pairs look_up(const std::int8_t (&table)[16], Pairs bytes) {
   return Pairs(__builtin_shuffle(entries, Bytes(bytes)));
 }
 
-// Adds the two products of each lane.
+// Like vpmaddwd: adds the two 16-bit products of each 32-bit lane to `sum`.
 SASH_INLINE Ints dot_pairs(Ints sum, Pairs a, Pairs b) {
   return sum + (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
 }
@@ -49,7 +49,7 @@ SASH_INLINE Vec from_half(Shorts half) {
 SASH_INLINE Shorts to_half(Vec x) {
   const Bits magnitude = Bits(x) & 0x7fffffff;
   const Bits normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-  // Adding a half leaves the last place worth 2^-24, which is a subnormal's.
+  // After adding 0.5 the float32 ulp is 2^-24, the spacing of float16 subnormals.
   const Bits subnormal = Bits(Vec(magnitude) + 0.5f) - (126 << 23);
   Bits half = magnitude < (113 << 23) ? subnormal : normal;
   half = magnitude >= (143 << 23) ? 0x7c00 : half;

@@ -1,31 +1,31 @@
 // Banded attention over page tables.
 //
-// Keys form segments of 256 by absolute position. A query takes a fresh softmax over each segment
-// and folds them in ascending order. That order is all that shapes its bits, so prefill, decode and
-// a decode spread over threads agree exactly.
+// Keys form segments of 256 by absolute position. A query computes a separate softmax over each
+// segment and merges them in ascending order. Rounding depends only on that order, so prefill,
+// decode and split-KV decode give bit-identical results.
 //
-// The queries of one key head are numbered position by position, with the heads of its group
-// innermost, so a strip (the rows of one product) spans few positions and hugs the band.
+// The queries of one KV head are ordered by position, with the heads of its GQA group innermost. A
+// strip (the rows of one matrix product) then spans few positions, and computes few masked scores.
 
 constexpr Index kSegment = 256;
 
 template <class T>
 class Attention {
   using Operand = typename Multiplier<T>::Operand;
-  static constexpr bool kScaled = std::is_same_v<T, std::int8_t>;
+  static constexpr bool kQuantized = std::is_same_v<T, std::int8_t>;
   static constexpr Index kStrip = Multiplier<T>::kRows;
   // With a segment's keys and values, this many queries and totals still fit a 1 MB L2 cache.
   static constexpr Index kMaxBlock = 192;
   static constexpr Index kKeyStep = std::max(kPanel, Multiplier<T>::kDepthStep);
-  // The processor's own prefetcher loses track at every page, so this covers memory's latency.
-  static constexpr Index kAhead = 2048 / sizeof(T);
+  // The hardware prefetcher loses the stream at every page, so prefetch far enough to hide latency.
+  static constexpr Index kPrefetchDistance = 2048 / sizeof(T);
 
-  // Queries [first, first + rows) of one key head, which take each segment in turn.
+  // Queries [first, first + rows) of one KV head, and the key segments that they see.
   struct Block {
     const Span* span;
     Index head, first, rows;
     Index first_segment, segments;
-    Index apart = -1;  // where its partial results start, if each segment is a task of its own
+    Index split_offset = -1;  // index of its first partial result; -1 if it is not split
   };
   struct Task {
     const Block* block;
@@ -54,66 +54,66 @@ class Attention {
         size_(pages.padded_size),
         query_stride_(size_ + 32) {}
 
-  // query(row, head, Operand*) supplies a query; result(row, head, float*, log_sum_exp)
-  // takes its output. Both are called from several threads, and `query` perhaps more than once.
+  // query(row, head, Operand*) loads a query; result(row, head, float*, log_sum_exp) stores its
+  // output. Both are called from several threads. A split block loads its queries once per segment.
   template <class Query, class Result>
   void run(int threads, const Query& query, const Result& result) const {
-    std::vector<Block> blocks = cut_blocks(threads);
-    const Index rows_apart = set_long_blocks_apart(blocks, threads);
+    std::vector<Block> blocks = make_blocks(threads);
+    const Index split_rows = split_long_blocks(blocks, threads);
     std::vector<Task> tasks;
-    std::vector<const Block*> joins;
+    std::vector<const Block*> split_blocks;
     for (const Block& block : blocks) {
-      const Index step = block.apart < 0 ? block.segments : 1;
+      const Index step = block.split_offset < 0 ? block.segments : 1;
       for (Index s = 0; s < block.segments; s += step) {
         tasks.push_back({&block, block.first_segment + s, step});
       }
-      if (block.apart >= 0) joins.push_back(&block);
+      if (block.split_offset >= 0) split_blocks.push_back(&block);
     }
 
-    const Scratch<Workspace> spaces(threads);
-    const Scratch<Partial> partials(rows_apart);
-    const Scratch<float> partial_values(rows_apart * size_);
-    const auto apart = [&](const Block& block, Index segment) {
-      const Index at = block.apart + (segment - block.first_segment) * block.rows;
+    const Scratch<Workspace> workspaces(threads);
+    const Scratch<Partial> partials(split_rows);
+    const Scratch<float> partial_values(split_rows * size_);
+    const auto split_totals = [&](const Block& block, Index segment) {
+      const Index at = block.split_offset + (segment - block.first_segment) * block.rows;
       return Totals{partials.at(at), partial_values.at(at * size_)};
     };
 
     parallel_for(threads, std::ssize(tasks), [&](Index index, int worker) {
       const Task& task = tasks[index];
       const Block& block = *task.block;
-      Workspace& space = *spaces.at(worker);
+      Workspace& space = *workspaces.at(worker);
       for (Index r = 0; r < block.rows; ++r) {
         Operand* to = space.queries + r * query_stride_;
         query(row_of(block, r), head_of(block, r), to);
         std::fill(to + pages_.head_size, to + size_, Operand{});
       }
-      if (block.apart < 0) {
+      if (block.split_offset < 0) {
         attend(task, space, start(block, space));
         finish(block, space, result);
       } else {
-        const Totals totals = apart(block, task.first_segment);
+        const Totals totals = split_totals(block, task.first_segment);
         std::fill_n(totals.partials, block.rows, Partial{});
         attend(task, space, totals);
       }
     });
 
-    parallel_for(threads, std::ssize(joins), [&](Index index, int worker) {
-      const Block& block = *joins[index];
-      const Totals totals = start(block, *spaces.at(worker));
+    parallel_for(threads, std::ssize(split_blocks), [&](Index index, int worker) {
+      const Block& block = *split_blocks[index];
+      const Totals totals = start(block, *workspaces.at(worker));
       for (Index s = 0; s < block.segments; ++s) {
-        const Totals next = apart(block, block.first_segment + s);
+        const Totals next = split_totals(block, block.first_segment + s);
         for (Index r = 0; r < block.rows; ++r) {
           if (next.partials[r].sum == 0) continue;
-          softmax_.fold(totals.partials[r], totals.values + r * size_, next.partials[r],
-                        next.values + r * size_, size_);
+          softmax_.merge(totals.partials[r], totals.values + r * size_, next.partials[r],
+                         next.values + r * size_, size_);
         }
       }
-      finish(block, *spaces.at(worker), result);
+      finish(block, *workspaces.at(worker), result);
     });
   }
 
  private:
-  // In 32 bits, where division is quick.
+  // 32-bit division is faster than 64-bit.
   Index token_of(const Block& block, Index r) const {
     return static_cast<std::uint32_t>(block.first + r) / static_cast<std::uint32_t>(group_);
   }
@@ -122,7 +122,7 @@ class Attention {
     return (b.head - token_of(b, r)) * group_ + b.first + r;
   }
 
-  std::vector<Block> cut_blocks(int threads) const {
+  std::vector<Block> make_blocks(int threads) const {
     const Index even_share = ceil_div(batch_.rows * group_ * pages_.heads, 4 * threads);
     const Index size = std::min(kMaxBlock, round_up(std::max(even_share, group_), kStrip));
     std::vector<Block> blocks;
@@ -140,18 +140,19 @@ class Attention {
     return blocks;
   }
 
-  // A block with a large share of the work, such as a long decode on one key head, would leave
-  // threads idle. Returns how many partial results these blocks need.
-  static Index set_long_blocks_apart(std::vector<Block>& blocks, int threads) {
-    Index work = 0, rows_apart = 0;
+  // Split-KV, as in flash-decoding. A block with a large share of the work, such as a long decode
+  // on one KV head, would leave threads idle, so each of its segments becomes a task. Returns the
+  // number of partial results to allocate.
+  static Index split_long_blocks(std::vector<Block>& blocks, int threads) {
+    Index work = 0, split_rows = 0;
     for (const Block& block : blocks) work += block.rows * block.segments;
     for (Block& block : blocks) {
       if (threads > 1 && block.segments > 1 && block.rows * block.segments * 2 * threads > work) {
-        block.apart = rows_apart;
-        rows_apart += block.rows * block.segments;
+        block.split_offset = split_rows;
+        split_rows += block.rows * block.segments;
       }
     }
-    return rows_apart;
+    return split_rows;
   }
 
   Totals start(const Block& block, Workspace& space) const {
@@ -170,9 +171,9 @@ class Attention {
     for (Index r = 0; r < block.rows; ++r) {
       float* values = space.total_values + r * size_;
       const Vec inverse = splat(1 / space.totals[r].sum);
-      const bool blind = space.totals[r].sum == 0;  // it saw no key, and its output is zero
+      const bool fully_masked = space.totals[r].sum == 0;  // no visible key: the output is zero
       for (Index i = 0; i < size_; i += kLanes) {
-        store(values + i, blind ? Vec{} : load(values + i) * inverse);
+        store(values + i, fully_masked ? Vec{} : load(values + i) * inverse);
       }
       result(row_of(block, r), head_of(block, r), values,
              [&] { return softmax_.log_sum_exp(space.totals[r]); });
@@ -189,8 +190,8 @@ class Attention {
     }
   }
 
-  // Folds the segment that starts at position `base` into the strip that starts at `first_row`.
-  // Keys are counted from `base`.
+  // Merges the segment that starts at position `base` into the strip that starts at `first_row`.
+  // Key indices are relative to `base`.
   void attend_strip(const Multiplier<T>& multiply, const Block& block, Index first_row, Index base,
                     Workspace& space, Totals totals) const {
     const Index rows = std::min(kStrip, block.rows - first_row);
@@ -211,7 +212,7 @@ class Attention {
       const Index page = block.span->page_of(base + page_start);
       const Index from = std::max(begin, page_start), to = std::min(end, page_start + kPage);
       const Run<T> keys{pages_.keys<T>(page, block.head) + (from - page_start) * size_, size_,
-                        kAhead};
+                        kPrefetchDistance};
       multiply({space.queries + first_row * query_stride_,
                 query_stride_,
                 rows,
@@ -220,33 +221,33 @@ class Attention {
                 (to - from) / kPanel,
                 space.scores + from,
                 kSegment});
-      if constexpr (kScaled) {
-        rescale(pages_.keys<T>(page, block.head), space.scores, rows, page_start, from, to);
+      if constexpr (kQuantized) {
+        apply_scales(pages_.keys<T>(page, block.head), space.scores, rows, page_start, from, to);
       }
       const Index slot = std::max(value_begin, page_start) - page_start;
       value_runs[runs++] = {pages_.values<T>(page, block.head) + slot * kPanel,
-                            std::min(value_end - page_start, kPage) - slot, kAhead};
+                            std::min(value_end - page_start, kPage) - slot, kPrefetchDistance};
     }
 
     // Two loops, so that one row's reduction overlaps the next row's work.
     Partial partials[kStrip];
     for (Index r = 0; r < rows; ++r) {
       if (begins[r] >= ends[r]) continue;
-      partials[r].max = softmax_.prepare(space.scores + r * kSegment, begins[r], ends[r]);
+      partials[r].max = softmax_.cap_and_mask(space.scores + r * kSegment, begins[r], ends[r]);
     }
     for (Index r = 0; r < rows; ++r) {
       Operand* weights = space.weights + r * kSegment;
       for (Index i = begin; i < begins[r]; i += kLanes) store(weights + i, Vec{});
       for (Index i = round_up(ends[r], kLanes); i < end; i += kLanes) store(weights + i, Vec{});
       if (begins[r] >= ends[r]) continue;
-      partials[r].sum =
-          softmax_.weigh(space.scores + r * kSegment, begins[r], ends[r], partials[r].max, weights);
+      partials[r].sum = softmax_.exponentiate(space.scores + r * kSegment, begins[r], ends[r],
+                                              partials[r].max, weights);
     }
-    if constexpr (kScaled) {
+    if constexpr (kQuantized) {
       for (Index page_start = round_down(begin, kPage); page_start < end; page_start += kPage) {
         T* values = pages_.values<T>(block.span->page_of(base + page_start), block.head);
-        rescale(values, space.weights, rows, page_start, std::max(begin, page_start),
-                std::min(end, page_start + kPage));
+        apply_scales(values, space.weights, rows, page_start, std::max(begin, page_start),
+                     std::min(end, page_start + kPage));
       }
     }
 
@@ -260,14 +261,14 @@ class Attention {
               size_});
     for (Index r = 0; r < rows; ++r) {
       if (begins[r] >= ends[r]) continue;
-      softmax_.fold(totals.partials[r], totals.values + r * size_, partials[r],
-                    space.values + r * size_, size_);
+      softmax_.merge(totals.partials[r], totals.values + r * size_, partials[r],
+                     space.values + r * size_, size_);
     }
   }
 
-  // A key's scale goes on its score, and a value's on its weight.
-  void rescale(std::int8_t* codes, float* strip, Index rows, Index page_start, Index from,
-               Index to) const {
+  // Dequantizes an int8 cache: key scales multiply the scores, and value scales the weights.
+  void apply_scales(std::int8_t* codes, float* strip, Index rows, Index page_start, Index from,
+                    Index to) const {
     const float* scales = pages_.scales_of(codes);
     for (float* row = strip; row != strip + rows * kSegment; row += kSegment) {
       for (Index i = from; i < to; i += kLanes) {
@@ -284,33 +285,34 @@ class Attention {
   const Index query_stride_;  // padded, or a strip's rows would share a few cache sets
 };
 
-// Attention over a batch and its anchors, if it has any. As Attention::run, but `query` is also
-// given the batch by which to rotate.
+// Like Attention::run, plus anchors: these get a first pass, whose output is merged with the
+// window's by log-sum-exp. `query` also receives the pass's batch, because the two passes rotate
+// queries by different positions.
 template <class T, class Query, class Result>
 void attend_batch(int threads, const Pages& pages, const Batch& batch, const Scoring& scoring,
                   Index heads, const Query& query, const Result& result) {
   const Index size = pages.padded_size, count = batch.anchors ? batch.rows * heads : 0;
-  const Scratch<float> first_values(count * size), first_sums(count);
+  const Scratch<float> anchor_values(count * size), anchor_lses(count);
   const Scoring without_sinks{scoring.scale, scoring.softcap, {}};
   const Softmax logits({1, 0, {}});
-  for (const Batch* own : {static_cast<const Batch*>(batch.anchors.get()), &batch}) {
-    if (!own) continue;
-    const auto place = [&](Index row, Index head, auto* to) { query(*own, row, head, to); };
-    const auto take = [&](Index row, Index head, float* values, auto log_sum_exp) {
+  for (const Batch* pass : {static_cast<const Batch*>(batch.anchors.get()), &batch}) {
+    if (!pass) continue;
+    const auto load_query = [&](Index row, Index head, auto* to) { query(*pass, row, head, to); };
+    const auto store_result = [&](Index row, Index head, float* values, auto log_sum_exp) {
       if (count == 0) return result(row, head, values, log_sum_exp);
-      float* const kept = first_values.at((row * heads + head) * size);
-      float& kept_sum = *first_sums.at(row * heads + head);
-      if (own != &batch) {
-        std::copy_n(values, size, kept);
-        kept_sum = log_sum_exp();
+      float* const anchor_out = anchor_values.at((row * heads + head) * size);
+      float& anchor_lse = *anchor_lses.at(row * heads + head);
+      if (pass != &batch) {
+        std::copy_n(values, size, anchor_out);
+        anchor_lse = log_sum_exp();
         return;
       }
       Partial total{log_sum_exp(), 1};
-      if (kept_sum != -kInfinity) logits.fold(total, values, {kept_sum, 1}, kept, size);
+      if (anchor_lse != -kInfinity) logits.merge(total, values, {anchor_lse, 1}, anchor_out, size);
       for (Index i = 0; i < size; i += kLanes) store(values + i, load(values + i) / total.sum);
       result(row, head, values, [&] { return logits.log_sum_exp(total); });
     };
-    Attention<T>(pages, *own, own == &batch ? scoring : without_sinks, heads)
-        .run(threads, place, take);
+    Attention<T>(pages, *pass, pass == &batch ? scoring : without_sinks, heads)
+        .run(threads, load_query, store_result);
   }
 }

@@ -1,12 +1,14 @@
-// The gradients of banded attention, from the forward pass's log-sum-exp. Weights are computed
-// again a strip at a time, so memory is linear in the length.
+// The backward pass of banded attention. As in FlashAttention, the softmax weights are recomputed
+// from the log-sum-exp, a strip at a time, so memory is linear in the length.
 //
-//   weight = exp(score - log_sum_exp)       slope = weight * (grad . value - grad . out)
-//   d query = slopes x keys                 d key = slopes' x queries     d value = weights' x
-//   grads
+//   weights       P  = exp(S - log_sum_exp)
+//   weight_grads  dP = dO V^T
+//   deltas        D  = rowsum(dO * O)
+//   score_grads   dS = P * (dP - D)
+//   dQ = dS K,  dK = dS^T Q,  dV = P^T dO
 //
-// The last two sum over queries. They are formed transposed, as queries' x slopes, so that slopes
-// and weights are a right-hand side and go into panels just as they are made.
+// dK and dV are computed transposed (Q^T dS and dO^T P). That makes dS and P right-hand operands,
+// which can be written straight into panels.
 
 template <class T>
 class Backward {
@@ -14,11 +16,11 @@ class Backward {
   static constexpr Index kStrip = Multiplier<T>::kRows;
   static constexpr Index kBlock = 96;
   static constexpr Index kKeyStep = std::max(kPanel, Multiplier<T>::kDepthStep);
-  static constexpr Index kAhead = 2048 / sizeof(T);
-  static constexpr Index kRowRoom = kMaxHeadSize + 32, kSumStride = kSegment + kPanel;
+  static constexpr Index kPrefetchDistance = 2048 / sizeof(T);
+  static constexpr Index kMaxRowStride = kMaxHeadSize + 32, kSumStride = kSegment + kPanel;
 
-  // Queries [first, end) of one key head. Tasks overlap in keys, so each has sums of its own:
-  // [segment][keys, values][feature][key].
+  // Queries [first, end) of one KV head. Tasks overlap in keys, so each accumulates dK and dV in
+  // private `sums`, laid out as [segment][dK, dV][feature][key].
   struct Task {
     const Span* span;
     Index head, first, end;
@@ -26,13 +28,13 @@ class Backward {
     std::unique_ptr<float[]> sums;
   };
   struct alignas(64) Workspace {
-    Operand queries[kBlock * kRowRoom], grads[kBlock * kRowRoom];
-    Operand transposed[2][kRowRoom * kBlock];  // the same two
-    Operand panels[2][kSegment * kBlock];      // slopes, weights
-    Operand slopes[kStrip * kSegment];
-    float scores[kStrip * kSegment], pulls[kStrip * kSegment];
-    float query_grads[kBlock * kRowRoom];
-    float exponents[kBlock], products[kBlock];
+    Operand queries[kBlock * kMaxRowStride], grads[kBlock * kMaxRowStride];
+    Operand transposed[2][kMaxRowStride * kBlock];  // queries, grads
+    Operand panels[2][kSegment * kBlock];           // score_grads, weights
+    Operand score_grads[kStrip * kSegment];
+    float scores[kStrip * kSegment], weight_grads[kStrip * kSegment];
+    float query_grads[kBlock * kMaxRowStride];
+    float exponents[kBlock], deltas[kBlock];
     Bounds bounds[kBlock];
   };
 
@@ -50,25 +52,25 @@ class Backward {
   void run(int threads, const Gradients& out) const {
     const Index units = std::ssize(batch_.spans) * in_.keys.heads;
     const Index splits = units >= 8 * threads ? 1 : threads / std::gcd<Index>(units, threads);
-    const std::vector<Task> tasks = cut_tasks(splits);
-    const Scratch<Workspace> spaces(threads);
+    const std::vector<Task> tasks = make_tasks(splits);
+    const Scratch<Workspace> workspaces(threads);
     parallel_for(threads, std::ssize(tasks), [&](Index index, int worker) {
       const Task& task = tasks[index];
       std::fill_n(task.sums.get(), task.segments * 2 * size_ * kSumStride, 0.0f);
       for (Index first = task.first; first < task.end; first += kBlock) {
-        run_block(task, first, std::min(kBlock, task.end - first), *spaces.at(worker), out);
+        run_block(task, first, std::min(kBlock, task.end - first), *workspaces.at(worker), out);
       }
     });
-    const Index panels = ceil_div(out.keys_in_span, kPanel);
+    const Index panels = ceil_div(out.keys_per_span, kPanel);
     parallel_for(threads, units * panels, [&](Index index, int) {
-      gather({&tasks[index / panels * splits], static_cast<std::size_t>(splits)},
-             index % panels * kPanel, out);
+      reduce_key_panel({&tasks[index / panels * splits], static_cast<std::size_t>(splits)},
+                       index % panels * kPanel, out);
     });
   }
 
  private:
   // Each key head of each span is cut into `splits` tasks of about equal work.
-  std::vector<Task> cut_tasks(Index splits) const {
+  std::vector<Task> make_tasks(Index splits) const {
     std::vector<Task> tasks;
     for (const Span& span : batch_.spans) {
       const Bounds* bounds = &batch_.bounds[span.first_row];
@@ -106,14 +108,15 @@ class Backward {
         continue;
       }
       const Index row = row_of(r), head = head_of(r), at = row * in_.queries.heads + head;
-      const T *const given = in_.grads.at<T>(row, head), *const result = in_.outs.at<T>(row, head);
+      const T *const out_grad = in_.grads.at<T>(row, head), *const result =
+                                                                in_.outs.at<T>(row, head);
       convert(in_.queries.at<T>(row, head), query, features);
-      Vec product{};
+      Vec delta{};
       for_vectors(features, [&](Index i, auto n) {
-        store(grad + i, load(given + i, n), n);
-        product = fma(load(given + i, n), load(result + i, n), product);
+        store(grad + i, load(out_grad + i, n), n);
+        delta = fma(load(out_grad + i, n), load(result + i, n), delta);
       });
-      space.products[r] = out.products[at] = sum_lanes(product);
+      space.deltas[r] = out.deltas[at] = sum_lanes(delta);
       space.exponents[r] = in_.log_sum_exp[at] * kLog2E;
       space.bounds[r] = batch_.bounds[row];
     }
@@ -133,7 +136,7 @@ class Backward {
   }
 
   // The keys, counted from `base`, that rows [first, last] of the block see in that segment.
-  static Bounds seen(const Workspace& space, Index first, Index last, Index base) {
+  static Bounds visible_keys(const Workspace& space, Index first, Index last, Index base) {
     return {std::clamp<Index>(space.bounds[first].begin - base, 0, kSegment),
             std::clamp<Index>(space.bounds[last].end - base, 0, kSegment)};
   }
@@ -143,13 +146,13 @@ class Backward {
   }
 
   void run_segment(const Task& task, Index rows, Index base, Workspace& space) const {
-    const Bounds all = rounded(seen(space, 0, rows - 1, base));
+    const Bounds all = rounded(visible_keys(space, 0, rows - 1, base));
     if (all.begin == all.end) return;
     for (Index r = 0; r < rows; r += kStrip) run_strip(task, r, base, all, space);
 
     const Multiplier<Operand> multiply;
     float* sums = task.sums.get() + (base / kSegment - task.first_segment) * 2 * size_ * kSumStride;
-    // A few panels at a time, which stay in the L1 cache while all the features pass.
+    // One page of keys at a time, so that its panels stay in L1 across the loop over features.
     for (Index side = 0; side < 2; ++side) {
       for (Index key = all.begin; key < all.end; key += kPage) {
         const Run<Operand> run{space.panels[side] + key * kBlock, rows, 0};
@@ -171,7 +174,7 @@ class Backward {
   // Adds to the strip's query gradients, and fills its rows of the panels over the keys `all`.
   void run_strip(const Task& task, Index first, Index base, Bounds all, Workspace& space) const {
     const Multiplier<T> multiply;
-    const auto [begin, end] = rounded(seen(space, first, first + kStrip - 1, base));
+    const auto [begin, end] = rounded(visible_keys(space, first, first + kStrip - 1, base));
     Run<T> key_runs[kSegment / kPage];
     std::size_t runs = 0;
     for (Index page_start = round_down(begin, kPage); page_start < end; page_start += kPage) {
@@ -179,7 +182,7 @@ class Backward {
       const Index from = std::max(begin, page_start), to = std::min(end, page_start + kPage);
       const auto dot = [&](const Operand* left, const Pages& right, float* results) {
         const Run<T> run{right.keys<T>(page, task.head) + (from - page_start) * size_, size_,
-                         kAhead};
+                         kPrefetchDistance};
         multiply({left + first * stride_,
                   stride_,
                   kStrip,
@@ -190,15 +193,15 @@ class Backward {
                   kSegment});
       };
       dot(space.queries, in_.keys, space.scores);
-      dot(space.grads, in_.values, space.pulls);
+      dot(space.grads, in_.values, space.weight_grads);
       key_runs[runs++] = {in_.keys.values<T>(page, task.head) + (from - page_start) * kPanel,
-                          to - from, kAhead};
+                          to - from, kPrefetchDistance};
     }
     for (Index r = 0; r < kStrip; ++r) {
-      weigh(space, first, r, seen(space, first + r, first + r, base), all);
+      softmax_backward(space, first, r, visible_keys(space, first + r, first + r, base), all);
     }
     if (runs == 0) return;
-    multiply({space.slopes + begin,
+    multiply({space.score_grads + begin,
               kSegment,
               kStrip,
               {key_runs, runs},
@@ -209,49 +212,51 @@ class Backward {
               true});
   }
 
-  SASH_INLINE void weigh(Workspace& space, Index first, Index r, Bounds own, Bounds all) const {
+  SASH_INLINE void softmax_backward(Workspace& space, Index first, Index r, Bounds visible,
+                                    Bounds all) const {
     const Index row = first + r;
     for (Index i = all.begin; i < all.end; i += kLanes) {
-      Vec weight{}, slope{};
-      if (i + kLanes > own.begin && i < own.end && own.begin < own.end) {
+      Vec weight{}, score_grad{};
+      if (i + kLanes > visible.begin && i < visible.end && visible.begin < visible.end) {
         Vec score = load(space.scores + r * kSegment + i), gain = splat(scale_);
         if (to_tanh_ != 0) {
           score = tanh(score * to_tanh_);
           gain *= fma(-score, score, splat(1));
         }
         weight = exp2<Operand>(fma(score, splat(to_exponent_), splat(-space.exponents[row])));
-        slope = weight * (load(space.pulls + r * kSegment + i) - space.products[row]) * gain;
-        if (i < own.begin || i + kLanes > own.end) {
+        score_grad =
+            weight * (load(space.weight_grads + r * kSegment + i) - space.deltas[row]) * gain;
+        if (i < visible.begin || i + kLanes > visible.end) {
           const Vec key = lane_numbers() + static_cast<float>(i);
           const auto inside =
-              (key >= static_cast<float>(own.begin)) & (key < static_cast<float>(own.end));
+              (key >= static_cast<float>(visible.begin)) & (key < static_cast<float>(visible.end));
           weight = inside ? weight : 0;
-          slope = inside ? slope : 0;
+          score_grad = inside ? score_grad : 0;
         }
       }
-      store(space.slopes + r * kSegment + i, slope);
-      store_in_panels(space.panels[0], row, i, slope);
+      store(space.score_grads + r * kSegment + i, score_grad);
+      store_in_panels(space.panels[0], row, i, score_grad);
       store_in_panels(space.panels[1], row, i, weight);
     }
   }
 
-  // Rows come in order, so the second of a pair finds the first in place.
+  // bfloat16 interleaves pairs of rows. Rows arrive in order, so an odd row joins the even one.
   SASH_INLINE static void store_in_panels(Operand* panels, Index row, Index key, Vec x) {
     Operand* to = panels + round_down(key, kPanel) * kBlock +
                   panel_offset<Operand>(round_down(row, kPair<Operand>), key % kPanel);
     if constexpr (kPair<Operand> == 1) {
       store(to, x);
     } else {
-      const Bits own = extend(narrow<Operand>(x));
-      write_lanes(to, row % 2 ? read_lanes<Bits>(to) | own << 16 : own, kLanes);
+      const Bits bits = extend(narrow<Operand>(x));
+      write_lanes(to, row % 2 ? read_lanes<Bits>(to) | bits << 16 : bits, kLanes);
     }
   }
 
-  // Adds up the tasks' sums for one panel of keys, and turns them back into rows.
-  void gather(std::span<const Task> tasks, Index key, const Gradients& out) const {
-    const Index first_row = (tasks[0].span - batch_.spans.data()) * out.keys_in_span + key;
+  // Sums dK and dV over the tasks for one panel of keys, and transposes them back into rows.
+  void reduce_key_panel(std::span<const Task> tasks, Index key, const Gradients& out) const {
+    const Index first_row = (tasks[0].span - batch_.spans.data()) * out.keys_per_span + key;
     for (Index side = 0; side < 2; ++side) {
-      alignas(64) float rows[kPanel][kRowRoom];
+      alignas(64) float rows[kPanel][kMaxRowStride];
       for (auto& row : rows) std::fill_n(row, size_, 0.0f);
       for (const Task& task : tasks) {
         const Index segment = key / kSegment - task.first_segment;
@@ -261,7 +266,7 @@ class Backward {
           for (Index k = 0; k < kPanel; ++k) rows[k][i] += sums[i * kSumStride + k];
         }
       }
-      for (Index k = 0; k < std::min(kPanel, out.keys_in_span - key); ++k) {
+      for (Index k = 0; k < std::min(kPanel, out.keys_per_span - key); ++k) {
         convert(rows[k], (side ? out.values : out.keys).at<T>(first_row + k, tasks[0].head),
                 in_.keys.head_size);
       }

@@ -1,26 +1,27 @@
-// A mixture of experts. Each expert multiplies all the rows that chose it at once, and a row adds
-// up its experts in order of index, so its bits do not depend on the other rows.
+// A mixture of experts. Each expert processes all rows routed to it in one product. A row sums its
+// experts in index order, so its result is bit-identical in any batch.
 
 struct Choice {
   Index expert;
   float weight;
 };
 
-// The `count` largest logits, the first of equals, and a softmax over them.
+// Top-k routing, then a softmax over the chosen logits. Ties go to the lower index.
 inline void choose_experts(float* logits, Index experts, Index count, Choice* chosen) {
   for (Index i = 0; i < count; ++i) {
     Index best = -1;
     for (Index e = 0; e < experts; ++e) {
-      const auto is_it = [e](Choice own) { return own.expert == e; };
-      if ((best < 0 || logits[e] > logits[best]) && std::none_of(chosen, chosen + i, is_it))
+      const auto is_expert_e = [e](Choice choice) { return choice.expert == e; };
+      if ((best < 0 || logits[e] > logits[best]) && std::none_of(chosen, chosen + i, is_expert_e))
         best = e;
     }
     chosen[i] = {best, logits[best]};
   }
   const float largest = chosen[0].weight;
   float sum = 0;
-  for (Choice& own : std::span(chosen, count)) sum += own.weight = std::exp(own.weight - largest);
-  for (Choice& own : std::span(chosen, count)) own.weight /= sum;
+  for (Choice& choice : std::span(chosen, count))
+    sum += choice.weight = std::exp(choice.weight - largest);
+  for (Choice& choice : std::span(chosen, count)) choice.weight /= sum;
 }
 
 template <class T>
@@ -34,22 +35,23 @@ void run_experts(int threads, const MixtureWeights& weights, Rows x, Rows into) 
     choose_experts(logits.at(row * experts), experts, top, choices.at(row * top));
     std::fill_n(totals.at(row * x.width), x.width, 0.0f);
   });
-  std::vector<std::vector<Index>> takers(experts);
-  for (Index i = 0; i < x.count * top; ++i) takers[choices.at(i)->expert].push_back(i);
+  std::vector<std::vector<Index>> choices_by_expert(experts);
+  for (Index i = 0; i < x.count * top; ++i) choices_by_expert[choices.at(i)->expert].push_back(i);
 
   const Inputs<T> normalized(threads, x, weights.before, *weights.experts[0]->up);
   for (Index e = 0; e < experts; ++e) {
-    const std::vector<Index>& taken = takers[e];
-    if (taken.empty()) continue;
+    const std::vector<Index>& routed = choices_by_expert[e];
+    if (routed.empty()) continue;
     const FeedForwardWeights& expert = *weights.experts[e];
-    const Inputs<T> inputs(std::ssize(taken), *expert.up), hidden(std::ssize(taken), *expert.down);
+    const Inputs<T> inputs(std::ssize(routed), *expert.up),
+        hidden(std::ssize(routed), *expert.down);
     for_rows(threads, inputs.rows,
-             [&](Index r) { std::copy_n(normalized[taken[r] / top], x.width, inputs[r]); });
+             [&](Index r) { std::copy_n(normalized[routed[r] / top], x.width, inputs[r]); });
     project_hidden(threads, expert, inputs, hidden, {});
     const float gain = weights.gains.empty() ? 1 : weights.gains[e];
     project(threads, hidden, *expert.down, nullptr, [&](Index r, Index i, auto n, Vec y, Vec) {
-      float* total = totals.at(taken[r] / top * x.width + i);
-      store(total, fma(y, splat(choices.at(taken[r])->weight * gain), load(total, n)), n);
+      float* total = totals.at(routed[r] / top * x.width + i);
+      store(total, fma(y, splat(choices.at(routed[r])->weight * gain), load(total, n)), n);
     });
   }
   add_rows(threads, {totals.at(0), x.count, x.width}, weights.after, into);

@@ -1,22 +1,22 @@
 // The operations of a decoder layer. The residual stream stays in float32; values are rounded
 // only on their way into a product or the cache.
 
-// For a norm that spans all the heads.
+// Applies a QK norm that covers all heads. A per-head norm is left to normalize_and_rotate.
 inline void normalize_across_heads(int threads, const Norm& norm, Rows x, Index size) {
   if (std::ssize(norm.gain) <= size) return;
   for_rows(threads, x.count, [&](Index row) { normalize(norm, x[row], x[row], x.width); });
 }
 
-// Rotates one head of a query or key, after its norm if that is as wide as a head.
+// Applies the QK norm, if it is per-head, and then RoPE to one query or key head.
 template <class Out>
-void place_head(const Norm& norm, const Batch& batch, Index row, const float* x, Out* out,
-                Index size) {
+void normalize_and_rotate(const Norm& norm, const Batch& batch, Index row, const float* x, Out* out,
+                          Index size) {
   static const Norm kNone;
-  const Norm& own = std::ssize(norm.gain) == size ? norm : kNone;
+  const Norm& head_norm = std::ssize(norm.gain) == size ? norm : kNone;
   const Index pairs = batch.rotary_pairs;
-  if (pairs == 0) return normalize(own, x, out, size);
+  if (pairs == 0) return normalize(head_norm, x, out, size);
   alignas(64) float head[kMaxHeadSize];
-  normalize(own, x, head, size);
+  normalize(head_norm, x, head, size);
   const float* rotation = &batch.rotation[row * 2 * pairs];
   for_vectors(pairs, [&](Index i, auto n) {
     const Vec cos = load(rotation + i, n), sin = load(rotation + pairs + i, n);
@@ -26,7 +26,7 @@ void place_head(const Norm& norm, const Batch& batch, Index row, const float* x,
   });
 }
 
-// Normalises `y` in place, and adds it.
+// into += norm(y). Overwrites `y`.
 inline void add_rows(int threads, Rows y, const Norm& norm, Rows into) {
   for_rows(threads, y.count, [&](Index row) {
     float *const from = y[row], *const to = into[row];
@@ -58,7 +58,8 @@ void run_keys(int threads, const KeyWeights& weights, Rows x, const Pages& pages
           });
   normalize_across_heads(threads, weights.key_norm, {keys.at(0), x.count, width}, size);
   const auto fill = [&](Index row, Index head, auto* key, auto* value) {
-    place_head(weights.key_norm, batch, row, keys.at(row * width + head * size), key, size);
+    normalize_and_rotate(weights.key_norm, batch, row, keys.at(row * width + head * size), key,
+                         size);
     normalize(weights.value_norm, values.at(row * width + head * size), value, size);
   };
   if (pages.dtype == DType::kInt8) return write_pages<std::int8_t>(threads, pages, batch, fill);
@@ -75,22 +76,23 @@ void run_attention(int threads, const AttentionWeights& weights, Rows x, const P
   project_into(threads, inputs, *weights.query, queries);
   normalize_across_heads(threads, weights.query_norm, queries, size);
   const Inputs<T> attended(x.count, *weights.output);
-  const auto place = [&](const Batch& turned, Index row, Index head, auto* query) {
-    place_head(weights.query_norm, turned, row, queries[row] + head * size, query, size);
+  const auto load_query = [&](const Batch& rope_batch, Index row, Index head, auto* query) {
+    normalize_and_rotate(weights.query_norm, rope_batch, row, queries[row] + head * size, query,
+                         size);
   };
-  const auto take = [&](Index row, Index head, const float* out, auto) {
+  const auto store_result = [&](Index row, Index head, const float* out, auto) {
     convert(out, attended[row] + head * size, size);
   };
   if (pages.dtype == DType::kInt8) {
-    attend_batch<std::int8_t>(threads, pages, batch, weights.scoring, width / size, place, take);
+    attend_batch<std::int8_t>(threads, pages, batch, weights.scoring, width / size, load_query,
+                              store_result);
   } else {
-    attend_batch<T>(threads, pages, batch, weights.scoring, width / size, place, take);
+    attend_batch<T>(threads, pages, batch, weights.scoring, width / size, load_query, store_result);
   }
   add_projection(threads, attended, *weights.output, weights.after, x);
 }
 
-// The activation of the gate times the up projection; or with no gate, the activation of the up
-// projection times the `factors`, if they have any data.
+// hidden = act(gate(x)) * up(x). Without a gate, hidden = act(up(x)), times `factors` if given.
 template <class T>
 void project_hidden(int threads, const FeedForwardWeights& weights, const Inputs<T>& inputs,
                     const Inputs<T>& hidden, Rows factors) {

@@ -16,14 +16,14 @@ void run_head(int threads, const HeadWeights& weights, Rows x, Rows logits, floa
     store(logits[row] + i, cap > 0 ? tanh(y / cap) * cap : y, n);
   });
 
-  // Fixed stretches of the vocabulary, joined in order, as with the segments of attention.
-  constexpr Index kStretch = 4096;
-  const Index stretches = ceil_div(logits.width, kStretch);
-  const Scratch<Partial> partials(logits.count * stretches);
-  parallel_for(threads, logits.count * stretches, [&](Index task, int) {
-    const Index first = task % stretches * kStretch;
-    const Index count = std::min(kStretch, logits.width - first);
-    const float* from = logits[task / stretches] + first;
+  // Log-sum-exp over fixed chunks, merged in order, so that the thread count cannot change it.
+  constexpr Index kChunk = 4096;
+  const Index chunks = ceil_div(logits.width, kChunk);
+  const Scratch<Partial> partials(logits.count * chunks);
+  parallel_for(threads, logits.count * chunks, [&](Index task, int) {
+    const Index first = task % chunks * kChunk;
+    const Index count = std::min(kChunk, logits.width - first);
+    const float* from = logits[task / chunks] + first;
     const float largest = largest_of(from, count);
     Vec sum{};
     for_vectors(count, [&](Index i, auto n) {
@@ -32,7 +32,7 @@ void run_head(int threads, const HeadWeights& weights, Rows x, Rows logits, floa
     *partials.at(task) = {largest, sum_lanes(sum)};
   });
   for_rows(threads, logits.count, [&](Index row) {
-    const std::span<const Partial> parts(partials.at(row * stretches), stretches);
+    const std::span<const Partial> parts(partials.at(row * chunks), chunks);
     double largest = -kInfinity, sum = 0;
     for (const Partial part : parts) largest = std::max<double>(largest, part.max);
     for (const Partial part : parts) sum += part.sum * std::exp(part.max - largest);

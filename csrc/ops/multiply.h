@@ -1,14 +1,14 @@
-// The one matrix product under attention and every projection: plain rows times panels.
+// The GEMM microkernel behind attention and every projection: row-major A times panel-packed B.
+// "Depth" is the reduction dimension, K.
 //
 // Lanes run across outputs, and each output adds its terms in order of depth. So a row's result is
 // the same whether it comes alone or among many, and however the depth is cut into runs.
 
-// A stretch of depth that is contiguous in each panel. While an element is read, the one `ahead`
-// elements further on is prefetched.
+// A range of depth that is contiguous in each panel. `prefetch_distance` is in elements.
 template <class T>
 struct Run {
   const T* panels;
-  Index depth, ahead;
+  Index depth, prefetch_distance;
 };
 
 // c[rows, 16 * panels] = a[rows, depth] * b, added to c if `accumulate`.
@@ -42,13 +42,13 @@ struct Dot {
 };
 
 template <class T>
-SASH_INLINE void prefetch(const T* from, Index ahead) {
+SASH_INLINE void prefetch(const T* from, Index prefetch_distance) {
   // As an integer, since the address may lie past the end of the array.
-  __builtin_prefetch(
-      reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(from) + ahead * sizeof(T)));
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(from) +
+                                             prefetch_distance * sizeof(T)));
 }
 
-// Multiplies in registers. A task makes one Multiplier for all its products.
+// The register-tiled GEMM. Make one per task: the AMX specialisation configures tiles when built.
 template <class T>
 class Multiplier {
   static constexpr int kPanelVectors = kPanel / kLanes;
@@ -96,11 +96,12 @@ class Multiplier {
     for (int i = 0; i < kSums; ++i) {
       sums[i] = product.accumulate ? load(c + row_of(i) * c_stride + vector_of(i) * kLanes) : Vec{};
     }
-    for (const auto [panels, depth, ahead] : product.b) {
+    for (const auto [panels, depth, prefetch_distance] : product.b) {
       const T* b = panels + panel * panel_stride;
       for (const Operand* end = a + depth; a != end; a += kPair<T>, b += kPair<T> * kPanel) {
 #pragma GCC unroll 4
-        for (int p = 0; p < kVectors / kPanelVectors; ++p) prefetch(b + p * panel_stride, ahead);
+        for (int p = 0; p < kVectors / kPanelVectors; ++p)
+          prefetch(b + p * panel_stride, prefetch_distance);
 #pragma GCC unroll 2
         for (int part = 0; part < Dot<T>::kParts; ++part) {
 #pragma GCC unroll 24

@@ -9,7 +9,7 @@ void write_column(T* panel, Index column, const T* from, Index depth) {
   if (whole < depth) panel[panel_offset<T>(whole, column)] = from[whole];
 }
 
-// The matrix's storage starts as zeros, which its padding keeps.
+// Padding is never written, so the matrix's storage must start zeroed.
 template <class T>
 void pack_rows(int threads, const Matrix& matrix, Index first_output, const void* rows,
                Index count) {
@@ -42,24 +42,26 @@ void unpack_rows(const Matrix& matrix, const std::vector<Index>& tokens, Rows ou
   }
 }
 
-// Returns the scale.
+// Symmetric int8 quantization. Returns the scale, which is NaN if any input is not finite.
 inline float quantize_head(const float* x, Index size, std::int8_t* codes) {
-  float peak = 0, poison = 0;
-  for (Index i = 0; i < size; ++i) peak = std::max(peak, std::abs(x[i])), poison += x[i] * 0;
-  const float scale = std::max(peak, 1e-30f) / 127;
+  float abs_max = 0, nan_carrier = 0;
+  for (Index i = 0; i < size; ++i)
+    abs_max = std::max(abs_max, std::abs(x[i])), nan_carrier += x[i] * 0;
+  const float scale = std::max(abs_max, 1e-30f) / 127;
   for (Index i = 0; i < size; i += kLanes) {
-    const Shorts own = to_integers(load(x + i) / scale);
+    const Shorts rounded = to_integers(load(x + i) / scale);
     for (Index lane = 0; lane < kLanes; ++lane)
-      codes[i + lane] = static_cast<std::int8_t>(own[lane]);
+      codes[i + lane] = static_cast<std::int8_t>(rounded[lane]);
   }
-  return scale + poison;
+  return scale + nan_carrier;
 }
 
 // Writes each row of the batch to its slot. fill(row, head, key, value) supplies a head as T, or
 // for int8 as floats.
 template <class T, class Fill>
 void write_pages(int threads, const Pages& pages, const Batch& batch, const Fill& fill) {
-  // A task has a head of a page to itself, since neighbouring positions share cache lines.
+  // One task per page and head: neighbouring positions share cache lines, so finer tasks would
+  // cause false sharing.
   struct Piece {
     const Span* span;
     Index begin, end;
@@ -80,11 +82,11 @@ void write_pages(int threads, const Pages& pages, const Batch& batch, const Fill
     for (Index at = begin; at < end; ++at) {
       const Index row = span->first_row + at - span->position, slot = at % kPage;
       if constexpr (std::is_same_v<T, std::int8_t>) {
-        alignas(64) float given[2][kMaxHeadSize];
-        for (float* own : given) std::fill(own + pages.head_size, own + size, 0.0f);
-        fill(row, head, given[0], given[1]);
-        pages.scales_of(keys)[slot] = quantize_head(given[0], size, key);
-        pages.scales_of(values)[slot] = quantize_head(given[1], size, value);
+        alignas(64) float unquantized[2][kMaxHeadSize];
+        for (float* x : unquantized) std::fill(x + pages.head_size, x + size, 0.0f);
+        fill(row, head, unquantized[0], unquantized[1]);
+        pages.scales_of(keys)[slot] = quantize_head(unquantized[0], size, key);
+        pages.scales_of(values)[slot] = quantize_head(unquantized[1], size, value);
       } else {
         fill(row, head, key, value);
       }

@@ -35,10 +35,10 @@ class Inputs {
  public:
   using Operand = typename Multiplier<T>::Operand;
 
-  // To be filled by the operation before.
+  // Allocates the rows and zeroes their padding. The caller fills them.
   Inputs(Index rows, const Matrix& matrix)
       : rows(rows),
-        stride(round_up(matrix.depth, 64) + 32),  // or a strip's rows could share cache sets
+        stride(round_up(matrix.depth, 64) + 32),  // padded to avoid cache-set conflicts
         data_(round_up(rows, Multiplier<T>::kRows) * stride) {
     for (Index row = 0; row < rows; ++row) {
       std::fill((*this)[row] + matrix.inputs, (*this)[row] + matrix.depth, Operand{});
@@ -65,8 +65,8 @@ void project(int threads, const Inputs<T>& inputs, const Matrix& first, const Ma
   constexpr Index kStrip = Multiplier<T>::kRows, kMaxRows = 576, kMaxWidth = 4 * kPanel;
   // A task's weights are read once for each strip; 256 KB of them stay in the L2 cache.
   constexpr Index kMaxDepth = 256 * 1024 / kMaxWidth / sizeof(T);
-  // The processor's own prefetcher follows these long streams; reaching further only slows it.
-  constexpr Index kAhead = 256 / sizeof(T);
+  // The hardware prefetcher follows these long streams, so a larger distance is only slower.
+  constexpr Index kPrefetchDistance = 256 / sizeof(T);
   struct alignas(64) Sums {
     float of[2][kMaxRows][kMaxWidth];
   };
@@ -78,28 +78,28 @@ void project(int threads, const Inputs<T>& inputs, const Matrix& first, const Ma
   const Index column_blocks = ceil_div(first.outputs, width);
   const Index run_depth = round_up(ceil_div(first.depth, ceil_div(first.depth, kMaxDepth)), 32);
   const Matrix* const matrices[] = {&first, second};
-  const Scratch<Sums> spaces(threads);
-  std::optional<IntegerRows> integers;
+  const Scratch<Sums> workspaces(threads);
+  std::optional<QuantizedRows> quantized;
   if (first.quant_type != QuantType::kPlain) {
-    integers.emplace(inputs.rows, first.depth, std::is_same_v<T, float> ? 2 : 1);
-    for_rows(threads, inputs.rows, [&](Index row) { integers->set(row, inputs[row]); });
+    quantized.emplace(inputs.rows, first.depth, std::is_same_v<T, float> ? 2 : 1);
+    for_rows(threads, inputs.rows, [&](Index row) { quantized->set(row, inputs[row]); });
   }
 
   parallel_for(threads, row_blocks * column_blocks, [&](Index task, int worker) {
     const Index first_row = task / column_blocks * height, output = task % column_blocks * width;
     const Index rows = std::min(height, inputs.rows - first_row);
     const Index columns = std::min(width, first.outputs - output);
-    auto& sums = spaces.at(worker)->of;
+    auto& sums = workspaces.at(worker)->of;
     const Multiplier<T> multiply;
     for (int m = 0; m < 2 && matrices[m]; ++m) {
       const Matrix& matrix = *matrices[m];
-      if (integers) {
-        integers->multiply(matrix, first_row, rows, output, ceil_div(columns, kPanel), sums[m][0],
-                           kMaxWidth);
+      if (quantized) {
+        quantized->multiply(matrix, first_row, rows, output, ceil_div(columns, kPanel), sums[m][0],
+                            kMaxWidth);
       }
-      for (Index d = 0; !integers && d < matrix.depth; d += run_depth) {
+      for (Index d = 0; !quantized && d < matrix.depth; d += run_depth) {
         const Run<T> run{matrix.panel_of<T>(output) + d * kPanel,
-                         std::min(run_depth, matrix.depth - d), kAhead};
+                         std::min(run_depth, matrix.depth - d), kPrefetchDistance};
         for (Index r = 0; r < rows; r += kStrip) {
           multiply({inputs[first_row + r] + d,
                     inputs.stride,

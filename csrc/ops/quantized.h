@@ -1,21 +1,21 @@
-// Weights as codes of 4 or 8 bits, with a scale for each group of 32: making them, and multiplying
-// by them as they are.
+// Quantizes weights to 4- or 8-bit codes with one scale per group of 32, and multiplies by them
+// without dequantizing.
 //
-// The other side becomes 16-bit integers, with a scale for each row. In 8 bits, a model's few large
-// features would cost more than the weights' rounding does; and without VNNI it would be no faster.
-// A group's sum is exact, and groups add in order, so one row gives the same bits as many.
+// Activations are quantized to int16, with one scale per row. With int8, outlier features would add
+// more error than the weights' quantization does, and without VNNI it would be no faster. A group's
+// sum is exact and groups add in order, so a row's result is bit-identical in any batch.
 //
 // A block is one group of one panel: 16-bit words as [word][16 columns][pair], then 16 scales.
 // Field j of word w holds the pair of depths number w * fields + j, so shifts alone unpack it.
 
 template <QuantType kQuantType>
-struct Codes {
+struct BlockFormat {
   static constexpr int kBits = kQuantType == QuantType::kInt8 ? 8 : 4, kFields = 16 / kBits;
   static constexpr int kWords = kGroup / 2 / kFields;
 
   SASH_INLINE static Pairs field(Pairs words, int j) {
     if constexpr (kQuantType == QuantType::kMxfp4) {
-      return look_up(kDoubledFp4, (j < 2 ? words << (8 - 4 * j) : words >> (4 * j - 8)) & 0xf00) >>
+      return look_up(kFp4TimesTwo, (j < 2 ? words << (8 - 4 * j) : words >> (4 * j - 8)) & 0xf00) >>
              8;
     } else {
       return words << (16 - kBits * (j + 1)) >> (16 - kBits);
@@ -32,12 +32,12 @@ struct Codes {
   }
 };
 
-// Calls body(Codes<quant_type>{}).
+// Calls body(BlockFormat<quant_type>{}), turning the run-time type into a template argument.
 template <class Body>
-void with_codes(QuantType quant_type, const Body& body) {
-  if (quant_type == QuantType::kInt8) return body(Codes<QuantType::kInt8>{});
-  if (quant_type == QuantType::kInt4) return body(Codes<QuantType::kInt4>{});
-  body(Codes<QuantType::kMxfp4>{});
+void with_format(QuantType quant_type, const Body& body) {
+  if (quant_type == QuantType::kInt8) return body(BlockFormat<QuantType::kInt8>{});
+  if (quant_type == QuantType::kInt4) return body(BlockFormat<QuantType::kInt4>{});
+  body(BlockFormat<QuantType::kMxfp4>{});
 }
 
 inline void put_codes(const Matrix& matrix, Index output, Index group, const std::uint16_t* codes) {
@@ -54,11 +54,12 @@ inline void put_codes(const Matrix& matrix, Index output, Index group, const std
   }
 }
 
-// Tries a few steps around the one that puts the largest weight on the lowest code, fits each one's
-// scale by least squares, and keeps the best. An error counts by its weight's magnitude: a plain
-// fit shrinks the large weights, and the model then drifts further than with no fit at all.
-inline float quantize_group(const float* weights, bool wide, std::uint16_t* codes) {
-  const float levels = wide ? 128 : 8;
+// Quantizes one group and returns its scale. Tries nine step sizes near the one that maps the
+// largest magnitude to the most negative code, refits each scale by least squares, and keeps the
+// best. Errors are weighted by |weight|: an unweighted fit shrinks the large weights, which hurts
+// the model more than not fitting at all.
+inline float quantize_group(const float* weights, bool is_int8, std::uint16_t* codes) {
+  const float levels = is_int8 ? 128 : 8;
   Vec high{}, low{};
   for (Index i = 0; i < kGroup; i += kLanes) {
     high = max(high, load(weights + i));
@@ -66,31 +67,33 @@ inline float quantize_group(const float* weights, bool wide, std::uint16_t* code
   }
   const float top = max_lanes(high), bottom = max_lanes(low);
   const float peak = top > bottom ? top : -std::max(bottom, 1e-30f);
-  const auto quantized = [&](Index i, float inverse) {
+  const auto quantize = [&](Index i, float inverse) {
     return max(splat(-levels), at_most(nearest(load(weights + i) * inverse), levels - 1));
   };
-  float least = kInfinity, scale = 0, chosen = 0;
+  float best_error = kInfinity, scale = 0, best_inverse = 0;
   for (int trial = 0; trial < 9; ++trial) {
-    const float steps = wide ? levels - trial : levels + 1 - 0.25f * trial;
+    const float steps = is_int8 ? levels - trial : levels + 1 - 0.25f * trial;
     const float inverse = -steps / peak, step = -peak / steps;
     Vec errors{}, cross{}, squares{};
     for (Index i = 0; i < kGroup; i += kLanes) {
-      const Vec weight = load(weights + i), code = quantized(i, inverse);
+      const Vec weight = load(weights + i), code = quantize(i, inverse);
       const Vec magnitude = max(weight, -weight), error = weight - code * step;
       errors = fma(magnitude * error, error, errors);
       cross = fma(magnitude * code, error, cross);
       squares = fma(magnitude * code, code, squares);
     }
-    const float product = sum_lanes(cross), nudge = product / std::max(1e-30f, sum_lanes(squares));
-    const float left = sum_lanes(errors) - product * nudge;
-    if (!(left >= least)) least = left, scale = step + nudge, chosen = inverse;
+    const float product = sum_lanes(cross),
+                correction = product / std::max(1e-30f, sum_lanes(squares));
+    const float fit_error = sum_lanes(errors) - product * correction;
+    if (!(fit_error >= best_error))
+      best_error = fit_error, scale = step + correction, best_inverse = inverse;
   }
   for (Index i = 0; i < kGroup; i += kLanes)
-    write_lanes(codes + i, to_integers(quantized(i, chosen)), kLanes);
+    write_lanes(codes + i, to_integers(quantize(i, best_inverse)), kLanes);
   return scale;
 }
 
-// An MXFP4 row comes as its groups, each 16 bytes of codes and then its exponent.
+// MXFP4 rows arrive quantized (per group, 16 code bytes and an exponent) and are only repacked.
 template <class T>
 void pack_quantized_row(const Matrix& matrix, Index output, const void* rows, Index row) {
   const Index groups = matrix.depth / kGroup;
@@ -98,10 +101,10 @@ void pack_quantized_row(const Matrix& matrix, Index output, const void* rows, In
     std::uint16_t codes[kGroup];
     std::uint8_t* scales = matrix.block_of(output, group) + code_bytes(matrix.quant_type);
     if (matrix.quant_type == QuantType::kMxfp4) {
-      const auto* given =
+      const auto* source =
           static_cast<const std::uint8_t*>(rows) + (row * groups + group) * kMxfp4Bytes;
-      for (Index d = 0; d < kGroup; ++d) codes[d] = given[d / 2] >> (4 * (d % 2));
-      scales[output % kPanel] = given[kGroup / 2];
+      for (Index d = 0; d < kGroup; ++d) codes[d] = source[d / 2] >> (4 * (d % 2));
+      scales[output % kPanel] = source[kGroup / 2];
     } else {
       float weights[kGroup] = {};
       convert(static_cast<const T*>(rows) + row * matrix.inputs + group * kGroup, weights,
@@ -114,27 +117,27 @@ void pack_quantized_row(const Matrix& matrix, Index output, const void* rows, In
 }
 
 inline void unpack_quantized_row(const Matrix& matrix, Index output, float* out) {
-  with_codes(matrix.quant_type, [&]<class Own>(Own) {
+  with_format(matrix.quant_type, [&]<class Format>(Format) {
     const Index column = round_down(output % kPanel, kLanes), lane = output % kLanes;
     for (Index d = 0; d < matrix.inputs; d += 2) {
       const std::uint8_t* block = matrix.block_of(output, d / kGroup);
       const int pair = d % kGroup / 2;
-      const auto words = read_lanes<Pairs>(block + (pair / Own::kFields * kPanel + column) * 4);
-      const Pairs codes = Own::field(words, pair % Own::kFields);
-      const float scale = Own::scales(block, column)[lane];
+      const auto words = read_lanes<Pairs>(block + (pair / Format::kFields * kPanel + column) * 4);
+      const Pairs codes = Format::field(words, pair % Format::kFields);
+      const float scale = Format::scales(block, column)[lane];
       out[d] = codes[2 * lane] * scale;
       if (d + 1 < matrix.inputs) out[d + 1] = codes[2 * lane + 1] * scale;
     }
   });
 }
 
-// Rows as integers. To be as exact as float32, a second part holds what the first rounds away.
-class IntegerRows {
+// Activations quantized to int16. For float32 accuracy, a second part holds the rounding residual.
+class QuantizedRows {
   static constexpr int kPanelVectors = kPanel / kLanes;
   static constexpr int kRows = std::min(6, kAccumulators / kPanelVectors);
-  static constexpr float kLargest = 32767, kFinePart = 0x1p-15f;
+  static constexpr float kLargest = 32767, kResidualScale = 0x1p-15f;
   // A strip of rows stays in the L1 cache for this much depth, and four panels in the L2.
-  static constexpr Index kRunGroups = 64, kAhead = 512;
+  static constexpr Index kRunGroups = 64, kPrefetchDistance = 512;
 
   struct Tile {
     const std::int16_t* a;
@@ -147,7 +150,7 @@ class IntegerRows {
   };
 
  public:
-  IntegerRows(Index rows, Index depth, Index parts)
+  QuantizedRows(Index rows, Index depth, Index parts)
       : rows_(rows),
         depth_(depth),
         stride_(round_up(depth, 64) + 32),
@@ -157,19 +160,19 @@ class IntegerRows {
 
   template <class Operand>
   void set(Index row, const Operand* x) const {
-    Vec largest = splat(1e-30f), poison{};
+    Vec largest = splat(1e-30f), nan_carrier{};
     for (Index i = 0; i < depth_; i += kLanes) {
       largest = max(largest, max(load(x + i), -load(x + i)));
-      poison += load(x + i) * 0;  // a NaN must reach the output, and no integer can carry it
+      nan_carrier += load(x + i) * 0;  // a NaN must reach the output, and no integer can carry it
     }
     const float peak = max_lanes(largest), inverse = kLargest / peak;
-    *scales_.at(row) = peak / kLargest + sum_lanes(poison);
+    *scales_.at(row) = peak / kLargest + sum_lanes(nan_carrier);
     for (Index i = 0; i < depth_; i += kLanes) {
       const Vec scaled = load(x + i) * inverse;
       write_lanes(data_.at(row * stride_ + i), to_integers(scaled), kLanes);
       if (parts_ == 1) continue;
-      const Shorts fine = to_integers((scaled - nearest(scaled)) / kFinePart);
-      write_lanes(data_.at((rows_ + row) * stride_ + i), fine, kLanes);
+      const Shorts residual = to_integers((scaled - nearest(scaled)) / kResidualScale);
+      write_lanes(data_.at((rows_ + row) * stride_ + i), residual, kLanes);
     }
   }
 
@@ -178,14 +181,15 @@ class IntegerRows {
                 Index c_stride) const {
     for (Index r = 0; r < rows; ++r) std::fill_n(c + r * c_stride, panels * kPanel, 0.0f);
     const Index groups = depth_ / kGroup, run = ceil_div(groups, ceil_div(groups, kRunGroups));
-    with_codes(matrix.quant_type, [&]<QuantType kQuantType>(Codes<kQuantType>) {
+    with_format(matrix.quant_type, [&]<QuantType kQuantType>(BlockFormat<kQuantType>) {
       for (Index group = 0; group < groups; group += run) {
         for (Index part = 0; part < parts_; ++part) {
           for (Index r = 0; r < rows; r += kRows) {
             with_rows<kQuantType, kRows>(
                 {data_.at((part * rows_ + first + r) * stride_ + group * kGroup), stride_,
                  matrix.block_of(output, group), groups * block_bytes(kQuantType),
-                 std::min(run, groups - group), part ? kFinePart : 1, c + r * c_stride, c_stride},
+                 std::min(run, groups - group), part ? kResidualScale : 1, c + r * c_stride,
+                 c_stride},
                 rows - r, panels);
           }
         }
@@ -218,7 +222,7 @@ class IntegerRows {
 
   template <QuantType kQuantType, int kTileRows, int kVectors>
   [[gnu::noinline]] static void tile(const Tile& work, Index panel) {
-    using Own = Codes<kQuantType>;
+    using Format = BlockFormat<kQuantType>;
     const Index a_stride = work.a_stride, panel_stride = work.panel_stride,
                 c_stride = work.c_stride;
     const std::int16_t* a = work.a;
@@ -229,22 +233,23 @@ class IntegerRows {
     for (Index group = 0; group < work.groups; ++group, block += block_bytes(kQuantType)) {
       Ints sums[kTileRows][kVectors] = {};
 #pragma GCC unroll 1
-      for (int w = 0; w < Own::kWords; ++w, a += 2 * Own::kFields) {
+      for (int w = 0; w < Format::kWords; ++w, a += 2 * Format::kFields) {
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; v += kPanelVectors) prefetch(block_of(v) + w * 64, kAhead);
-        // The shorter side's operands stay in registers while the other's pass.
+        for (int v = 0; v < kVectors; v += kPanelVectors)
+          prefetch(block_of(v) + w * 64, kPrefetchDistance);
+        // Keep the shorter side's operands in registers, and stream the other side.
         constexpr int kHeld = kVectors > kTileRows ? 1 : kVectors;
 #pragma GCC unroll 16
         for (int first = 0; first < kVectors; first += kHeld) {
 #pragma GCC unroll 4
-          for (int j = 0; j < Own::kFields; ++j) {
+          for (int j = 0; j < Format::kFields; ++j) {
             // Reading the words again is cheaper than the registers to keep them.
             if (kHeld > 1) asm volatile("" ::: "memory");
             Pairs codes[kHeld];
 #pragma GCC unroll 4
             for (int v = first; v < first + kHeld; ++v) {
               const auto* words = block_of(v) + (w * kPanel + v % kPanelVectors * kLanes) * 4;
-              codes[v - first] = Own::field(read_lanes<Pairs>(words), j);
+              codes[v - first] = Format::field(read_lanes<Pairs>(words), j);
             }
 #pragma GCC unroll 24
             for (int i = 0; i < kTileRows * kHeld; ++i) {
@@ -258,7 +263,7 @@ class IntegerRows {
       }
 #pragma GCC unroll 16
       for (int v = 0; v < kVectors; ++v) {
-        const Vec scale = Own::scales(block_of(v), v % kPanelVectors * kLanes) * work.gain;
+        const Vec scale = Format::scales(block_of(v), v % kPanelVectors * kLanes) * work.gain;
 #pragma GCC unroll 6
         for (int r = 0; r < kTileRows; ++r) {
           float* sum = c + r * c_stride + v * kLanes;

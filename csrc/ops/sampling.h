@@ -2,34 +2,36 @@
 
 // The request's options that this kernel reads, by their names in SamplingParams.
 struct SamplingSettings {
-  explicit SamplingSettings(const std::map<std::string, double>& given)
-      : temperature(static_cast<float>(given.at("temperature"))),
-        repetition_penalty(static_cast<float>(given.at("repetition_penalty"))),
-        top_k(given.at("top_k")),
-        top_p(given.at("top_p")),
-        min_p(given.at("min_p")),
-        presence_penalty(given.at("presence_penalty")),
-        frequency_penalty(given.at("frequency_penalty")) {}
+  explicit SamplingSettings(const std::map<std::string, double>& options)
+      : temperature(static_cast<float>(options.at("temperature"))),
+        repetition_penalty(static_cast<float>(options.at("repetition_penalty"))),
+        top_k(options.at("top_k")),
+        top_p(options.at("top_p")),
+        min_p(options.at("min_p")),
+        presence_penalty(options.at("presence_penalty")),
+        frequency_penalty(options.at("frequency_penalty")) {}
 
   float temperature, repetition_penalty;
   double top_k, top_p, min_p, presence_penalty, frequency_penalty;
 };
 
-// Every filter keeps the logits above some floor, which is found by bisection. Blocks whose largest
-// logit is under the floor are skipped, and for a trained model that is nearly all of them.
+// Top-k, top-p and min-p each keep the logits at or above a threshold; the first two find it by
+// bisection. Blocks whose maximum is below it are skipped, which for a trained model is nearly all.
 class RowSampler {
   static constexpr Index kBlock = 256;
 
  public:
   static Index blocks_in(Index count) { return ceil_div(count, kBlock); }
 
-  // `peaks` has room for the largest logit of each block.
-  RowSampler(const float* logits, Index count, float* peaks)
-      : logits_(logits), count_(count), blocks_(blocks_in(count)), peaks_(peaks) {}
+  // `block_maxima` is scratch space for blocks_in(count) floats.
+  RowSampler(const float* logits, Index count, float* block_maxima)
+      : logits_(logits), count_(count), blocks_(blocks_in(count)), block_maxima_(block_maxima) {}
 
   Index draw(const SamplingSettings& filters, double uniform) {
-    for (Index b = 0; b < blocks_; ++b) peaks_[b] = largest_of(logits_ + b * kBlock, size_of(b));
-    const Index best_block = std::max_element(peaks_, peaks_ + blocks_) - peaks_;
+    for (Index b = 0; b < blocks_; ++b)
+      block_maxima_[b] = largest_of(logits_ + b * kBlock, size_of(b));
+    const Index best_block =
+        std::max_element(block_maxima_, block_maxima_ + blocks_) - block_maxima_;
     const float* start = logits_ + best_block * kBlock;
     const Index best = std::max_element(start, start + size_of(best_block)) - logits_;
     if (filters.temperature == 0 || logits_[best] == -kInfinity) return best;
@@ -38,25 +40,27 @@ class RowSampler {
     const float to_exponent = std::min(kLog2E / filters.temperature, 1e30f);
     const auto one = [&](Vec) { return splat(1); };
     const auto weight = [=](Vec logit) { return exp2((logit - largest) * to_exponent); };
-    float floor = std::numeric_limits<float>::lowest();
-    if (filters.top_k > 0) floor = raise(floor, largest, filters.top_k, one);
+    float threshold = std::numeric_limits<float>::lowest();
+    if (filters.top_k > 0) threshold = find_threshold(threshold, largest, filters.top_k, one);
     if (filters.top_p < 1) {
-      floor = raise(floor, largest, filters.top_p * total(floor, weight), weight);
+      threshold =
+          find_threshold(threshold, largest, filters.top_p * total(threshold, weight), weight);
     }
     if (filters.min_p > 0) {
-      floor = std::max<float>(floor, largest + filters.temperature * std::log(filters.min_p));
+      threshold =
+          std::max<float>(threshold, largest + filters.temperature * std::log(filters.min_p));
     }
 
-    double rest = uniform * total(floor, weight);
+    double rest = uniform * total(threshold, weight);
     Index chosen = best;
     for (Index b = 0; b < blocks_; ++b) {
-      const double mass = block_total(b, floor, weight);
+      const double mass = block_total(b, threshold, weight);
       if (rest >= mass) {
         rest -= mass;
         continue;
       }
       for (Index i = b * kBlock; i < b * kBlock + size_of(b) && rest >= 0; ++i) {
-        const float share = logits_[i] >= floor ? weight(splat(logits_[i]))[0] : 0;
+        const float share = logits_[i] >= threshold ? weight(splat(logits_[i]))[0] : 0;
         if (share > 0) chosen = i;
         rest -= share;
       }
@@ -69,44 +73,44 @@ class RowSampler {
   Index size_of(Index block) const { return std::min(kBlock, count_ - block * kBlock); }
 
   template <class Measure>
-  SASH_INLINE float block_total(Index block, float floor, const Measure& measure) const {
-    if (peaks_[block] < floor) return 0;
+  SASH_INLINE float block_total(Index block, float threshold, const Measure& measure) const {
+    if (block_maxima_[block] < threshold) return 0;
     Vec sum{};
     for_vectors(size_of(block), [&](Index i, auto n) {
       const Vec logit = first_lanes(load(logits_ + block * kBlock + i, n), n, -kInfinity);
-      sum += logit >= floor ? measure(logit) : 0;
+      sum += logit >= threshold ? measure(logit) : 0;
     });
     return sum_lanes(sum);
   }
 
-  // Stops early once the sum is `enough`.
+  // Sums `measure` over the logits at or above `threshold`. Stops once the sum reaches `enough`.
   template <class Measure>
-  double total(float floor, const Measure& measure, double enough = kInfinity) const {
+  double total(float threshold, const Measure& measure, double enough = kInfinity) const {
     double sum = 0;
-    for (Index b = 0; b < blocks_ && sum < enough; ++b) sum += block_total(b, floor, measure);
+    for (Index b = 0; b < blocks_ && sum < enough; ++b) sum += block_total(b, threshold, measure);
     return sum;
   }
 
-  // The highest floor in [low, high] that still keeps `wanted`.
+  // The highest threshold in [low, high] whose total is still at least `wanted`.
   template <class Measure>
-  float raise(float low, float high, double wanted, const Measure& measure) const {
+  float find_threshold(float low, float high, double wanted, const Measure& measure) const {
     // Maps a float's bits to an integer of the same order, and back.
     const auto flip = [](std::int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; };
-    const auto floor_at = [&](Index rank) {
+    const auto threshold_at = [&](Index rank) {
       return std::bit_cast<float>(flip(static_cast<std::int32_t>(rank)));
     };
     Index good = flip(std::bit_cast<std::int32_t>(low));
     Index bad = Index{flip(std::bit_cast<std::int32_t>(high))} + 1;
     while (bad - good > 1) {
       const Index middle = (good + bad) / 2;
-      (total(floor_at(middle), measure, wanted) >= wanted ? good : bad) = middle;
+      (total(threshold_at(middle), measure, wanted) >= wanted ? good : bad) = middle;
     }
-    return floor_at(good);
+    return threshold_at(good);
   }
 
   const float* const logits_;
   const Index count_, blocks_;
-  float* const peaks_;
+  float* const block_maxima_;
 };
 
 inline bool changes_logits(const Draw& draw) {

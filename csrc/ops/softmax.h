@@ -1,4 +1,4 @@
-// The softmax of one query over one segment of keys, and the fold that joins segments.
+// Online softmax: one query over one segment of keys, and the merge of segments.
 
 // A softmax over some of a query's keys: the largest score, and the sum of the weights relative to
 // it. The weighted values are kept beside it. A sum of 0 stands for no keys.
@@ -19,7 +19,7 @@ class Softmax {
   float log_sum_exp(Partial total) const { return total.max * to_logit_ + std::log(total.sum); }
 
   // Caps scores[begin, end), masks the rest of the two edge vectors, and returns the largest.
-  SASH_INLINE float prepare(float* scores, Index begin, Index end) const {
+  SASH_INLINE float cap_and_mask(float* scores, Index begin, Index end) const {
     const Index first = round_down(begin, kLanes), last = round_down(end - 1, kLanes);
     if (to_tanh_ != 0) {
       for (Index i = first; i <= last; i += kLanes) {
@@ -35,11 +35,11 @@ class Softmax {
     return max_lanes(largest);
   }
 
-  // Turns prepared scores into weights and returns their sum. A key's lane follows from its
-  // position, so the order of the sum does too.
+  // Turns the output of cap_and_mask into unnormalised weights, and returns their sum. A key's lane
+  // depends only on its position, so the summation order is the same in every call.
   template <class Operand>
-  SASH_INLINE float weigh(const float* scores, Index begin, Index end, float largest,
-                          Operand* weights) const {
+  SASH_INLINE float exponentiate(const float* scores, Index begin, Index end, float largest,
+                                 Operand* weights) const {
     const Vec to_exponent = splat(to_exponent_);
     Vec sum{};
     for (Index i = round_down(begin, kLanes); i < end; i += kLanes) {
@@ -51,9 +51,9 @@ class Softmax {
   }
 
   // Adds the next segment to a running total. Into an empty total this is an exact copy, so a
-  // segment may be computed apart and folded in later with no change in the bits.
-  SASH_INLINE void fold(Partial& total, float* total_values, Partial next, const float* values,
-                        Index size) const {
+  // segment may be computed on another thread and merged later, with a bit-identical result.
+  SASH_INLINE void merge(Partial& total, float* total_values, Partial next, const float* values,
+                         Index size) const {
     if (total.sum == 0) {
       total = next;
       for (Index i = 0; i < size; i += kLanes) store(total_values + i, load(values + i));

@@ -14,8 +14,8 @@ SASH_INLINE Shorts narrow(Vec x) {
   }
 }
 
-// A whole vector moves as its own type. Through memcpy, GCC keeps an integer copy of each of a
-// product's sums beside it, and runs out of registers.
+// Whole vectors are loaded and stored through this type. With memcpy, GCC keeps an integer copy of
+// every GEMM accumulator, and runs out of registers.
 template <class V>
 struct [[gnu::packed, gnu::may_alias]] Unaligned {
   V value;
@@ -136,14 +136,14 @@ SASH_INLINE Vec exp2(Vec t) {
 
 SASH_INLINE Vec at_most(Vec x, float limit) { return -max(splat(-limit), -x); }
 
-// Through e^2x - 1, formed without cancellation: a soft cap multiplies the error near 0 by the cap.
+// Uses e^2x - 1, computed without cancellation, because a soft cap multiplies the error near 0.
 SASH_INLINE Vec tanh(Vec x) {
   const auto [power, fraction, slope] = exp2_parts<float>(at_most(x * (2 * kLog2E), 64));
   const Vec less_one = fma(power, fraction * slope, power - 1);
   return less_one / (less_one + 2);
 }
 
-// To the nearest whole number, for magnitudes below 2^22: as a float, or in 16 bits.
+// Round to the nearest integer, for |x| < 2^22. to_integers returns the low 16 bits.
 SASH_INLINE Vec nearest(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
 SASH_INLINE Shorts to_integers(Vec x) {
   return __builtin_convertvector(Bits(x + 0x1.8p23f), Shorts);

@@ -10,8 +10,8 @@ from sash.window import Window
 if TYPE_CHECKING:
     from sash import hf
     from sash.cache.rolling import RollingCache
-    from sash.engine.llm import LLM
     from sash.kernels.attention import attention
+    from sash.llm import LLM
 
 __all__ = [
     "LLM",
@@ -28,7 +28,7 @@ __all__ = [
 
 # These load torch, so they are imported on first use.
 _HOMES = {
-    "LLM": "sash.engine.llm",
+    "LLM": "sash.llm",
     "RollingCache": "sash.cache.rolling",
     "attention": "sash.kernels.attention",
 }

@@ -2,11 +2,24 @@
 
 import reprlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 
 
 class SashError(ValueError):
     """Sash refused an input. The message names the cause, and nothing was harmed."""
+
+
+@contextmanager
+def prefixed_errors(prefix: str) -> Iterator[None]:
+    """Says where a refusal came from."""
+    try:
+        yield
+    except SashError as error:
+        if not prefix:
+            raise
+        raise SashError(f"{prefix}{error}") from error
 
 
 def shown(value: object) -> str:

@@ -1,4 +1,4 @@
-"""The sizes of pages, which kernels, caches and the planner share. No tensors."""
+"""KV page geometry, shared by kernels, caches and the planner. It does not import torch."""
 
 PAGE_SIZE = 64
 ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
@@ -10,12 +10,12 @@ def pages_of(start: int, stop: int) -> range:
 
 
 def dtype_name(dtype: object) -> str:
-    """Of a torch dtype, or of a name."""
+    """The bare name of a torch dtype, such as `bfloat16`. A name is returned unchanged."""
     return str(dtype).removeprefix("torch.")
 
 
 def page_shape(key_heads: int, head_size: int, dtype: object) -> tuple[int, int, int]:
-    """One layer's page: heads, keys then values, and elements in an order of the path's choice.
+    """One layer's page, `[key heads, 2 (K, V), elements]`. The path chooses the element order.
 
     A head is padded to whole matrix tiles. In int8 it also has four bytes for its scale.
     """

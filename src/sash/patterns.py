@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sash.errors import SashError, whole_number
-from sash.window import ENDLESS, Pattern, Window
+from sash.window import UNBOUNDED, Pattern, Window
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,7 +45,7 @@ class Chunked(Pattern):
     size: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", min(whole_number("size", self.size, 1), ENDLESS))
+        object.__setattr__(self, "size", min(whole_number("size", self.size, 1), UNBOUNDED))
 
     def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
         return (keys <= queries) & (keys // self.size == queries // self.size)
@@ -58,7 +58,7 @@ class Strided(Pattern):
     stride: int
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stride", min(whole_number("stride", self.stride, 1), ENDLESS))
+        object.__setattr__(self, "stride", min(whole_number("stride", self.stride, 1), UNBOUNDED))
 
     def sees(self, queries: Tensor, keys: Tensor) -> Tensor:
         distance = queries - keys
@@ -73,7 +73,7 @@ class Fixed(Pattern):
     summary: int = 1
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stride", min(whole_number("stride", self.stride, 1), ENDLESS))
+        object.__setattr__(self, "stride", min(whole_number("stride", self.stride, 1), UNBOUNDED))
         if whole_number("summary", self.summary, 1) > self.stride:
             raise SashError(f"summary is {self.summary}, and a block has only {self.stride} keys")
 

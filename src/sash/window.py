@@ -1,4 +1,4 @@
-"""The visibility rule. Every other part of Sash asks it what is alive."""
+"""The sliding window: the one definition of which keys a query sees and a cache must keep."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from sash.errors import whole_number
 if TYPE_CHECKING:
     import torch
 
-ENDLESS = 2**62
+UNBOUNDED = 2**62
 
 
 class Pattern(ABC):
@@ -39,7 +39,8 @@ class Window(Pattern):
     Args:
         ahead: how many later keys it sees too.
         dilation: the step from one of its keys to the next.
-        first: how many keys at the start of the sequence stay visible once the window has passed.
+        first: how many keys at the start of the sequence (the anchors) stay visible after they
+            leave the window.
     """
 
     size: int
@@ -52,17 +53,17 @@ class Window(Pattern):
             value = whole_number(
                 "window" if field == "size" else field, getattr(self, field), least
             )
-            object.__setattr__(self, field, min(value, ENDLESS))
+            object.__setattr__(self, field, min(value, UNBOUNDED))
 
     @staticmethod
     def of(window: Window | int | None) -> Window:
         if isinstance(window, Window):
             return window
-        return Window(ENDLESS if window is None else window)
+        return Window(UNBOUNDED if window is None else window)
 
     @property
     def is_global(self) -> bool:
-        return self.size == ENDLESS
+        return self.size == UNBOUNDED
 
     @property
     def rolls(self) -> bool:
@@ -77,27 +78,27 @@ class Window(Pattern):
     @property
     def reach(self) -> tuple[int, int]:
         """How far the window extends, back and ahead."""
-        return min(self.back * self.dilation, ENDLESS), min(self.ahead * self.dilation, ENDLESS)
+        return min(self.back * self.dilation, UNBOUNDED), min(self.ahead * self.dilation, UNBOUNDED)
 
     def visible(self, query: int) -> range:
-        """The keys in the window of `query`, if the sequence goes on so far; not the `first`."""
+        """The keys in the window of `query`, without anchors and not clipped to a length."""
         step = self.dilation
         start = query - min(self.back, query // step) * step
         return range(start, query + self.ahead * step + 1, step)
 
     def live(self, length: int) -> range:
-        """The keys among the first `length` from the oldest that a later window can still hold."""
+        """The keys that a cache of `length` tokens must keep for later queries, without anchors."""
         return range(max(0, length - self.back * self.dilation), length)
 
     def pairs(self, length: int) -> int:
         """The visible (query, key) pairs among `length` tokens."""
-        step, first = self.dilation, min(self.first, length)
+        step, anchors = self.dilation, min(self.first, length)
         total = 0
-        for steps, own in ((self.back, 1), (self.ahead, 0)):
+        for steps, diagonal in ((self.back, 1), (self.ahead, 0)):
             count = max(0, min(steps, (length - 1) // step))
-            total += (count + own) * length - step * count * (count + 1) // 2
-        for key in range(first):
-            # The queries that have reached this key, less those that have it in their window.
+            total += (count + diagonal) * length - step * count * (count + 1) // 2
+        for key in range(anchors):
+            # Queries that see this anchor, minus those already counted through their window.
             in_window = (
                 min(self.ahead, key // step) + 1 + min(self.back, (length - 1 - key) // step)
             )

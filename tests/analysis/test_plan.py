@@ -56,7 +56,7 @@ def test_the_allocation_is_the_engine_s(plan, tiny, family):
     ):
         llm = sash.LLM(tiny(family), chunk_size=chunk, reuse=False, **options)
         flags = [
-            own for key, value in options.items() for own in (f"--{key.replace('_', '-')}", value)
+            arg for key, value in options.items() for arg in (f"--{key.replace('_', '-')}", value)
         ]
         predicted = plan(tiny(family), "--context", context, "--chunk-size", chunk, *flags)
         measured = llm.generate(token_ids(context), max_tokens=1).stats.kv_bytes
@@ -66,8 +66,10 @@ def test_the_allocation_is_the_engine_s(plan, tiny, family):
 def test_what_fits_is_what_the_engine_admits(plan, tiny):
     folder, budget = tiny("gemma2"), 500_000
     weights = plan(folder, "--context", 1)["weight_bytes"]
-    matrices = (own for own in support.load_transformers(folder).parameters() if own.ndim > 1)
-    assert weights == sum(own.nbytes for own in matrices)
+    matrices = (
+        weight for weight in support.load_transformers(folder).parameters() if weight.ndim > 1
+    )
+    assert weights == sum(matrix.nbytes for matrix in matrices)
     fit = plan(folder, "--context", 100, "--memory", f"{weights + budget}B")["fit"]
     llm = sash.LLM(folder, kv_budget=budget)
     assert (
@@ -83,7 +85,7 @@ def test_the_model_s_own_limit_and_layout(plan, tiny):
         cost = plan(tiny(family), "--pattern", "L", "--context", 9, "--memory", "1GB")
         assert cost["fit"]["longest_context"] == cost["max_length"] == longest
     compared = plan(tiny("olmo3", num_hidden_layers=8), "--context", 9, "--compare")
-    assert [own["name"] for own in compared] == ["Its own", "Full", "Uniform", "1:1", "5:1"]
+    assert [cost["name"] for cost in compared] == ["Its own", "Full", "Uniform", "1:1", "5:1"]
 
 
 def test_gb_is_not_gib(plan):

@@ -23,11 +23,11 @@ def test_reach_ends_exactly_at_the_receptive_field(run, model, tmp_path):
     changes = dict(zip(result["distances"], result["changes"], strict=True))
     assert {21, 22, 43} <= changes.keys()
     assert all((change > 0) == (distance < 22) for distance, change in changes.items())
-    # The engine never reads those tokens, so also ask a model that does.
+    # The engine skips tokens beyond the receptive field, so check with transformers too.
     dense, tokens = load_transformers(model), support.token_ids(44)
     for distance in (21, 22):
         changed = [token ^ (at == 43 - distance) for at, token in enumerate(tokens)]
-        same = torch.equal(*(support.log_probs(dense, own)[-1] for own in (tokens, changed)))
+        same = torch.equal(*(support.log_probs(dense, ids)[-1] for ids in (tokens, changed)))
         assert same == (distance == 22)
 
 
@@ -45,7 +45,7 @@ def test_another_layout_is_that_model_and_says_so(run, tiny):
 def test_a_layout_takes_a_plain_window_and_keeps_the_trained_length(tiny):
     with pytest.raises(sash.SashError, match="window must be a whole number"):
         sash.LLM(tiny("llama"), window=sash.Window(8, dilation=2))
-    assert [sash.LLM(tiny("llama"), window=own).spec.max_length for own in (4096, 4097)] == [
+    assert [sash.LLM(tiny("llama"), window=size).spec.max_length for size in (4096, 4097)] == [
         None,
         4096,
     ]

@@ -177,10 +177,10 @@ def test_a_resumed_chat_drops_what_was_taken_back_and_survives_another_machine(
 ):
     chat = ["chat", model, "--max-tokens=3", "--resume", tmp_path / "kept"]
     assert run(*chat, stdin=b"one " * 99 + b"\n" + b"z" * 200 + b"\n/undo")[0] == 0
-    stored = [own for name, own in load_file(tmp_path / "kept").items() if "tokens" in name]
+    stored = [tensor for name, tensor in load_file(tmp_path / "kept").items() if "tokens" in name]
     secret = sash.LLM(model).tokenizer.encode("z")[-1]
     assert stored
-    assert not any((own == secret).sum() > 3 for own in stored)
+    assert not any((tensor == secret).sum() > 3 for tensor in stored)
     assert b"zzzz" not in (tmp_path / "kept").read_bytes()
 
     assert "its dtype is" in run(*chat, "--dtype=float16", stdin=b"two")[2]

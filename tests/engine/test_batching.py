@@ -7,7 +7,7 @@ import pytest
 
 import sash
 import support
-from sash.engine.runner import Runner
+from sash.model.runner import ModelRunner
 from support import assert_pages_conserved, load_transformers, token_ids, with_tokenizer
 
 SAMPLED = {"max_tokens": 70, "temperature": 1, "seed": 3, "ignore_eos": True}
@@ -20,14 +20,14 @@ def results(outputs):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The lengths of each step's pieces."""
-    seen, forward = [], Runner.forward
+    """The lengths of each step's chunks."""
+    seen, forward = [], ModelRunner.forward
 
-    def watching(runner, pieces):
-        seen.append([len(piece.tokens) for piece in pieces])
-        return forward(runner, pieces)
+    def watching(runner, chunks):
+        seen.append([len(chunk.tokens) for chunk in chunks])
+        return forward(runner, chunks)
 
-    monkeypatch.setattr(Runner, "forward", watching)
+    monkeypatch.setattr(ModelRunner, "forward", watching)
     return seen
 
 
@@ -50,12 +50,12 @@ def test_a_batch_matches_transformers(path, tiny):
         assert out.logprobs == pytest.approx(expected, abs=2e-5)
 
 
-def test_requests_wait_for_room_in_order_of_arrival(tiny, steps):
+def test_a_request_that_needs_all_the_room_is_overtaken_only_while_it_must_wait_anyway(tiny, steps):
     alone = sash.LLM(tiny("llama"), reuse=False)
-    llm = sash.LLM(tiny("llama"), kv_budget=alone.cache.full_attention_bytes(370))
+    llm = sash.LLM(tiny("llama"), kv_budget=alone.cache.groups.full_attention_bytes(370))
     outputs = llm.generate_many(PROMPTS, **SAMPLED)
-    # The long prompt needs all the room, and the short ones behind it do not overtake it.
-    assert [step for step in steps if max(step) > 1] == [[1, 3], [300], [8, 9, 17], [64]]
+    # The prompt of 8 fills the room that the first two leave.
+    assert [step for step in steps if max(step) > 1] == [[1, 3, 8], [300], [9, 17], [64]]
     assert results(outputs) == results(alone.generate(prompt, **SAMPLED) for prompt in PROMPTS)
 
 
@@ -67,21 +67,23 @@ def test_a_request_that_outgrows_its_room_resumes_with_the_same_bits(
     folder, options = tiny("gemma2", layout=layout), SAMPLED | {"max_tokens": 330}
     prompts, alone = [PROMPTS[i] for i in (1, 3, 5)], sash.LLM(folder, reuse=False)
     expected = [alone.generate(prompt, **options) for prompt in prompts]
-    monkeypatch.setattr("sash.engine.scheduler.TERM", 40)
+    monkeypatch.setattr("sash.engine.scheduler.RESERVATION", 40)
     steps.clear()
-    llm = sash.LLM(folder, reuse=reuse, kv_budget=alone.cache.full_attention_bytes(450))
+    llm = sash.LLM(folder, reuse=reuse, kv_budget=alone.cache.groups.full_attention_bytes(450))
     assert results(llm.generate_many(prompts, **options)) == results(expected)
     assert len(steps[0]) == 3  # though their whole lengths do not fit together
     assert any(max(step) > 1 for step in steps[1:])  # one was read again
     assert_pages_conserved(llm.cache)
 
 
-def test_long_requests_take_turns_at_the_places(tiny, monkeypatch):
-    monkeypatch.setattr("sash.engine.scheduler.TERM", 10)
+def test_long_requests_take_turns_at_the_places(tiny, steps, monkeypatch):
+    monkeypatch.setattr("sash.engine.scheduler.RESERVATION", 10)
     monkeypatch.setattr("sash.engine.scheduler.MAX_RUNNING", 2)
     llm, prompts = sash.LLM(tiny("llama")), [[1], [2], [3]]
     together = llm.generate_many(prompts, **SAMPLED)
-    assert together[2].stats.prefill_seconds < together[0].stats.decode_seconds
+    # Each has one row in its first step. Later prefills are those of requests that resume.
+    assert steps[:10] == [[1, 1]] * 10
+    assert [max(step) > 1 for step in steps].index(True) < 20
     assert results(together) == results(llm.generate(prompt, **SAMPLED) for prompt in prompts)
 
 
@@ -92,7 +94,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one(tiny, steps):
 
 def test_a_stream_that_nobody_reads_does_not_block_the_others(tiny, tmp_path):
     folder = with_tokenizer(tiny("llama"), tmp_path)
-    llm = sash.LLM(folder, kv_budget=sash.LLM(folder).cache.full_attention_bytes(370))
+    llm = sash.LLM(folder, kv_budget=sash.LLM(folder).cache.groups.full_attention_bytes(370))
     idle = llm.stream(PROMPTS[2], **SAMPLED)
     next(idle)
     assert len(llm.generate(PROMPTS[1], **SAMPLED).tokens) == 70
@@ -130,11 +132,11 @@ def test_ctrl_c_at_any_line_leaves_the_engine_right(tiny):
     prompts, options = [token_ids(200), token_ids(150), token_ids(300, 1)], {"max_tokens": 2}
     expected = results(llm.generate_many(prompts, **options))
     interrupted = 0
-    for lines in range(1, 4000, 23):
+    for lines in range(1, 7000, 41):
         countdown = iter(range(lines))
 
         def trace(frame, event, _, countdown=countdown):
-            if not any(part in frame.f_code.co_filename for part in ("sash/cache", "scheduler")):
+            if not any(part in frame.f_code.co_filename for part in ("sash/cache", "sash/engine")):
                 return None
             if event == "line" and next(countdown, None) is None:
                 raise KeyboardInterrupt

@@ -5,10 +5,10 @@ import torch
 
 import sash
 from sash import Window
-from sash.engine import selfcheck
 from sash.kernels.paths import choose_device
 from sash.kernels.triton import TritonKernels
 from sash.kernels.triton.gpu import Gpu
+from sash.model import selfcheck
 from support import DTYPES, assert_matches, load_transformers, token_ids
 
 
@@ -20,7 +20,7 @@ def test_generation_matches_transformers(triton_path, tiny, family):
 
 
 def test_decode_steps_are_recorded_once_for_each_shape(triton_path, tiny, monkeypatch):
-    recorded, recorder = [], TritonKernels.recorder
+    recorded, recorder = [], TritonKernels.graph_capture
 
     def counting(kernels):
         record = recorder(kernels)
@@ -100,10 +100,10 @@ def test_what_does_not_fit_is_refused_at_load_with_the_bytes(tiny, monkeypatch):
     weights = 4 * sum(
         w.numel() for w in load_transformers(tiny("mistral")).parameters() if w.ndim > 1
     )
-    monkeypatch.setattr("sash.engine.llm.free_bytes", lambda _: weights - 1)
+    monkeypatch.setattr("sash.model.open.free_bytes", lambda _: weights - 1)
     with pytest.raises(sash.SashError, match=f"need {weights:,} bytes, .* {weights - 1:,} free"):
         sash.LLM(tiny("mistral"))
-    monkeypatch.setattr("sash.engine.llm.free_bytes", lambda _: weights + 99_999)
+    monkeypatch.setattr("sash.model.open.free_bytes", lambda _: weights + 99_999)
     with pytest.raises(sash.SashError, match=f"kv_budget of 100,000 need {weights + 100_000:,}"):
         sash.LLM(tiny("mistral"), kv_budget=100_000)
     assert sash.LLM(tiny("mistral"), kv_budget=99_999).cache.budget == 99_999

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 import sash
-from sash.engine.runner import Runner
+from sash.model.runner import ModelRunner
 from support import (
     assert_matches,
     assert_pages_conserved,
@@ -22,28 +22,28 @@ LAYOUTS = ["LLL", "LGLG", "LLLLLGLL"]
 @pytest.fixture
 def fed(monkeypatch):
     """The number of tokens in each step."""
-    counts, forward = [], Runner.forward
+    counts, forward = [], ModelRunner.forward
 
-    def counting(runner, pieces):
-        counts.append(sum(len(piece.tokens) for piece in pieces))
-        return forward(runner, pieces)
+    def counting(runner, chunks):
+        counts.append(sum(len(chunk.tokens) for chunk in chunks))
+        return forward(runner, chunks)
 
-    monkeypatch.setattr(Runner, "forward", counting)
+    monkeypatch.setattr(ModelRunner, "forward", counting)
     return counts
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("window", "dtype"), [(4, "float32"), (100, "bfloat16")])
+@pytest.mark.parametrize(("window", "dtype"), [(40, "float32"), (100, "bfloat16")])
 @pytest.mark.parametrize("seed", range(3))
 def test_any_mix_of_turns_edits_branches_and_cancellations(
     tiny, tmp_path, layout, window, dtype, seed
 ):
     folder = with_tokenizer(tiny("gemma2", layout=layout, sliding_window=window), tmp_path)
     cold, rng = sash.LLM(folder, dtype=dtype, reuse=False), random.Random(seed)
-    budget = cold.cache.full_attention_bytes(1100)
+    budget = cold.cache.groups.full_attention_bytes(1100)
     llm = sash.LLM(folder, dtype=dtype, kv_budget=budget, chunk_size=rng.choice([37, 128, 200]))
     llm.generate_many([token_ids(300, seed=n) for n in range(20)], max_tokens=1)  # fills it
-    evict = llm.cache.trails.evict_until = Mock(wraps=llm.cache.trails.evict_until)
+    evict = llm.cache.prefixes.evict_until = Mock(wraps=llm.cache.prefixes.evict_until)
     conversations, streams, reused = [[]], [], 0
 
     def variation():
@@ -85,8 +85,8 @@ def test_any_mix_of_turns_edits_branches_and_cancellations(
         elif streams:
             prompt, options, stream = streams.pop(rng.randrange(len(streams)))
             stream.close() if move == "cancel" else check(prompt, options, stream.finish())
-        assert_pages_conserved(llm.cache, llm.scheduler.running.values())
-    assert reused or window * len(layout) < 64  # else a cold start is as short as a warm one
+        assert_pages_conserved(llm.cache)
+    assert reused > 500
     assert evict.called
     for *_, stream in streams:
         stream.close()
@@ -152,7 +152,7 @@ def test_a_common_prefix_is_computed_once(tiny, fed, full):
 
 def test_sequences_that_share_a_prefix_run_together_in_the_room_of_one(tiny, fed):
     folder = tiny("llama")
-    budget = sash.LLM(folder).cache.full_attention_bytes(640 + 4 * 64)
+    budget = sash.LLM(folder).cache.groups.full_attention_bytes(640 + 4 * 64)
     prompts = [[*token_ids(640), n] for n in range(4)]
     sash.LLM(folder, kv_budget=budget).generate_many(prompts, max_tokens=20, **GREEDY)
     assert fed.count(4) >= 18

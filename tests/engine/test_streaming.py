@@ -62,7 +62,9 @@ def test_it_is_the_same_warm_and_in_fixed_memory(tiny, layout, window):
     if window.back:  # or there is no window to retain
         assert outputs[3].stats.reused_tokens >= 832
         assert outputs[4].stats.reused_tokens > 1800
-    assert max(out.stats.kv_bytes for out in outputs) <= warm.cache.full_attention_bytes(6 * 64)
+    assert max(out.stats.kv_bytes for out in outputs) <= warm.cache.groups.full_attention_bytes(
+        6 * 64
+    )
     assert out.stats.lossy == (f"streaming {window.first}+{window.size}",)
 
 

@@ -20,7 +20,7 @@ FAMILIES = {
     "gemma2": TINY["gemma2"],
     "gemma3_text": TINY["gemma3_text"],
     "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2},
-    # Outside Sash's engine: one that never passes its window on, and one with chunks.
+    # Not in Sash's engine. phimoe does not pass its window to attention; llama4 attends in chunks.
     "phimoe": {"num_local_experts": 3},
     "llama4_text": {
         "attention_chunk_size": 8,
@@ -63,7 +63,7 @@ def assert_generates_alike(models, ids, **options):
     expected, found = (model.generate(ids, **options) for model in models)
     assert torch.equal(found.sequences, expected.sequences)
     torch.testing.assert_close(found.logits, expected.logits, **CLOSE)
-    return next((own for own in found.values() if isinstance(own, transformers.Cache)), None)
+    return next((value for value in found.values() if isinstance(value, transformers.Cache)), None)
 
 
 @each_family
@@ -106,7 +106,7 @@ def test_packed_documents_do_not_see_each_other(family, form):
     collator = transformers.DataCollatorWithFlattening(
         return_flash_attn_kwargs=form == "cu_seq_lens", return_seq_idx=form == "seq_idx"
     )
-    inputs = collator([{"input_ids": own} for own in documents])
+    inputs = collator([{"input_ids": tokens} for tokens in documents])
     real = torch.ones(51, dtype=torch.bool)
     if form == "padded":  # before, between and after the documents
         real = torch.ones(57, dtype=torch.bool).index_fill(
@@ -118,20 +118,20 @@ def test_packed_documents_do_not_see_each_other(family, form):
         inputs["attention_mask"] = real[None].long()
     with torch.set_grad_enabled(form != "no gradients"):
         logits = model(**inputs).logits[0, real]
-    expected = torch.cat([stock(torch.tensor([own])).logits[0] for own in documents])
+    expected = torch.cat([stock(torch.tensor([tokens])).logits[0] for tokens in documents])
     torch.testing.assert_close(logits, expected, **CLOSE)
     if form != "no gradients":
-        for own in (logits, expected):
-            own.square().mean().backward()
-        gradients = ([weight.grad for weight in own.parameters()] for own in (model, stock))
+        for output in (logits, expected):
+            output.square().mean().backward()
+        gradients = ([weight.grad for weight in m.parameters()] for m in (model, stock))
         torch.testing.assert_close(*gradients, **CLOSE)
 
 
 def test_a_hole_in_the_padding_starts_no_document():
     ids, mask = batch(20)[:1], torch.ones(1, 20, dtype=torch.long).index_fill(1, torch.tensor(9), 0)
     positions = (mask.cumsum(1) - 1).masked_fill(mask == 0, 1)  # as generate makes them
-    outputs = (own(ids, attention_mask=mask, position_ids=positions) for own in pair("mistral"))
-    torch.testing.assert_close(*(own.logits[mask.bool()] for own in outputs), **CLOSE)
+    outputs = (model(ids, attention_mask=mask, position_ids=positions) for model in pair("mistral"))
+    torch.testing.assert_close(*(output.logits[mask.bool()] for output in outputs), **CLOSE)
 
 
 def test_cu_seq_lens_alone_part_the_documents():

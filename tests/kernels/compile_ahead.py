@@ -1,4 +1,4 @@
-"""Compiles the Triton path for a GPU that is not there: compile_ahead.py CAPABILITY SHARED_BYTES.
+"""Compiles the Triton path without a GPU: compile_ahead.py CAPABILITY SHARED_BYTES.
 
 The real launch code runs on CPU tensors, so each kernel is specialised as it would be for a user.
 Prints one line of JSON for each kernel.
@@ -40,7 +40,7 @@ class Compiler(Interpreter):
 
 
 def stack_bytes(cubin):
-    """What each thread keeps in memory, for want of registers."""
+    """Stack bytes per thread, which measure register spills."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(cubin)
         usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name])
@@ -67,7 +67,7 @@ def compile_backward(gpu, kernels):
     gpu.case = None
     for dtype, size in [*((torch.bfloat16, size) for size in (64, 256, 512)), (torch.float32, 128)]:
         x, bounds = torch.zeros(1, 9, 1, size, dtype=dtype), torch.zeros(1, 9, 2, dtype=torch.int64)
-        attended = ops.Attended(x, x, x, x, torch.zeros(1, 9, 1))
+        attended = ops.SavedForBackward(x, x, x, x, torch.zeros(1, 9, 1))
         kernels.attend_backward(attended, bounds, ops.Scoring(1.0, 50.0), x)
 
 

@@ -194,12 +194,12 @@ def test_a_path_that_the_processor_lacks_is_an_error(monkeypatch):
 
 
 def test_autocast_casts_as_it_does_for_sdpa(path):
-    q, k, v = (own.requires_grad_() for own in heads(20))
+    q, k, v = (x.requires_grad_() for x in heads(20))
     with torch.autocast(q.device.type, torch.bfloat16):
         out = sash.attention(q, k, v.bfloat16(), window=5)
         with torch.no_grad():
             cached = sash.RollingCache(5).attend(q, k, v.bfloat16())
-    for own in (out, cached):
-        assert_exact(own, *(x.bfloat16() for x in (q, k, v)), 5)
+    for result in (out, cached):
+        assert_exact(result, *(x.bfloat16() for x in (q, k, v)), 5)
     out.float().sum().backward()
     assert q.grad.dtype == torch.float32

@@ -34,8 +34,8 @@ def test_every_tile_compiles_and_fits():
         names = {kernel["kernel"] for kernel in kernels}
         assert names == {
             "_attend",
-            "_join",
-            "_place",
+            "_merge_splits",
+            "_norm_rope_store",
             "_normalize",
             "_activate",
             "_query_gradients",

@@ -1,4 +1,4 @@
-"""Each fast operation of a layer against its reference, at sizes that fit no tile."""
+"""Each fast layer operation against its reference, at sizes that are not tile multiples."""
 
 import pytest
 import torch
@@ -20,8 +20,8 @@ from sash.paging import page_shape, pages_of
 from support import DTYPES, current_kernels
 
 
-class Parts:
-    """The same seeded weights for whichever path asks."""
+class SeededWeights:
+    """Builds identical random weights for any kernel path."""
 
     def __init__(self, kernels, dtype, extras):
         self.kernels, self.dtype, self.extras = kernels, dtype, extras
@@ -43,15 +43,15 @@ class Parts:
 
 
 def assert_agrees(run, dtype, extras):
-    expected = run(Parts(ReferenceKernels(), dtype, extras))
-    actual = run(Parts(current_kernels(), dtype, extras))
+    expected = run(SeededWeights(ReferenceKernels(), dtype, extras))
+    actual = run(SeededWeights(current_kernels(), dtype, extras))
     # In 16 bits a path may round what goes into each product; in float32 only sums reorder.
     unit = 1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps
     assert (actual - expected).abs().max() <= unit * expected.abs().max()
     if current_kernels().name == "triton":
         return  # its products are torch's, whose bits may change with the threads
     torch.set_num_threads(7)
-    assert torch.equal(run(Parts(current_kernels(), dtype, extras)), actual)
+    assert torch.equal(run(SeededWeights(current_kernels(), dtype, extras)), actual)
     torch.set_num_threads(1)
 
 
@@ -65,13 +65,13 @@ def assert_agrees(run, dtype, extras):
     extras=st.booleans(),
 )
 def test_feed_forward(fast_path, dtype, rows, hidden, inner, activation, extras):
-    def run(parts):
-        gate = None if extras else parts.matrix(inner, hidden)
-        up, down = parts.matrix(inner, hidden), parts.matrix(hidden, inner)
-        after = None if extras else parts.norm(hidden)
-        weights = FeedForwardWeights(parts.norm(hidden), up, gate, activation, down, after)
-        x = parts.random(rows, hidden)
-        parts.kernels.feed_forward(weights)(x, x)
+    def run(seeded):
+        gate = None if extras else seeded.matrix(inner, hidden)
+        up, down = seeded.matrix(inner, hidden), seeded.matrix(hidden, inner)
+        after = None if extras else seeded.norm(hidden)
+        weights = FeedForwardWeights(seeded.norm(hidden), up, gate, activation, down, after)
+        x = seeded.random(rows, hidden)
+        seeded.kernels.feed_forward(weights)(x, x)
         return x
 
     assert_agrees(run, dtype, extras)
@@ -86,25 +86,25 @@ def test_feed_forward(fast_path, dtype, rows, hidden, inner, activation, extras)
     extras=st.booleans(),
 )
 def test_keys_and_attention(fast_path, dtype, rows, size, start, extras):
-    def run(parts):
-        kernels, numbers = parts.kernels, pages_of(max(0, start - 8), start + rows)
+    def run(seeded):
+        kernels, numbers = seeded.kernels, pages_of(max(0, start - 8), start + rows)
         pages = kernels.pages(
             torch.zeros(len(numbers), *page_shape(2, size, dtype), dtype=dtype), size
         )
         frequencies = [] if extras else [0.7**i for i in range(size // 2)]
         span = Span(start, rows, numbers.start, range(len(numbers)))
         batch = kernels.batch([span], Window(9), frequencies)
-        before, x = parts.norm(37), parts.random(rows, 37)
+        before, x = seeded.norm(37), seeded.random(rows, 37)
         keys = KeyWeights(
-            before, parts.matrix(2 * size, 37), parts.matrix(2 * size, 37), parts.norm(size)
+            before, seeded.matrix(2 * size, 37), seeded.matrix(2 * size, 37), seeded.norm(size)
         )
         attention = AttentionWeights(
             before,
-            parts.matrix(6 * size, 37),
-            parts.norm(size),
-            Scoring(size**-0.5, 5.0, parts.random(6)),
-            parts.matrix(37, 6 * size),
-            parts.norm(37),
+            seeded.matrix(6 * size, 37),
+            seeded.norm(size),
+            Scoring(size**-0.5, 5.0, seeded.random(6)),
+            seeded.matrix(37, 6 * size),
+            seeded.norm(37),
         )
         kernels.key_writer(keys)(x, pages, batch)
         kernels.attention(attention)(x, pages, batch)
@@ -116,10 +116,10 @@ def test_keys_and_attention(fast_path, dtype, rows, size, start, extras):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("vocabulary", "softcap"), [(3, None), (9001, 2.0)])
 def test_head_and_embedding(fast_path, dtype, vocabulary, softcap):
-    def run(parts):
-        matrix = parts.matrix(vocabulary, 33)
-        x = parts.kernels.embed(matrix, torch.tensor([vocabulary - 1, 0, 1]))
-        logits, sums = parts.kernels.head(HeadWeights(parts.norm(33), matrix, softcap))(x)
+    def run(seeded):
+        matrix = seeded.matrix(vocabulary, 33)
+        x = seeded.kernels.embed(matrix, torch.tensor([vocabulary - 1, 0, 1]))
+        logits, sums = seeded.kernels.head(HeadWeights(seeded.norm(33), matrix, softcap))(x)
         return torch.cat([x, logits, sums[:, None]], dim=1)
 
     assert_agrees(run, dtype, extras=False)

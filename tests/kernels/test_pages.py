@@ -55,11 +55,13 @@ def test_queries_may_be_anywhere_and_give_their_log_sum_exp(path):
     kernels, pages = written(torch.empty(5, *page_shape(2, 16, torch.float32)), table, k, v)
     rows = [*range(270, 275), 0, *range(60, 70)]
     spans = [Span(270, 5, 2, table[2:]), Span(0, 1, 0, table), Span(60, 10, 0, table)]
-    sums = torch.empty(len(rows), 2)
-    out = kernels.attend(pages, kernels.batch(spans, Window(99)), SCORING, to_rows(q)[rows], sums)
+    log_sum_exp = torch.empty(len(rows), 2)
+    out = kernels.attend(
+        pages, kernels.batch(spans, Window(99)), SCORING, to_rows(q)[rows], log_sum_exp
+    )
     scores = (q @ k.mT / 4).masked_fill(~Window(99).mask(320), -torch.inf)
     torch.testing.assert_close(out, to_rows(scores.softmax(-1) @ v)[rows])
-    torch.testing.assert_close(sums, scores.logsumexp(-1)[0].T[rows])
+    torch.testing.assert_close(log_sum_exp, scores.logsumexp(-1)[0].T[rows])
 
 
 def test_offsets_and_positions_past_32_bits(path):

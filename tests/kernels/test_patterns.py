@@ -51,21 +51,21 @@ def results(attend, tensors, grad, **options):
 
 
 def assert_right(pattern, tensors, softcap=None):
-    """In 16 bits, errors may be thrice those of plain PyTorch, and a rounding."""
+    """In 16 bits, allows three times plain PyTorch's error, plus one rounding."""
     grad, dtype = torch.randn_like(tensors[0]), tensors[0].dtype
     options = {"softcap": softcap, "window": pattern.mask(tensors[1].shape[2])}
     truth = results(dense_attention, [x.double() for x in tensors], grad, **options)
     plain = results(dense_attention, tensors, grad, **options, dtype=dtype)
     found = results(sash.attention, tensors, grad, window=pattern, softcap=softcap)
-    for name, own, rough, exact in zip(
+    for name, actual, baseline, exact in zip(
         ("out", "q", "k", "v", "sinks"), found, plain, truth, strict=False
     ):
         allowed = 1e-5 * max(1, exact.abs().max())  # every dtype is summed in float32
         if dtype != torch.float32:
             rounding = torch.finfo(dtype).eps * exact.abs().max()
-            allowed = max(allowed, 3 * (rough - exact).abs().max() + rounding)
-        assert (own.dtype, own.shape) == (dtype, exact.shape)
-        assert (own - exact).abs().max() <= allowed, name
+            allowed = max(allowed, 3 * (baseline - exact).abs().max() + rounding)
+        assert (actual.dtype, actual.shape) == (dtype, exact.shape)
+        assert (actual - exact).abs().max() <= allowed, name
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_the_operator_passes_opcheck(pattern):
 
 @pytest.mark.parametrize(
     ("pattern", "backend"),
-    [(5, "inductor"), *((own, "aot_eager") for own in PATTERNS[5:])],
+    [(5, "inductor"), *((pattern, "aot_eager") for pattern in PATTERNS[5:])],
     ids=repr,
 )
 def test_it_compiles_to_one_graph_at_any_length(pattern, backend):

@@ -100,7 +100,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
         body = file.read_bytes() if status == 200 else b""
         self.send_response(status)
         self.send_header("X-Error-Code", code)
-        if status == 200:  # as some mirrors do, so that the client notes no absent file
+        if status == 200:  # like some mirrors, so that the client records no absent files
             self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))

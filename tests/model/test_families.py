@@ -34,10 +34,11 @@ LLAMA3 = {
 def test_tiny_checkpoint(path, tiny, family, overrides):
     folder = tiny(family, **overrides)
     llm, model = sash.LLM(folder, chunk_size=50), load_transformers(folder)
-    if family.startswith("gemma4"):  # whose unscaled scores show the drift of float32 angles early
+    # Its unscaled scores expose the drift of float32 RoPE angles early.
+    if family.startswith("gemma4"):
         support.with_float64_angles(model)
     assert_matches(llm, model, token_ids(400), 70)
-    assert_matches(llm, model, [*token_ids(330), 5], 3)  # a rewind, into what was retained
+    assert_matches(llm, model, [*token_ids(330), 5], 3)  # rewinds into the cached prefix
 
 
 @pytest.mark.parametrize("family", ["gemma4_text", "olmo3", "cohere2"])
@@ -56,7 +57,7 @@ def test_the_swiglu_of_gpt_oss_is_clamped(path, tiny, tmp_path):
 
 def test_layers_that_read_others_keys_hold_none_and_run_only_for_the_last_rows(tiny):
     llm = sash.LLM(tiny("gemma4_text"))
-    assert llm.cache.writers == [[0, 2], [1]]
+    assert llm.cache.groups.writers == [[0, 2], [1]]
     assert llm.spec.topology.cone(400, 399)[3:] == [(399, 400)] * 2
 
 

@@ -8,8 +8,16 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import sash
-from sash.kernels.reference.quantize import as_used
-from support import DTYPES, assert_matches, current_kernels, edited, load_transformers, token_ids
+from sash.kernels.reference.quantize import effective_weights
+from support import (
+    DTYPES,
+    assert_matches,
+    current_kernels,
+    edited,
+    load_transformers,
+    scores,
+    token_ids,
+)
 
 PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
 each_quant_type = pytest.mark.parametrize("quant_type", PEERS)
@@ -27,7 +35,7 @@ def test_rounding_is_that_of_the_reference_and_closer_than_llama_cpp_s(native_pa
     weight = torch.randn(100, 256) * torch.rand(100, 1)
     weight[0], weight[1, :32] = 0, 0.5
     _, ours = rounded(weight, quant_type)
-    differing = (ours - as_used(weight, torch.float32, quant_type)).abs() > 1e-6
+    differing = (ours - effective_weights(weight, torch.float32, quant_type)).abs() > 1e-6
     assert differing.float().mean() < 0.01  # where two steps are as good, to rounding
     gguf = pytest.importorskip("gguf")
     kind = gguf.GGMLQuantizationType[PEERS[quant_type]]
@@ -85,13 +93,25 @@ def test_mxfp4_is_transformers_own_dequantisation(path, tiny, tmp_path):
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
     assert_matches(sash.LLM(quantized), load_transformers(plain), token_ids(20), 2)
 
+    # In 16 bits, which is how these models are run, against the float32 answer. MXFP4's values are
+    # exact in both types, so it may be no further off than the same weights stored plainly.
+    exact = scores(load_transformers(plain), token_ids(60))
+    for dtype in ("bfloat16", "float16"):
+        packed, unpacked = (
+            (torch.tensor(sash.LLM(folder, dtype=dtype).score(token_ids(60))) - exact)
+            .abs()
+            .median()
+            for folder in (quantized, plain)
+        )
+        assert 0 < packed <= 2 * unpacked
+
 
 def test_the_int8_cache_is_that_of_the_reference_and_near_the_exact_one(
     native_path, tiny, monkeypatch
 ):
     folder, tokens = tiny("gemma2"), token_ids(300)
     llm, exact = sash.LLM(folder, kv_dtype="int8"), sash.LLM(folder)
-    found, truth = (torch.tensor(own.score(tokens)) for own in (llm, exact))
+    found, truth = (torch.tensor(engine.score(tokens)) for engine in (llm, exact))
     monkeypatch.setenv("SASH_KERNEL", "reference")
     expected = torch.tensor(sash.LLM(folder, kv_dtype="int8").score(tokens))
     assert 1e-4 < (found - truth).abs().mean() < 0.01
@@ -152,7 +172,7 @@ def test_a_model_too_large_is_refused_before_its_weights_are_sought(
     tmp_path, monkeypatch, free, advice
 ):
     (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
-    monkeypatch.setattr("sash.engine.llm.free_bytes", lambda _: int(free))
+    monkeypatch.setattr("sash.model.open.free_bytes", lambda _: int(free))
     with pytest.raises(sash.SashError, match=advice):
         sash.LLM(tmp_path, dtype="float32" if free > 15e9 else "auto")
 

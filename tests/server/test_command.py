@@ -19,7 +19,7 @@ from support import token_ids, with_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls /completions
 
-ENDLESS = {"model": "", "max_tokens": 10**6, "extra_body": {"ignore_eos": True}, "stream": True}
+UNBOUNDED = {"model": "", "max_tokens": 10**6, "extra_body": {"ignore_eos": True}, "stream": True}
 
 
 def connect(url, key="none"):
@@ -64,7 +64,7 @@ def test_the_openai_client_on_a_trained_model(tmp_path):
         ):
             assert "Lima" in one.message.content == other.message.content
             assert one.logprobs.model_dump() == other.logprobs.model_dump()
-            assert "".join(own.token for own in one.logprobs.content) == one.message.content
+            assert "".join(entry.token for entry in one.logprobs.content) == one.message.content
 
         class City(pydantic.BaseModel):
             capital: str = pydantic.Field(max_length=12)
@@ -84,7 +84,7 @@ def test_the_openai_client_on_a_trained_model(tmp_path):
 
 def test_sigterm_lets_running_requests_finish(model, tmp_path):
     with as_process(tmp_path / "log", model) as (process, url):
-        options = ENDLESS | {"max_tokens": 3000, "stream_options": {"include_usage": True}}
+        options = UNBOUNDED | {"max_tokens": 3000, "stream_options": {"include_usage": True}}
         stream = connect(url).completions.create(prompt=[5], **options)
         next(stream)
         process.terminate()
@@ -110,11 +110,11 @@ def test_replicas_keep_prefixes_stay_on_loopback_and_survive_a_death(model, tmp_
         client, http = connect(url), httpx.Client(base_url=url, timeout=60)
         assert http.get("/health").status_code == 200
         family = psutil.Process(process.pid).children(recursive=True)
-        for own in (psutil.Process(process.pid), *family):
-            assert "dashboard/dashboard.py" not in " ".join(own.cmdline())
-            for link in own.net_connections():
+        for member in (psutil.Process(process.pid), *family):
+            assert "dashboard/dashboard.py" not in " ".join(member.cmdline())
+            for link in member.net_connections():
                 for end in filter(None, (link.laddr, link.raddr)):
-                    assert ip_address(end.ip.removeprefix("::ffff:")).is_loopback, (own, link)
+                    assert ip_address(end.ip.removeprefix("::ffff:")).is_loopback, (member, link)
 
         def second_turn(seed):
             messages = [{"role": "user", "content": json.dumps(token_ids(60, seed))}]
@@ -136,8 +136,8 @@ def test_replicas_keep_prefixes_stay_on_loopback_and_survive_a_death(model, tmp_
                     return error.message
 
         enough = threading.Event()
-        streams = [client.completions.create(prompt=[seed], **ENDLESS) for seed in range(16)]
-        victim, _ = (own for own in family if "ServeReplica" in " ".join(own.cmdline()))
+        streams = [client.completions.create(prompt=[seed], **UNBOUNDED) for seed in range(16)]
+        victim, _ = (member for member in family if "ServeReplica" in " ".join(member.cmdline()))
         with ThreadPoolExecutor(len(streams)) as pool:
             try:
                 endings = [pool.submit(listen_to, stream) for stream in streams]

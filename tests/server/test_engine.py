@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 import schemathesis
@@ -10,9 +9,8 @@ from hypothesis import HealthCheck, given, settings
 
 import sash
 import support
-from sash.engine.runner import Runner
-from sash.server.local import LocalBackend
-from serving import in_thread, metric, until
+from sash.model.runner import ModelRunner
+from serving import metric, serving, until
 from support import assert_pages_conserved, token_ids, with_tokenizer
 
 TEXT = "/v1/completions"
@@ -24,14 +22,8 @@ def llm(tiny, tmp_path):
 
 
 @pytest.fixture
-def backend(llm):
-    with closing(LocalBackend(llm)) as backend:
-        yield backend
-
-
-@pytest.fixture
-def client(backend):
-    with in_thread(backend) as client:
+def client(llm):
+    with serving(llm) as client:
         yield client
 
 
@@ -47,13 +39,15 @@ def test_echo_scores_the_prompt_as_transformers_does(client, tiny, llm, new_toke
     for prompt, choice in zip(prompts, choices, strict=True):
         tokens = prompt + llm.generate(prompt, max_tokens=5, ignore_eos=True).tokens[:new_tokens]
         expected = support.log_probs(model, tokens)[:-1]
-        own, top = (choice["logprobs"][key] for key in ("token_logprobs", "top_logprobs"))
-        assert own[0] is top[0] is None
-        assert own[1:] == pytest.approx(
+        scores, top = (choice["logprobs"][key] for key in ("token_logprobs", "top_logprobs"))
+        assert scores[0] is top[0] is None
+        assert scores[1:] == pytest.approx(
             expected[range(len(expected)), tokens[1:]].tolist(), abs=2e-5
         )
         # As harnesses tell a greedy token.
-        greedy = [score == max(best.values()) for score, best in zip(own[1:], top[1:], strict=True)]
+        greedy = [
+            score == max(best.values()) for score, best in zip(scores[1:], top[1:], strict=True)
+        ]
         assert greedy == [row.argmax() == t for row, t in zip(expected, tokens[1:], strict=True)]
 
 
@@ -90,34 +84,39 @@ def test_prefixes_are_shared_only_under_one_salt(client):
 
 
 @pytest.mark.parametrize("prompt", [[5], token_ids(3000)], ids=["decode", "prefill"])
-def test_a_hang_up_frees_its_work_within_a_step(client, backend, llm, monkeypatch, prompt):
-    steps, forward, free = [], Runner.forward, threading.Event()
+def test_a_hang_up_frees_its_work_within_a_step(client, llm, monkeypatch, prompt):
+    steps, forward, free = [], ModelRunner.forward, threading.Event()
 
-    def held(runner, pieces):
-        steps.append(pieces)
+    def held(runner, chunks):
+        steps.append(chunks)
         assert len(steps) < 3 or free.wait(30)
-        return forward(runner, pieces)
+        return forward(runner, chunks)
 
-    monkeypatch.setattr(Runner, "forward", held)
+    monkeypatch.setattr(ModelRunner, "forward", held)
     body = {"prompt": prompt, "max_tokens": 1000, "ignore_eos": True, "stream": True}
     with client.stream("POST", TEXT, json=body):
         until(lambda: len(steps) == 3)
-    until(lambda: not backend._orders.empty())  # the hang-up has been noticed
+    until(lambda: not client.service.backend._orders.empty())  # the hang-up has been noticed
     free.set()
-    assert metric(client, "sash_running_sequences") == 0
+    until(
+        lambda: (
+            llm.engine.stats().used_bytes == llm.engine.stats().cached_bytes
+            and not llm.cache.running
+        )
+    )
     assert len(steps) == 3
     assert_pages_conserved(llm.cache)
 
 
 def test_a_lossy_model_says_so(tiny, tmp_path):
     llm = sash.LLM(with_tokenizer(tiny("gemma2"), tmp_path), quantize="int4")
-    with closing(LocalBackend(llm)) as backend, in_thread(backend) as client:
+    with serving(llm) as client:
         assert complete(client, [5])["system_fingerprint"] == "not exact: int4 weights"
 
 
 def test_a_failed_step_fails_its_requests_and_not_the_server(client, llm, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Runner, "forward", lambda *_: 1 / 0)
+        patch.setattr(ModelRunner, "forward", lambda *_: 1 / 0)
         assert client.post(TEXT, json={"prompt": [5]}).status_code == 503
     assert complete(client, [5], ignore_eos=True)["usage"]["completion_tokens"] == 16
     assert metric(client, "sash_cache_used_bytes") == metric(client, "sash_cache_retained_bytes")
@@ -144,7 +143,7 @@ def test_the_engine_s_refusals_are_400s(client, body, message):
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
 def test_no_request_makes_a_500(tiny, tmp_path, path, mode):
     llm = sash.LLM(with_tokenizer(tiny("gemma2", max_position_embeddings=64), tmp_path))
-    with closing(LocalBackend(llm)) as backend, in_thread(backend) as client:
+    with serving(llm) as client:
         operation = schemathesis.openapi.from_dict(client.get("/openapi.json").json())[path]["POST"]
 
         @given(operation.as_strategy(generation_mode=mode))

@@ -2,25 +2,41 @@
 
 import asyncio
 import json
+import pickle
 import threading
+from dataclasses import replace
 
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from sash.engine.config import EngineConfig
+from sash.engine.loading import read_model
+from sash.engine.request import EngineStats, Stats, Update
 from sash.errors import SashError
-from sash.server.backend import Delta, Ending, Load, Scored, Unavailable
+from sash.model.logprobs import TokenLogprob
+from sash.server.errors import ApiError
 from sash.server.guard import MAX_BODY_BYTES
 from sash.text.reply.output import CallDelta
 from serving import in_thread, metric, until
+from support import with_tokenizer
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "hello"}]}
-HALF = Scored(b"\xe2\x82", -1.5, [(b"a", -0.5), (b"a", -0.7)], 0)
+# The byte E2, which is part of a character; and "a", both as a letter and as a byte.
+HALF = TokenLogprob(4 + 0xE2, -1.5, [(261, -0.5), (4 + ord("a"), -0.7)])
+END = TokenLogprob(2, -0.1)
+
+
+def update(index, text="", token=None, finish_reason=None, **parts):
+    """For the choice of that index. Its prompt counts as 7 tokens, 2 of them cached."""
+    stats = Stats(7, 2, 0, 0, 0, 0, "", ()) if finish_reason else None
+    tokens = {"tokens": [token], "text_offsets": [0]} if token else {}
+    return Update(index, content=text, finish_reason=finish_reason, stats=stats, **tokens, **parts)
 
 
 class Scripted:
-    """An item of the script is a step's deltas, an error, or an event to wait for."""
+    """An item of the script is a step's updates, an error, or an event to wait for."""
 
     def __init__(self):
         self.jobs, self.open, self.script, self.alive = [], 0, None, True
@@ -28,8 +44,8 @@ class Scripted:
     async def run(self, job):
         self.jobs.append(job)
         self.open += 1
-        ends = [Delta(i, "b", tokens=1, ending=Ending("stop", 7, 2)) for i in range(job.choices)]
-        starts = [Delta(i, f"{i}", tokens=1, scored=[HALF]) for i in range(job.choices)]
+        ends = [update(i, "b", END, "stop") for i in range(len(job.requests))]
+        starts = [update(i, f"{i}", HALF) for i in range(len(job.requests))]
         try:
             for item in self.script or [[], starts, ends[::-1]]:
                 if isinstance(item, Exception):
@@ -37,20 +53,27 @@ class Scripted:
                 while isinstance(item, threading.Event) and not item.is_set():
                     await asyncio.sleep(0.005)
                 if isinstance(item, list):
-                    yield item
+                    yield [replace(u, request_id=job.requests[u.request_id].id) for u in item]
         finally:
             self.open -= 1
 
-    async def loads(self):
-        return {"0": Load(1, 2, 3, 4, 5)}
+    async def stats(self):
+        return {"0": EngineStats(1, 2, 3, 4, 5)}
 
-    def healthy(self):
+    async def healthy(self):
         return self.alive
 
 
 @pytest.fixture(scope="module")
-def running():
-    with in_thread(backend := Scripted(), max_queue=4, keep_alive_seconds=0.05) as client:
+def inputs(tiny, tmp_path_factory):
+    folder = with_tokenizer(tiny("gemma2"), tmp_path_factory.mktemp("protocol"))
+    return read_model(EngineConfig(folder)).inputs
+
+
+@pytest.fixture(scope="module")
+def running(inputs):
+    with in_thread(backend := Scripted(), inputs, max_queue=4) as client:
+        client.service.keep_alive_seconds = 0.05
         yield backend, client
 
 
@@ -82,7 +105,7 @@ def test_a_chat_reply(client):
     reply = ChatCompletion.model_validate_json(raw, strict=True)
     assert [(c.index, c.message.content) for c in reply.choices] == [(0, "0b"), (1, "1b")]
     (entry,) = reply.choices[0].logprobs.content
-    assert (entry.token, entry.bytes, entry.logprob) == (r"bytes:\xe2\x82", [0xE2, 0x82], -1.5)
+    assert (entry.token, entry.bytes, entry.logprob) == (r"bytes:\xe2", [0xE2], -1.5)
     usage = reply.usage
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (7, 4, 11)
     assert usage.prompt_tokens_details.cached_tokens == 2
@@ -91,8 +114,14 @@ def test_a_chat_reply(client):
 @pytest.mark.parametrize("usage", [False, True])
 def test_a_chat_stream(client, backend, usage):
     parts = [CallDelta(0, "id", "clock", "{"), CallDelta(0, arguments="}"), CallDelta(1, "b", "c")]
-    last = Delta(0, calls=parts, tokens=1, ending=Ending("tool_calls", 3, 0))
-    backend.script = [[], [Delta(0, reasoning="r")], [Delta(0, tokens=1)], [Delta(0, "a")], [last]]
+    last = update(0, "", END, "tool_calls", calls=parts)
+    backend.script = [
+        [],
+        [update(0, reasoning="r")],
+        [update(0, "", HALF)],
+        [update(0, "a")],
+        [last],
+    ]
     body = HELLO | {"stream": True, "stream_options": {"include_usage": usage}}
     chunks, end = events(client.post(CHAT, json=body))
     chunks = [ChatCompletionChunk.model_validate(chunk, strict=True) for chunk in chunks]
@@ -103,19 +132,20 @@ def test_a_chat_stream(client, backend, usage):
         (c.index, c.id, c.function.name, c.function.arguments) for c in calls.delta.tool_calls
     ] == [(0, "id", "clock", "{"), (0, None, None, "}"), (1, "b", "c", "")]
     assert (calls.finish_reason, end, len({c.id for c in chunks})) == ("tool_calls", "[DONE]", 1)
-    assert [(c.choices, c.usage.total_tokens) for c in chunks[4:]] == [([], 5)] * usage
+    assert [(c.choices, c.usage.total_tokens) for c in chunks[4:]] == [([], 9)] * usage
 
 
 @pytest.mark.parametrize(
     ("prompt", "prompts"),
     [("a", ["a"]), ([1, 2], [[1, 2]]), (["a", "b"], ["a", "b"]), ([[1], [2]], [[1], [2]])],
 )
-def test_the_forms_of_a_prompt(client, backend, prompt, prompts):
+def test_the_forms_of_a_prompt(client, backend, inputs, prompt, prompts):
     raw = client.post(TEXT, json={"prompt": prompt, "n": 2, "logprobs": 0}).text
     reply = Completion.model_validate_json(raw, strict=True)
-    assert (backend.jobs[0].prompts, backend.jobs[0].options["max_tokens"]) == (prompts, 16)
+    asked = [(request.prompt, request.max_tokens) for request in backend.jobs[0].requests[::2]]
+    assert asked == [(inputs.tokens(prompt), 16) for prompt in prompts]
     assert [choice.text for choice in reply.choices] == [f"{i}b" for i in range(2 * len(prompts))]
-    assert reply.choices[0].logprobs.top_logprobs == [{"a": -0.5, r"bytes:\xe2\x82": -1.5}]
+    assert reply.choices[0].logprobs.top_logprobs[0] == {"a": -0.5, r"bytes:\xe2": -1.5}
     assert reply.usage.prompt_tokens == 7 * len(prompts)
 
 
@@ -129,32 +159,49 @@ def test_the_forms_of_a_prompt(client, backend, prompt, prompts):
             {"seed": None, "max_tokens": None, "top_k": 0},
         ),
         ({"logit_bias": {"5": -100}, "seed": -2}, {"logit_bias": {5: -100}, "seed": 2**64 - 2}),
-        ({"stop": "a", "temperature": 1}, {"stop": ["a"], "temperature": 1}),
-        ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
-        (
-            {"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}},
-            {"json_schema": {}},
-        ),
-        ({"stop_token_ids": [3]}, {"stop_token_ids": [3]}),
-        ({"chat_template_kwargs": {"reasoning_effort": "low"}}, {"reasoning_effort": "low"}),
+        ({"stop": "a", "temperature": 0.5}, {"stop": ("a",), "temperature": 0.5}),
+        ({"stop_token_ids": [3], "min_p": 0.1}, {"stop_token_ids": (3,), "min_p": 0.1}),
         ({"user": "a", "store": True, "novel": 1, "min_tokens": 0, "audio": None}, {}),
     ],
 )
 def test_fields_reach_the_engine(client, backend, fields, options):
     assert client.post(CHAT, json=HELLO | fields).status_code == 200
-    assert options.items() <= backend.jobs[0].options.items()
+    assert options.items() <= vars(backend.jobs[0].requests[0].params).items()
+
+
+@pytest.mark.parametrize(
+    ("response_format", "schema"),
+    [
+        ({"type": "text"}, None),
+        ({"type": "json_object"}, {"type": "object"}),
+        ({"type": "json_schema", "json_schema": {"name": "a"}}, {}),
+    ],
+)
+def test_a_response_format_becomes_a_grammar(client, backend, inputs, response_format, schema):
+    client.post(CHAT, json=HELLO | {"response_format": response_format}).raise_for_status()
+    expected = inputs.chat(HELLO["messages"], {"json_schema": schema}).output_format.grammar
+    assert pickle.dumps(backend.jobs[0].requests[0].output_format.grammar) == pickle.dumps(expected)
+
+
+def test_template_switches_reach_the_template(load):
+    inputs, switches = load("harmony").inputs, {"reasoning_effort": "low"}
+    with in_thread(backend := Scripted(), inputs) as client:
+        for fields in (switches, {"chat_template_kwargs": switches}, {}):
+            client.post(CHAT, json=HELLO | fields).raise_for_status()
+    direct, nested, default = (job.requests[0].prompt for job in backend.jobs)
+    assert direct == nested == inputs.chat(HELLO["messages"], switches).prompt != default
 
 
 @pytest.mark.parametrize(
     ("path", "fields", "message"),
     [
-        (CHAT, {"messages": []}, "messages: Value should have at least 1"),
+        (CHAT, {"messages": []}, "messages: List should have at least 1"),
         (CHAT, {"messages": [{"role": "king"}]}, "messages.0.role"),
         (CHAT, {"temperature": "1"}, "temperature"),
         (CHAT, {"n": 129}, "n: Input should be less than or equal to 128"),
         (CHAT, {"stop": ["a"] * 33}, "stop"),
         (CHAT, {"logit_bias": {"a": 1}}, "logit_bias"),
-        (CHAT, {"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "more than 1,024 items"),
+        (CHAT, {"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "at most 1024 items"),
         (CHAT, {"max_tokens": 0}, "at least 1"),
         (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
@@ -187,7 +234,7 @@ def test_other_errors_have_the_same_shape(client, backend):
     assert_error(client.post(CHAT, json=HELLO | {"model": "gpt"}), 404, "this server has model")
     assert_error(client.get("/v1/embeddings"), 404, "Not Found")
     assert_error(client.get(CHAT), 405, "Not Allowed")
-    for error, status in ((SashError("cause"), 400), (Unavailable("cause"), 503)):
+    for error, status in ((SashError("cause"), 400), (ApiError(503, "cause"), 503)):
         backend.script = [error]
         assert_error(client.post(CHAT, json=HELLO | {"stream": True}), status, "cause")
         backend.script = [[], error]
@@ -250,8 +297,8 @@ def test_a_large_body_is_refused(client, chunked):
     assert_error(response, 413, "8,388,608 bytes")
 
 
-def test_keys_guard_the_routes_and_part_the_cache():
-    with in_thread(backend := Scripted(), keys=["one", "two"]) as client:
+def test_keys_guard_the_routes_and_part_the_cache(inputs):
+    with in_thread(backend := Scripted(), inputs, keys=["one", "two"]) as client:
         for given in ("", "Bearer", "Bearer on", "Bearer onee", "Basic one", "one"):
             for path in ("/v1/models", "/metrics", "/openapi.json"):
                 assert_error(client.get(path, headers={"authorization": given}), 401, "API key")
@@ -259,6 +306,6 @@ def test_keys_guard_the_routes_and_part_the_cache():
         for key, salt in (("one", None), ("one", None), ("two", None), ("one", "a"), ("two", "a")):
             headers = {"authorization": f"Bearer {key}", "host": "any.example"}
             client.post(CHAT, json=HELLO | {"cache_salt": salt}, headers=headers).raise_for_status()
-    first, again, *others = (job.salt for job in backend.jobs)
+    first, again, *others = (job.requests[0].salt for job in backend.jobs)
     assert first == again
     assert len({first, *others}) == 4

@@ -1,7 +1,7 @@
 """Tools through the official client, on a model whose weights spell out its reply."""
 
 import json
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import openai
 import openai.lib.streaming.chat
@@ -11,8 +11,7 @@ import transformers
 
 import sash
 from chatting import TOOLS, VOCABULARY, prompt_tokens, result, save_chat_model, user
-from sash.server.local import LocalBackend
-from serving import in_thread
+from serving import serving
 from styles import STYLES
 
 CALLS = [("weather", {"days": 2, "city": "Liège"}), ("clock", {})]
@@ -43,7 +42,7 @@ def save_reciter(folder, prompt_length, tokens):
 
 @contextmanager
 def served(llm):
-    with closing(LocalBackend(llm)) as backend, in_thread(backend) as http:
+    with serving(llm) as http:
         yield openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none", max_retries=0)
 
 
@@ -64,7 +63,9 @@ def test_a_reply_streams_and_goes_back_as_it_came(load, tmp_path, name):
         for choice in (state.current_completion_snapshot.choices[0], whole.choices[0]):
             message = choice.message
             functions = [call.function for call in message.tool_calls]
-            assert [(own.name, json.loads(own.arguments)) for own in functions] == CALLS
+            assert [
+                (function.name, json.loads(function.arguments)) for function in functions
+            ] == CALLS
             assert (message.reasoning_content, message.content) == ("Ask.", "One moment.")
             assert choice.finish_reason == "tool_calls"
 

@@ -1,4 +1,4 @@
-"""Every part of a conversation reaches the prompt, on templates with published ones' rules."""
+"""Every part of a conversation reaches the prompt, on templates modelled on published ones."""
 
 import random
 
@@ -107,8 +107,8 @@ def test_harmony_gets_two_calls_as_two_turns_each_with_its_result(load):
 
 
 def test_harmony_takes_back_reasoning_text_and_a_call(load):
-    own = calling(("a", "clock", "{}"), content="One moment.", reasoning_content="Ask.")
-    llm, messages = load("harmony"), [user("a"), own, result("a", "noon")]
+    turn = calling(("a", "clock", "{}"), content="One moment.", reasoning_content="Ask.")
+    llm, messages = load("harmony"), [user("a"), turn, result("a", "noon")]
     assert "analysis<|message|>Ask.\n\nOne moment.<|end|>" in prompt_text(llm, messages)
     later = prompt_text(llm, [*messages, answer("Noon."), user("b")])
     assert "final<|message|>One moment.<|end|>" in later
@@ -192,7 +192,7 @@ def test_older_and_rarer_spellings_of_messages(load):
     ]
     prompt = prompt_text(load("qwen"), messages)
     assert_holds(prompt, messages)
-    assert all(own in prompt for own in ("ann: w0x", "bob: w5x", "<turn>tool\nw2x"))
+    assert all(part in prompt for part in ("ann: w0x", "bob: w5x", "<turn>tool\nw2x"))
     assert "ann" not in prompt_text(load("qwen"), messages[:1])
 
 

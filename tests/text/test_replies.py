@@ -30,9 +30,10 @@ NEXT = "<|end|><|start|>assistant"
 
 
 def written(style, text="", calls=(), reasoning=""):
-    own = STYLES[style]
-    reasoning = reasoning or "so" * (style in ("olmo", "distill"))  # their prompts open it
-    return own.write(reasoning, text, list(calls)) + ((calls and own.call_end) or own.end)
+    spec = STYLES[style]
+    # Their prompts open a reasoning block.
+    reasoning = reasoning or "so" * (style in ("olmo", "distill"))
+    return spec.write(reasoning, text, list(calls)) + ((calls and spec.call_end) or spec.end)
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -85,7 +86,7 @@ def test_a_call_that_is_not_allowed_is_banned_or_stays_text(load, style, options
             reply_to(llm, USER, reply, **options)
 
 
-@pytest.mark.parametrize("style", [own for own in WITH_TOOLS if STYLES[own].text_before_calls])
+@pytest.mark.parametrize("style", [name for name in WITH_TOOLS if STYLES[name].text_before_calls])
 @pytest.mark.parametrize(
     "choice", ["auto", "required", TOOLS[0]], ids=["auto", "required", "named"]
 )
@@ -115,7 +116,8 @@ def test_a_reply_cut_anywhere_gives_text_or_the_start_of_the_same_calls(load, st
         assert out.finish_reason == "length"
         for cut, call in zip(out.tool_calls, whole.tool_calls, strict=False):
             assert cut.name == call.name
-            if not call.arguments.startswith(cut.arguments):  # by half a character, or a closer
+            # Cut inside a character or a closing tag.
+            if not call.arguments.startswith(cut.arguments):
                 with pytest.raises(json.JSONDecodeError):
                     json.loads(cut.arguments)
 
@@ -127,10 +129,10 @@ def test_calls_stream_as_they_are_written(load, monkeypatch, style):
     stream, deltas = llm.stream_chat(USER, tools=NOTE_TOOLS), []
     stream.on_tool_call = deltas.append
     out = stream.finish()
-    assert [(own.id, own.name) for own in deltas if own.id] == [
+    assert [(delta.id, delta.name) for delta in deltas if delta.id] == [
         (c.id, c.name) for c in out.tool_calls
     ]
-    assert set("abcdefgh") <= {own.arguments for own in deltas if own.index == 0}
+    assert set("abcdefgh") <= {delta.arguments for delta in deltas if delta.index == 0}
     assert len({call.id for call in out.tool_calls}) == 2
 
 

@@ -114,7 +114,7 @@ def test_a_bare_key_has_no_twin_with_a_space(load):
 
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
 CLOSED = {"type": "object", "additionalProperties": False}
-# Each has a value that fits it and one that does not, among these.
+# For each schema, some of these values are valid and some are not.
 VALUES = [
     *(None, True, 0, 3, -2, 2.5, "", "a", "abc", "b1", "é\n", [], [1], [1, 2, 3], ["a", 1], [[]]),
     *({}, {"a": 1}, {"a": "x"}, {"b": 1}, {"a": 1, "b": 2}, {"a": 1, "b": 2, "x1": 3}),
@@ -162,9 +162,9 @@ def test_the_grammar_agrees_with_a_validator(load, schema):
     assert 0 < sum(map(validator.is_valid, VALUES)) < len(VALUES)
     for value in VALUES:
         orders = map(dict, permutations(value.items())) if isinstance(value, dict) else [value]
-        for own in orders:
-            text = json.dumps(own, ensure_ascii=False)
-            assert comes_back(llms["qwen"], text, schema) == validator.is_valid(value), own
+        for ordered in orders:
+            text = json.dumps(ordered, ensure_ascii=False)
+            assert comes_back(llms["qwen"], text, schema) == validator.is_valid(value), ordered
         style = random.Random(repr((schema, value))).choice(NOTATIONS[1:])
         assert passes_as_argument(llms[style], style, value, schema) == validator.is_valid(value), (
             style,

@@ -77,7 +77,7 @@ def test_prompt_and_reply_add_up_to_the_decoding_of_all_tokens(llm, load, kind):
         length = max(1, len(prompt) - cut)  # perhaps inside a character
         first, second = Detokenizer(tokenizer), Detokenizer(tokenizer, tokens[:length])
         text = "".join([*map(first.add, tokens[:length]), *map(second.add, tokens[length:])])
-        assert tokenizer.shown(text + second.flush()) == tokenizer.backend.decode(tokens)
+        assert tokenizer.visible_text(text + second.flush()) == tokenizer.backend.decode(tokens)
 
     check()
 
@@ -118,12 +118,12 @@ def test_streamed_text_is_the_generated_text(llm):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_a_turn_ends_where_its_template_ends_it(load, monkeypatch, style):
-    llm, own = load(style), STYLES[style]
-    for end in filter(None, {own.end, own.call_end, "</s>"}):
+    llm, spec = load(style), STYLES[style]
+    for end in filter(None, {spec.end, spec.call_end, "</s>"}):
         script(monkeypatch, llm, f"a{end}b")
         out = llm.generate("a")
         assert (out.text, out.finish_reason, len(out.tokens)) == ("a", "stop", 2)
-    script(monkeypatch, llm, f"a{own.end}b")
+    script(monkeypatch, llm, f"a{spec.end}b")
     assert llm.generate("a", ignore_eos=True, max_tokens=3).text == "ab"
 
 

@@ -3,11 +3,11 @@
 from bisect import bisect_right
 from dataclasses import dataclass, replace
 
-from sash.cache.ledger import Ledger
+from sash.cache.manager import CacheManager
 from sash.errors import SashError
 from sash.paging import ELEMENT_BYTES
 from sash.topology import KeyShape, Topology
-from sash.window import ENDLESS, Window
+from sash.window import UNBOUNDED, Window
 
 MAX_CONTEXT = 1 << 24
 COMPARED = {"Full": "G", "Uniform": "L", "1:1": "LG", "5:1": "LLLLLG"}
@@ -84,7 +84,8 @@ class Cost:
 def cost_of(design: Design, context: int, chunk_size: int, memory: int | None = None) -> Cost:
     if context > MAX_CONTEXT:
         raise SashError(f"the context is {context:,} tokens; the planner goes to {MAX_CONTEXT:,}")
-    topology, ledger = design.topology, Ledger(design.topology, design.dtype, ENDLESS)
+    topology = design.topology
+    cache = CacheManager(topology, design.dtype, UNBOUNDED, chunk_size)
     full = Window.of(None)
     kinds = [
         LayerKind(
@@ -95,11 +96,12 @@ def cost_of(design: Design, context: int, chunk_size: int, memory: int | None = 
             read_bytes_per_layer=design.layer_bytes(shape, context),
             pairs_per_layer=shape.window.pairs(context),
         )
-        for shape, writers in zip(ledger.kinds, ledger.writers, strict=True)
+        for shape, writers in zip(cache.groups.shapes, cache.groups.writers, strict=True)
     ]
     # Two products, each a multiply and an add for every feature.
     flops = sum(
-        4 * design.heads * own.head_size * own.window.pairs(context) for own in topology.shapes
+        4 * design.heads * shape.head_size * shape.window.pairs(context)
+        for shape in topology.shapes
     )
     return Cost(
         name=design.name,
@@ -107,7 +109,7 @@ def cost_of(design: Design, context: int, chunk_size: int, memory: int | None = 
         dtype=design.dtype,
         kinds=kinds,
         kv_bytes=design.kv_bytes(context),
-        allocated_kv_bytes=_peak_bytes(ledger, context, chunk_size),
+        allocated_kv_bytes=_peak_bytes(cache, context),
         full_kv_bytes=design.with_layout("", None, "G").kv_bytes(context),
         read_bytes_per_token=sum(kind.layers * kind.read_bytes_per_layer for kind in kinds),
         weight_bytes=design.weight_bytes,
@@ -118,24 +120,24 @@ def cost_of(design: Design, context: int, chunk_size: int, memory: int | None = 
         receptive_field=topology.receptive_field,
         worst_replay=topology.worst_replay,
         max_length=design.max_length,
-        fit=None if memory is None else _fit(design, ledger, context, chunk_size, memory),
+        fit=None if memory is None else _fit(design, cache, context, memory),
     )
 
 
-def _peak_bytes(ledger: Ledger, context: int, chunk_size: int) -> int:
+def _peak_bytes(cache: CacheManager, context: int) -> int:
     """Takes a prompt through the engine's own steps, with nothing in the pages."""
-    lease = ledger.cold_lease(context, context)
-    while lease.unread:
-        lease.grow(stop := lease.position + min(chunk_size, lease.unread))
-        lease.advance(stop, ())
-    return lease.peak_bytes
+    sequence = cache.cold(context)
+    while sequence.unread:
+        cache.allocate(sequence, stop := sequence.position + min(cache.chunk_size, sequence.unread))
+        cache.commit(sequence, stop, range)
+    return sequence.peak_bytes
 
 
-def _fit(design: Design, ledger: Ledger, context: int, chunk_size: int, memory: int) -> Fit:
-    """By the most that the engine reckons a sequence of that length can come to hold."""
+def _fit(design: Design, cache: CacheManager, context: int, memory: int) -> Fit:
+    """By what the engine would reserve for a sequence of each length."""
 
-    def promised(length: int) -> int:
-        return ledger.bytes_needed([ledger.cold_lease(length, length)], chunk_size)
+    def reserved(length: int) -> int:
+        return cache.bytes_needed(cache.cold(length), length)
 
     room = memory - design.weight_bytes
     if room <= 0:
@@ -143,6 +145,6 @@ def _fit(design: Design, ledger: Ledger, context: int, chunk_size: int, memory: 
             f"the weights alone need {design.weight_bytes:,} bytes, and the memory is {memory:,}"
         )
     lengths = range(1, 1 << 40)
-    longest = bisect_right(lengths, room, key=promised)
+    longest = bisect_right(lengths, room, key=reserved)
     longest = min(longest, design.max_length or longest)
-    return Fit(memory, None if longest == len(lengths) else longest, room // promised(context))
+    return Fit(memory, None if longest == len(lengths) else longest, room // reserved(context))

@@ -1,4 +1,4 @@
-"""The pictures of `--plot`. Nothing here opens a window."""
+"""The figures for `--plot`. They are saved to files, and need no display."""
 
 from __future__ import annotations
 
@@ -37,8 +37,10 @@ def _axes(path: Path, title: str, x_label: str, y_label: str) -> Iterator[Axes]:
 def plot_plan(designs: Sequence[Design], context: int, path: Path, title: str) -> None:
     lengths = sorted({max(1, context * step // 200) for step in range(201)})
     with _axes(path, title, "Context, tokens", "Live keys and values") as axes:
-        lines = [axes.plot(lengths, list(map(own.kv_bytes, lengths)))[0] for own in designs]
-        for label in axes.legend(lines, [own.name for own in designs], frameon=False).get_texts():
+        lines = [axes.plot(lengths, list(map(design.kv_bytes, lengths)))[0] for design in designs]
+        for label in axes.legend(
+            lines, [design.name for design in designs], frameon=False
+        ).get_texts():
             label.set_parse_math(False)
         axes.set(xlim=(0, context), ylim=(0, None))
         axes.xaxis.set_major_formatter(_THOUSANDS)
@@ -58,7 +60,9 @@ def plot_reach(result: Reach, path: Path, title: str) -> None:
             axes.axvline(result.context - 0.5, color="C3", label=f"Receptive field: {limit}")
         # Logarithmic, but with a place for exact zeros.
         axes.set_xscale("symlog", linthresh=1, linscale=0.3)
-        axes.set_yscale("symlog", linthresh=min((own for own in result.changes if own), default=1))
+        axes.set_yscale(
+            "symlog", linthresh=min((change for change in result.changes if change), default=1)
+        )
         axes.set(xlim=(0, 1.2 * result.context), ylim=(0, 1.5))
         axes.xaxis.set_major_formatter(_THOUSANDS)
         axes.legend(frameon=False)
@@ -67,8 +71,8 @@ def plot_reach(result: Reach, path: Path, title: str) -> None:
 def plot_needle(result: Needle, path: Path, title: str) -> None:
     with _axes(path, title, "Length, tokens", "Depth of the key in the text") as axes:
         axes.imshow(result.found, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-        axes.set_xticks(range(len(result.lengths)), [f"{own:,}" for own in result.lengths])
-        axes.set_yticks(range(len(result.depths)), [f"{own:.0%}" for own in result.depths])
+        axes.set_xticks(range(len(result.lengths)), [f"{length:,}" for length in result.lengths])
+        axes.set_yticks(range(len(result.depths)), [f"{depth:.0%}" for depth in result.depths])
         for y, row in enumerate(result.found):
             for x, share in enumerate(row):
                 count, colour = round(share * result.trials), "white" if share > 0.5 else "black"

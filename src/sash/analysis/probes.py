@@ -8,8 +8,8 @@ from itertools import cycle, islice, pairwise, product
 from statistics import fmean
 from typing import Any
 
-from sash.engine.llm import LLM
 from sash.errors import SashError
+from sash.llm import LLM
 
 Track = Callable[[Sequence[Any]], Iterable[Any]]  # shows the progress through some work
 
@@ -55,13 +55,13 @@ def reach(
     tokens = _tokens(llm, text, context or _SHORTEST_TEXT) if text is not None else []
     wanted = min(2 * field if field else DEFAULT_CONTEXT, llm.spec.positions)
     context = context or min(wanted, len(tokens) or wanted)
-    llm.runner.check_prompt(context)
+    llm.engine.check_length(context)
     start = llm.tokenizer.encode("") if llm.tokenizer else []
     tokens = tokens or start + rng.choices(range(llm.spec.vocabulary), k=context)
-    windows = sorted({own.window.size for own in llm.spec.layers if not own.window.is_global})
+    windows = sorted({layer.window.size for layer in llm.spec.layers if not layer.window.is_global})
     spaced = {round(context ** (step / _DISTANCES)) - 1 for step in range(_DISTANCES + 1)}
     edges = {edge - back for edge in (*windows, field) if edge for back in (0, 1)}
-    distances = sorted(own for own in spaced | edges if own < context)
+    distances = sorted(distance for distance in spaced | edges if distance < context)
 
     def distribution(prompt: Sequence[int]) -> dict[int, float]:
         out = llm.generate(prompt, max_tokens=1, top_logprobs=llm.spec.vocabulary)
@@ -75,7 +75,7 @@ def reach(
         changed[-1 - distance] = (changed[-1 - distance] + step) % llm.spec.vocabulary
         moved = (abs(after - before[token]) for token, after in distribution(changed).items())
         changes[distance].append(math.fsum(moved) / 2)
-    return Reach(context, field, windows, distances, [fmean(own) for own in changes.values()])
+    return Reach(context, field, windows, distances, [fmean(trial) for trial in changes.values()])
 
 
 def needle(
@@ -88,7 +88,7 @@ def needle(
     track: Track = iter,
 ) -> Needle:
     """Hides a pass key in a text, asks for it at the end, and decodes greedily."""
-    tokenizer, rng = llm.intake.tokenizer("the needle probe"), random.Random(seed)
+    tokenizer, rng = llm.inputs.require_tokenizer("the needle probe"), random.Random(seed)
     given = _tokens(llm, text, context or _SHORTEST_TEXT) if text is not None else []
     context = context or min(DEFAULT_CONTEXT, llm.spec.positions, len(given) or DEFAULT_CONTEXT)
     start, question = tokenizer.encode(""), tokenizer.encode_piece(_QUESTION)
@@ -98,7 +98,7 @@ def needle(
     )
     if context < 2 * overhead:
         raise SashError(f"the needle probe needs a context of at least {2 * overhead} tokens")
-    llm.runner.check_prompt(context)
+    llm.engine.check_length(context)
     hay = given[len(start) :] or tokenizer.encode_piece(_FILLER)
     lengths = sorted({max(2 * overhead, context >> step) for step in range(steps)})
     depths = [step / (steps - 1) for step in range(steps)]
@@ -123,20 +123,20 @@ def perplexity(
     context = context or min(len(tokens), DEFAULT_CONTEXT, llm.spec.positions)
     if context < _SHORTEST_TEXT:
         raise SashError(f"the perplexity probe needs a context of at least {_SHORTEST_TEXT} tokens")
-    start = llm.intake.tokenizer("a text").encode("")
+    start = llm.inputs.require_tokenizer("a text").encode("")
     body, size = tokens[len(start) :], context - len(start)
     firsts = range(0, len(body) - size + 1, size)[:passages]
     scores = [llm.score([*start, *body[first : first + size]]) for first in track(firsts)]
     edges = [1 + (context - 1) * step // _BINS for step in range(_BINS + 1)]
     perplexities = [
-        math.exp(-fmean(score for own in scores for score in own[low - 1 : high - 1]))
+        math.exp(-fmean(score for passage in scores for score in passage[low - 1 : high - 1]))
         for low, high in pairwise(edges)
     ]
     return Perplexity(context, len(firsts), len(tokens), edges[:-1], perplexities)
 
 
 def _tokens(llm: LLM, text: str, least: int) -> list[int]:
-    tokens = llm.intake.tokenizer("a text").encode(text)
+    tokens = llm.inputs.require_tokenizer("a text").encode(text)
     if len(tokens) < least:
         raise SashError(f"the text has {len(tokens):,} tokens, and the probe needs {least:,}")
     return tokens

@@ -1,4 +1,4 @@
-"""Retained pages in a safetensors file. docs/reuse.md describes the format."""
+"""The prefix cache in a safetensors file. docs/reuse.md describes the format."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sash.cache.paged import PagedCache
 from sash.cache.pool import Page
-from sash.cache.trail import Text, Trail, common_pages, text_of
+from sash.cache.prefix import CachedPrefix, PageKeys, common_pages, page_keys, tokens_of
 from sash.errors import SashError
 
 FORMAT, VERSION = "sash-cache", 1
@@ -31,33 +31,37 @@ class UnfitCache(SashError):
 
 
 def save(
-    cache: PagedCache, path: Path, fingerprint: Mapping[str, str], note: str, only: Text | None
+    cache: PagedCache, path: Path, fingerprint: Mapping[str, str], note: str, only: PageKeys | None
 ) -> None:
     names: dict[Page, str] = {}
     tensors: dict[str, Tensor] = {}
-    trails: list[dict[str, object]] = []
-    for trail in cache.trails.all:
-        length = 0 if trail.salt else trail.length  # a loaded trail is open to every request
+    entries: list[dict[str, object]] = []
+    for prefix in cache.prefixes.all():
+        keys = [node.key for node in prefix.path[: _stored_length(cache, prefix)]]
         if only is not None:
-            length = min(length, common_pages(trail.text, only))
-        if length:
-            tokens = bytearray().join(trail.text[:length])
-            tensors[f"tokens.{len(trails)}"] = torch.frombuffer(tokens, dtype=torch.int64)
+            del keys[common_pages(keys, only) :]
+        if keys:
+            tensors[f"tokens.{len(entries)}"] = torch.frombuffer(
+                tokens_of(keys), dtype=torch.int32
+            ).long()
             pages = [
                 [
-                    (n, names.setdefault(page, f"page.{len(names)}"))
-                    for n, page in own.items()
-                    if n < length
+                    (number, names.setdefault(page, f"page.{len(names)}"))
+                    for number, node in enumerate(prefix.path[: len(keys)])
+                    if (page := node.pages[group])
+                    and (group in cache.groups.globals or (group, number) in prefix.pinned)
                 ]
-                for own in trail.pages
+                for group in range(len(cache.storage))
             ]
-            trails.append({"pages": pages, "tips": trail.tips, "spares": trail.spares})
-    tensors |= {name: cache.storage[page.kind][page.slot] for page, name in names.items()}
+            entries.append(
+                {"pages": pages, "tips": prefix.end_checkpoints, "spares": prefix.extra_checkpoints}
+            )
+    tensors |= {name: cache.storage[page.group][page.slot] for page, name in names.items()}
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
         "fingerprint": json.dumps(fingerprint),
-        "trails": json.dumps(trails),
+        "trails": json.dumps(entries),
         "note": json.dumps(note),
     }
     metadata["checksum"] = _checksum(metadata, (tensors[name] for name in sorted(tensors)))
@@ -67,41 +71,72 @@ def save(
         raise SashError(f"cannot save the cache to {path}: {error}") from error
 
 
-class Saved:
+def _stored_length(cache: PagedCache, prefix: CachedPrefix) -> int:
+    """Up to its last page. A salted prefix is left out: any request may use a loaded one."""
+    if prefix.root.key:
+        return 0
+    if cache.groups.globals:
+        return cache.prefixes.global_length(prefix.path)
+    return max((number + 1 for _, number in prefix.pinned), default=0)
+
+
+class CacheFile:
     """An open file that has passed every check."""
 
     def __init__(self, path: Path, file: Any, metadata: Mapping[str, str]) -> None:
         self._path, self._file = path, file
-        self._trails = json.loads(metadata["trails"])
+        self._entries = json.loads(metadata["trails"])
         self.note: str = json.loads(metadata["note"])
 
-    def add_to(self, cache: PagedCache, room: int) -> None:
-        kinds = {
-            name: kind
-            for trail in self._trails
-            for kind, own in enumerate(trail["pages"])
-            for _, name in own
-        }
-        if (needed := sum(cache.pool.page_bytes[kind] for kind in kinds.values())) > room:
+    def check_fits(self, cache: PagedCache) -> None:
+        groups = {name: group for entry in self._entries for group, _, name in _pages_of(entry)}
+        needed, room = (
+            sum(cache.groups.page_bytes[g] for g in groups.values()),
+            cache.unreserved_bytes,
+        )
+        if needed > room:
             raise UnfitCache(
                 f"{self._path} needs {needed:,} bytes of cache, and kv_budget leaves {room:,}",
                 self.note,
             )
-        pages = {}
-        for name, kind in kinds.items():
-            page = pages[name] = cache.new_page(kind)
-            cache.storage[kind][page.slot] = self._file.get_tensor(name)
-        for index, stored in enumerate(self._trails):
-            text = text_of(self._file.get_tensor(f"tokens.{index}").tolist())
-            trail = Trail(text, [{} for _ in cache.kinds], stored["tips"], stored["spares"])
-            cache.trails.all.append(trail)
-            cache.trails.hold(trail, [[(n, pages[p]) for n, p in own] for own in stored["pages"]])
+
+    def add_to(self, cache: PagedCache) -> None:
+        """Pages that the cache already has are not read again."""
+        prefixes = cache.prefixes
+        tokens = (self._file.get_tensor(f"tokens.{index}") for index in range(len(self._entries)))
+        keyed = list(zip(self._entries, (page_keys(ids.tolist()) for ids in tokens), strict=True))
+        pages: dict[str, Page] = {}  # each with a reference, so that loading evicts none of them
+        for entry, keys in keyed:
+            path = prefixes.lookup(keys, "")
+            for group, number, name in _pages_of(entry):
+                if name not in pages and number < len(path) and (page := path[number].pages[group]):
+                    pages[name] = cache.pool.retain(page)
+        for group, _, name in (stored for entry in self._entries for stored in _pages_of(entry)):
+            if name not in pages:
+                pages[name] = cache.new_page(group)
+                cache.storage[group][pages[name].slot] = self._file.get_tensor(name)
+
+        for entry, keys in keyed:
+            prefix = prefixes.start(keys, "")
+            prefix.end_checkpoints, prefix.extra_checkpoints = entry["tips"], entry["spares"]
+            offered = {(group, number): pages[name] for group, number, name in _pages_of(entry)}
+            for (group, number), page in offered.items():
+                if group in cache.groups.globals:
+                    prefixes.store(prefix.path[number], page)
+            prefixes.pin(prefix, offered)
+            prefixes.retire(prefix, len(keys), replaces_from=len(keys) - 1)
         for page in pages.values():
-            cache.pool.give_back(page)
+            cache.pool.release(page)
+
+
+def _pages_of(entry: Mapping[str, Any]) -> list[tuple[int, int, str]]:
+    """The KV group, the number and the tensor's name of each."""
+    groups = enumerate(entry["pages"])
+    return [(group, number, name) for group, pages in groups for number, name in pages]
 
 
 @contextmanager
-def opened(path: Path, fingerprint: Mapping[str, str]) -> Iterator[Saved]:
+def opened(path: Path, fingerprint: Mapping[str, str]) -> Iterator[CacheFile]:
     try:
         file = safe_open(path, framework="pt")
     except OSError as error:
@@ -109,7 +144,7 @@ def opened(path: Path, fingerprint: Mapping[str, str]) -> Iterator[Saved]:
     except SafetensorError as error:
         raise SashError(f"{path} is truncated or is not a Sash cache file: {error}") from error
     with file:
-        yield Saved(path, file, _checked(path, file, fingerprint))
+        yield CacheFile(path, file, _checked(path, file, fingerprint))
 
 
 def _checked(path: Path, file: Any, fingerprint: Mapping[str, str]) -> dict[str, str]:

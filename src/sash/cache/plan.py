@@ -1,59 +1,88 @@
-"""Where a prompt starts from, given what is retained, and which windows it retains in its turn."""
+"""Where a prompt starts from, given what is cached, and which checkpoints it leaves in its turn."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from sash.cache.trail import Found, Text, Trail, Trails, common_pages, text_of, window_pages
+from sash.cache.groups import window_pages
+from sash.cache.prefix import Node, PageKeys, PrefixCache, common_pages
 from sash.paging import PAGE_SIZE
 from sash.topology import LayerRows, Topology
 
 # An edit recomputes at most this many old tokens for each one between it and the end.
-_REDO = 3
+_RECOMPUTE_FACTOR = 3
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The defaults are for a sequence that reuses nothing and caches nothing."""
+
     cone: Sequence[LayerRows]
-    trail: Trail | None = None  # to be retained, as yet without pages; None for no reuse
-    found: Found | None = None  # what the tables and the trail may start with
-    forks: Sequence[int] = ()  # the boundaries at which other sequences part from this one
+    keys: PageKeys | None = None  # of its prompt, if it is to be cached
+    salt: str = ""
+    matched: Sequence[Node] = ()
+    # Boundaries to checkpoint.
+    ends: Sequence[int] = ()
+    spaced: Sequence[int] = ()
+    forks: Sequence[int] = ()  # where other sequences branch off from this one
 
 
 def plan_reuse(
     topology: Topology,
-    trails: Trails,
-    prompt: Sequence[int],
-    coming: Iterable[Text],
-    salt: str = "",
+    prefixes: PrefixCache,
+    keys: PageKeys,
+    length: int,
+    upcoming: Iterable[PageKeys],
+    salt: str,
 ) -> Plan:
-    """`coming` are prompts that wait their turn, and may start from where they part from this."""
-    length, text = len(prompt), text_of(prompt)
-    usable = text[: (length - 1) // PAGE_SIZE]  # a token must be left to make logits from
-    found, matches = trails.find(usable, salt)
-    shared = min((len(found[kind]) for kind in trails.whole), default=max(matches, default=0))
-    cached = {b for b in range(shared + 1) if trails.has_window(found, b)}
+    """For a prompt of `length` tokens. `upcoming` are the prompts that wait behind it.
 
-    def spans(shape_boundaries: Iterable[int]) -> list[range]:
-        pages = map(window_pages, (shape.window for shape in topology.shapes), shape_boundaries)
+    An example, with ten local layers whose window is 129 keys, under one global layer. A prompt of
+    6,500 tokens is cached: its 101 global pages, and checkpoints at boundaries 94 and 99 to 101.
+    It comes again with token 6,200 changed.
+
+    1. The tree matches 96 pages, or 6,144 tokens. The global layer can use them all.
+    2. The local layers lack the window at 96. They can resume from the checkpoint at 94, which
+       recomputes 128 tokens. Or they can replay: each rebuilds its window from the layer below,
+       which recomputes up to 1,280. The cone takes the cheaper, and starts at token 6,016.
+    3. The new sequence checkpoints its ends (100 and 101), the fork at 96, where the old prompt
+       goes another way, and spaced boundaries for later edits, among those that it has (94) or is
+       about to compute (96 on).
+
+    Had the token 3,000 changed, no checkpoint would be near, and the replay would win.
+    """
+    usable = keys[: (length - 1) // PAGE_SIZE]  # a token must be left to make logits from
+    matched = prefixes.lookup(usable, salt)
+    shared = prefixes.global_length(matched)
+    cached = {b for b in range(shared + 1) if prefixes.has_checkpoint(matched, b)}
+
+    def windows_at(local_boundary: int, global_boundary: int) -> list[range]:
+        """For each layer, the positions that its window holds there, in whole pages."""
+        pages = (
+            window_pages(
+                shape.window, global_boundary if shape.window.is_global else local_boundary
+            )
+            for shape in topology.shapes
+        )
         return [range(numbers.start * PAGE_SIZE, numbers.stop * PAGE_SIZE) for numbers in pages]
 
-    # The cone itself chooses between the nearest window and a replay: it takes the fewer rows.
-    held = spans(shared if shape.window.is_global else max(cached) for shape in topology.shapes)
+    held = windows_at(max(cached), shared)
     start = min(topology.cone(length, length - 1, held)[0])
 
-    within_reach = sorted({*cached, *range(shared, len(text) + 1)})
-    partings = {count for count, parts in matches.items() if parts}
-    partings.update(common_pages(usable, other) for other in coming)
-    forks = [b for b in sorted(partings) if b in cached or b >= max(shared, start / PAGE_SIZE)]
-    tips = forks + [b for b in prompt_ends(length) if b in cached or b >= shared]
-    spares = spaced_windows(topology, within_reach, len(text))
-    # Windows that are to be retained are wanted outputs too, or the cone would leave holes.
-    first = min({*tips, *spares} - cached, default=len(text))
-    kept = [span.start for span in spans([first] * len(topology.shapes))]
+    branchings = {common_pages(usable, other) for other in upcoming}
+    for count, node in enumerate(matched, 1):
+        our_children = 1 if count < len(matched) else 0
+        if len(node.children) > our_children:
+            branchings.add(count)
+    forks = [b for b in sorted(branchings) if b in cached or b >= max(shared, start / PAGE_SIZE)]
+    ends = forks + [b for b in prompt_ends(length) if b in cached or b >= shared]
+    candidates = sorted({*cached, *range(shared, len(keys) + 1)})
+    spaced = spaced_checkpoints(topology, candidates, len(keys))
+    # The checkpoints' keys are wanted outputs too, or the cone would leave holes in them.
+    earliest = min({*ends, *spaced} - cached, default=len(keys))
+    kept = [positions.start for positions in windows_at(earliest, earliest)]
     cone = topology.cone(length, length - 1, held, kept)
-    trail = Trail(text, [{} for _ in found], tips, spares, running=True, salt=salt)
-    return Plan(cone, trail, found, forks)
+    return Plan(cone, keys, salt, matched, ends, spaced, forks)
 
 
 def prompt_ends(length: int) -> range:
@@ -62,17 +91,18 @@ def prompt_ends(length: int) -> range:
     return range(max(0, last - 1), last + 1)
 
 
-def spaced_windows(topology: Topology, boundaries: Sequence[int], end: int) -> list[int]:
-    """The fewest of the sorted `boundaries` that keep every edit within `_REDO`, ascending.
+def spaced_checkpoints(topology: Topology, boundaries: Sequence[int], end: int) -> list[int]:
+    """The fewest of the sorted `boundaries` that keep every edit within `_RECOMPUTE_FACTOR`.
 
     Distances from the end shrink fourfold from one to the next. That stays true as the end moves
     on, so a growing sequence need only thin out what it has. The farthest lies where starting
     afresh, or a replay, becomes good enough.
     """
-    reach = min(end / (_REDO + 1), topology.worst_replay / PAGE_SIZE / _REDO)
+    factor = _RECOMPUTE_FACTOR
+    reach = min(end / (factor + 1), topology.worst_replay / PAGE_SIZE / factor)
     index, chosen = max(0, bisect_right(boundaries, end - reach) - 1), []
     while index < len(boundaries):
         chosen.append(boundaries[index])
-        nearer = end - (end - chosen[-1]) / (_REDO + 1)
+        nearer = end - (end - chosen[-1]) / (factor + 1)
         index = max(index + 1, bisect_right(boundaries, nearer) - 1)
     return chosen

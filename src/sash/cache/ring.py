@@ -15,9 +15,10 @@ from sash.window import Window
 
 
 class Ring:
-    """Tensors are `[sequences, tokens, heads, size]`. The first `fit` fixes all but the tokens.
+    """One layer's KV ring buffer. Tensors are `[sequences, tokens, heads, size]`.
 
-    The pages of the window's `first` keys stay where they are, and the ring comes after them.
+    The first `fit` fixes every dimension but the tokens. Anchor pages, which hold the window's
+    `first` keys, lie before the ring in the storage and are never overwritten.
     """
 
     def __init__(self, window: Window) -> None:
@@ -25,7 +26,7 @@ class Ring:
         self.position = self.capacity = 0  # the capacity is in pages
         self.kernels: AnyKernels
         self.storage = torch.empty(0, 0)  # [sequences, pages, *page_shape]
-        self._pinned = len(pages_of(0, window.first))
+        self._anchor_pages = len(pages_of(0, window.first))
         self._oldest_page = self._head_size = 0
 
     @property
@@ -46,34 +47,40 @@ class Ring:
         if capacity == self.capacity:
             return
         end = pages_of(0, self.position).stop
-        shape = (sequences, self._pinned + capacity, *page_shape(heads, size, keys.dtype))
+        shape = (sequences, self._anchor_pages + capacity, *page_shape(heads, size, keys.dtype))
         storage = Reservation(shape, keys.dtype, keys.device).tensor
         oldest = max(self._oldest_page, end - capacity)
-        for number in {*range(min(self._pinned, end)), *range(oldest, end)}:
-            storage[:, self._slot(number, capacity)] = old[:, self._slot(number, self.capacity)]
+        for page in {*range(min(self._anchor_pages, end)), *range(oldest, end)}:
+            storage[:, self._slot(page, capacity)] = old[:, self._slot(page, self.capacity)]
         self.storage, self.capacity = storage, capacity
         self._oldest_page, self._head_size = oldest, size
 
     def skip_to(self, position: int) -> None:
-        """Of an empty ring: the keys before this page boundary are never written."""
+        """Starts an empty ring at `position`, a page boundary. Earlier keys are never written."""
         self.position, self._oldest_page = position, position // PAGE_SIZE
 
     def write(self, keys: Tensor, values: Tensor) -> None:
-        """Over the oldest pages."""
+        """Appends at `position`, overwriting the oldest pages once the ring is full."""
         start, stop = self.position, self.position + keys.shape[1]
-        for number in range(pages_of(0, start).stop, pages_of(0, stop).stop):
-            if number - self.capacity >= self._pinned:
-                self._oldest_page = max(self._oldest_page, number + 1 - self.capacity)
-            self.storage[:, self._slot(number, self.capacity)].zero_()
+        for page in range(pages_of(0, start).stop, pages_of(0, stop).stop):
+            if page - self.capacity >= self._anchor_pages:
+                self._oldest_page = max(self._oldest_page, page + 1 - self.capacity)
+            self.storage[:, self._slot(page, self.capacity)].zero_()
         self._store(start, to_rows(keys), to_rows(values))
         self.position = stop
 
     def spans(self, start: int, count: int, oldest: int) -> list[Span]:
-        """Rows from `start`, with tables that reach back to the position `oldest`."""
-        numbers, width = pages_of(oldest, start + count), self.storage.shape[1]
-        slots = [self._slot(number, self.capacity) for number in numbers]
+        """One span per sequence: `count` rows from `start`, with pages back to `oldest`."""
+        page_range, width = pages_of(oldest, start + count), self.storage.shape[1]
+        slots = [self._slot(page, self.capacity) for page in page_range]
         return [
-            Span(start, count, numbers.start, [at + s for s in slots], range(at, at + self._pinned))
+            Span(
+                start,
+                count,
+                page_range.start,
+                [at + s for s in slots],
+                range(at, at + self._anchor_pages),
+            )
             for at in range(0, len(self.storage) * width, width)
         ]
 
@@ -87,7 +94,7 @@ class Ring:
                 f"the cache holds the keys for taking back at most {limit}"
             )
         self.position -= tokens
-        # The rest of the page must not keep a NaN, which a zero weight would not mask.
+        # Zero the rest of the page: a stale NaN would survive masking, since 0 * NaN is NaN.
         if tokens and (rest := -self.position % PAGE_SIZE):
             sequences, _, heads, *_ = self.storage.shape
             zeros = self.storage.new_zeros(sequences * rest, heads, self._head_size)
@@ -106,7 +113,9 @@ class Ring:
         spans = self.spans(start, len(keys) // len(self.storage), start)
         self.kernels.write(self.pages, self.kernels.batch(spans, Window(1)), keys, values)
 
-    def _slot(self, number: int, capacity: int) -> int:
+    def _slot(self, page: int, capacity: int) -> int:
         return (
-            number if number < self._pinned else self._pinned + (number - self._pinned) % capacity
+            page
+            if page < self._anchor_pages
+            else self._anchor_pages + (page - self._anchor_pages) % capacity
         )

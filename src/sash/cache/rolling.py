@@ -1,4 +1,4 @@
-"""`sash.RollingCache`: a ring of a fixed size, which long appends pass through in pieces."""
+"""`sash.RollingCache`: a fixed-size KV ring buffer. Long appends are processed in chunks."""
 
 from collections.abc import Sequence
 
@@ -73,15 +73,15 @@ class RollingCache:
 
         first_query, outputs = stop - q.shape[2], []
         while (begin := ring.position) < stop:
-            # Write, then attend: a piece may fill the ring up to the page of its oldest key.
+            # Keys are written first, so end the chunk before it overwrites a page that it reads.
             end = min(stop, (window.visible(begin).start // PAGE_SIZE + ring.capacity) * PAGE_SIZE)
             ring.write(*(x[:, begin - start : end - start] for x in (keys, values)))
             if end > (begin := max(begin, first_query)):
                 spans = ring.spans(begin, end - begin, window.visible(begin).start)
-                own = queries[:, begin - first_query : end - first_query]
+                chunk = queries[:, begin - first_query : end - first_query]
                 batch = ring.kernels.batch(spans, window)
-                out = ring.kernels.attend(ring.pages, batch, scoring, to_rows(own))
-                outputs.append(out.view(own.shape).transpose(1, 2))
+                out = ring.kernels.attend(ring.pages, batch, scoring, to_rows(chunk))
+                outputs.append(out.view(chunk.shape).transpose(1, 2))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs or [q.detach()], dim=2)
 
     def rewind(self, tokens: int) -> None:

@@ -9,9 +9,14 @@ from typer import Option
 
 from sash.cli import arguments, terminal
 from sash.cli.conversation import Conversation
+from sash.cli.flags import Given, with_flags
+from sash.engine.config import EngineConfig
+from sash.engine.params import SamplingParams
 from sash.errors import SashError
 
 
+@with_flags("engine", EngineConfig, without=["reuse"])
+@with_flags("sampling", SamplingParams)
 def chat(
     model: arguments.Model,
     file: Annotated[
@@ -22,21 +27,9 @@ def chat(
         Path | None,
         Option(help="A file that keeps the conversation and its cache. Continued if it exists."),
     ] = None,
-    max_tokens: arguments.MaxTokens = None,
-    temperature: arguments.Temperature = None,
-    top_k: arguments.TopK = None,
-    top_p: arguments.TopP = None,
-    min_p: arguments.MinP = None,
-    seed: arguments.Seed = None,
-    revision: arguments.Revision = None,
-    chat_template: arguments.ChatTemplate = None,
-    dtype: arguments.DType = "auto",
-    device: arguments.Device = "auto",
-    chunk_size: arguments.ChunkSize = None,
-    kv_budget: arguments.KvBudget = None,
-    quantize: arguments.Quantize = None,
-    kv_dtype: arguments.KvDType = None,
-    streaming: arguments.Streaming = None,
+    *,
+    sampling: Given,
+    engine: Given,
 ) -> None:
     """Talk with a model, one line a message.
 
@@ -50,20 +43,9 @@ def chat(
         raise SashError(f"cannot keep the conversation in {resume}: there is no such folder")
 
     from sash.cache.file import UnfitCache
-    from sash.engine.llm import LLM
+    from sash.llm import LLM
 
-    llm = LLM(
-        model,
-        revision=revision,
-        chat_template=chat_template,
-        dtype=dtype,
-        device=device,
-        chunk_size=chunk_size,
-        kv_budget=kv_budget,
-        quantize=quantize,
-        kv_dtype=kv_dtype,
-        streaming=streaming,
-    )
+    llm = LLM(model, **engine)
     if llm.tokenizer is None or not llm.tokenizer.templates:
         raise SashError(
             f"{model} has no chat template; give one with --chat-template, "
@@ -81,16 +63,11 @@ def chat(
     saved, retries = conversation, 0
 
     def answered(before: Conversation, question: str) -> Conversation:
+        # With the same seed, a retry would say the same.
+        seed = {"seed": sampling["seed"] + retries} if "seed" in sampling else {}
         with terminal.prefill_bar() as progress:
             stream = llm.stream_chat(
-                before.messages(question),
-                max_tokens=max_tokens,
-                temperature=temperature,
-                top_k=top_k,
-                top_p=top_p,
-                min_p=min_p,
-                seed=None if seed is None else seed + retries,  # or a retry would say the same
-                progress=progress,
+                before.messages(question), progress=progress, **sampling | seed
             )
             output = terminal.print_stream(stream)
         terminal.print_summary(output, with_reuse=True)
@@ -100,7 +77,7 @@ def chat(
         nonlocal saved
         if resume and conversation != saved:
             # Only this branch, so that what was taken back does not stay in the file.
-            branch, _ = llm.intake.chat_format.prompt(conversation.messages(""))
+            branch, _ = llm.inputs.chat_format.prompt(conversation.messages(""))
             llm.save_cache(resume, conversation.note(), only=branch.tokens)
             saved = conversation
 

@@ -37,7 +37,10 @@ class Conversation:
         return json.dumps({"chat": asdict(self)})
 
     def resumed(self, note: str, path: Path) -> Self:
-        """The conversation in a cache file's note. Options that were given must agree with it."""
+        """Restores the conversation from a cache file's note.
+
+        `--system` and `--file` must match it.
+        """
         if not note:
             return self
         try:

@@ -9,7 +9,9 @@ from typer import Argument, Option
 
 from sash.analysis.plan import COMPARED, Cost, Design, cost_of
 from sash.cli import arguments, terminal
+from sash.cli.flags import Given, with_flags
 from sash.cli.sizes import parse_bytes, parse_count, show_bytes
+from sash.engine.config import EngineConfig
 from sash.errors import SashError
 from sash.paging import ELEMENT_BYTES
 from sash.topology import KeyShape, Topology
@@ -19,6 +21,7 @@ _SHAPE = "A shape, in place of MODEL"
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
+@with_flags("lossy", EngineConfig, only=["window", "pattern", "quantize", "kv_dtype"])
 def plan(
     context: Annotated[int, Option(parser=parse_count, metavar="TOKENS", help="As 32768, or 32k.")],
     model: Annotated[
@@ -49,12 +52,12 @@ def plan(
         int | None,
         Option(parser=parse_bytes, metavar="BYTES", help="For --memory.", rich_help_panel=_SHAPE),
     ] = None,
-    window: arguments.WindowSize = None,
-    pattern: arguments.Pattern = None,
-    quantize: arguments.Quantize = None,
-    kv_dtype: arguments.KvDType = None,
+    *,
+    lossy: Given,
 ) -> None:
     """Work out what a model or a layout costs: cache, reads, attention and reach."""
+    window, pattern = lossy.get("window"), lossy.get("pattern")
+    quantize, kv_dtype = lossy.get("quantize"), lossy.get("kv_dtype")
     if dtype not in ("auto", *_DTYPES):
         raise SashError(f"--dtype must be auto, {', '.join(_DTYPES)}, not {dtype}")
     if kv_dtype not in (None, "int8"):
@@ -64,7 +67,9 @@ def plan(
     shape = {"--layers": layers, "--kv-heads": kv_heads, "--head-dim": head_dim}
     if model:
         if given := [
-            flag for flag, own in (shape | {"--heads": heads, "--weights": weights}).items() if own
+            flag
+            for flag, value in (shape | {"--heads": heads, "--weights": weights}).items()
+            if value
         ]:
             raise SashError(f"{given[0]} contradicts MODEL, whose config gives the shape")
         design = _from_config(model, None if dtype == "auto" else dtype, quantize)
@@ -79,30 +84,30 @@ def plan(
         topology = Topology(shapes, tuple(range(layers)))
         design = Design("Layout", topology, heads, dtype.replace("auto", "bfloat16"), weights or 0)
     else:
-        missing = ", ".join(flag for flag, own in shape.items() if not own)
+        missing = ", ".join(flag for flag, value in shape.items() if not value)
         raise SashError(f"give a MODEL, or a shape, which lacks {missing}")
 
     design = replace(design, dtype=kv_dtype or design.dtype)
     if compare:
         designs = _compared(design, window)
-        if model and design.topology not in [own.topology for own in designs]:
+        if model and design.topology not in [layout.topology for layout in designs]:
             designs.insert(0, replace(design, name="Its own"))
     elif window or pattern is not None:
         name = f"{model}, in a layout not its own" if model else design.name
         designs = [design.with_layout(name, window, pattern)]
     else:
         designs = [design]
-    costs = [cost_of(own, context, chunk_size, memory) for own in designs]
+    costs = [cost_of(layout, context, chunk_size, memory) for layout in designs]
     if as_json:
-        print(json.dumps([asdict(own) for own in costs] if compare else asdict(costs[0])))
+        print(json.dumps([asdict(cost) for cost in costs] if compare else asdict(costs[0])))
     else:
         _print(costs, design.heads)
     if plot:
         from sash.analysis.plots import plot_plan
 
-        beside = [] if compare else [design.with_layout("Full attention", None, "G")]
+        baseline = [] if compare else [design.with_layout("Full attention", None, "G")]
         title = f"{model or f'{layers} layers, {kv_heads} key heads of {head_dim}'}, {design.dtype}"
-        plot_plan(beside + designs, context, plot, title)
+        plot_plan(baseline + designs, context, plot, title)
 
 
 def _from_config(model: str, dtype: str | None, quantize: str | None) -> Design:
@@ -112,12 +117,14 @@ def _from_config(model: str, dtype: str | None, quantize: str | None) -> Design:
     config = Source(model).read_json("config.json") or {}
     spec = read_spec(config).quantized(quantize, None)
     stated = (
-        own.get(key)
-        for own in (config, config.get("text_config") or {})
+        section.get(key)
+        for section in (config, config.get("text_config") or {})
         for key in ("dtype", "torch_dtype")
     )
-    dtype = dtype or next((own for own in stated if own in _DTYPES), "float32")
-    held, read = (spec.weight_bytes(ELEMENT_BYTES[dtype], active=own) for own in (False, True))
+    dtype = dtype or next((name for name in stated if name in _DTYPES), "float32")
+    held, read = (
+        spec.weight_bytes(ELEMENT_BYTES[dtype], active=active) for active in (False, True)
+    )
     heads, learned = spec.layers[0].heads, spec.names.positions is not None
     return Design(model, spec.topology, heads, dtype, held, read, spec.positions, learned)
 
@@ -145,21 +152,21 @@ def _print(costs: list[Cost], heads: int) -> None:
     def by_kind(label: str, local: bool, show: Callable[..., str]) -> None:
         kinds = [[k for k in cost.kinds if (k.window is not None) == local] for cost in costs]
         if any(kinds):
-            rows.append([label, *(" + ".join(map(show, own)) or "-" for own in kinds)])
+            rows.append([label, *(" + ".join(map(show, group)) or "-" for group in kinds)])
 
-    wide = len(costs) == 1
+    binary_too = len(costs) == 1
     by_kind("Local layers", True, lambda kind: f"{kind.layers}, W={kind.window:,}")
     by_kind("Global layers", False, lambda kind: str(kind.layers))
-    row("Cache", lambda cost: show_bytes(cost.kv_bytes, wide))
+    row("Cache", lambda cost: show_bytes(cost.kv_bytes, binary_too))
     for name, local in (("local", True), ("global", False)):
-        by_kind(f"  in {name} layers", local, lambda kind: show_bytes(kind.kv_bytes, wide))
-    row("  as allocated", lambda cost: show_bytes(cost.allocated_kv_bytes, wide))
-    row("  with full attention", lambda cost: show_bytes(cost.full_kv_bytes, wide))
+        by_kind(f"  in {name} layers", local, lambda kind: show_bytes(kind.kv_bytes, binary_too))
+    row("  as allocated", lambda cost: show_bytes(cost.allocated_kv_bytes, binary_too))
+    row("  with full attention", lambda cost: show_bytes(cost.full_kv_bytes, binary_too))
     row("Cache read a token", lambda cost: show_bytes(cost.read_bytes_per_token))
     for name, local in (("local", True), ("global", False)):
         by_kind(f"  in a {name} layer", local, lambda kind: show_bytes(kind.read_bytes_per_layer))
     if costs[0].weight_bytes:
-        row("Weights", lambda cost: show_bytes(cost.weight_bytes, wide))
+        row("Weights", lambda cost: show_bytes(cost.weight_bytes, binary_too))
     if costs[0].weight_bytes_per_token:
         row("  read a token", lambda cost: show_bytes(cost.weight_bytes_per_token))
     row("Attention pairs", lambda cost: f"{cost.attention_pairs:.3e}")

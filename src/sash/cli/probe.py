@@ -1,7 +1,5 @@
 """`sash probe`."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -10,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option, Typer
 
 from sash.cli import arguments, terminal
+from sash.cli.flags import Given, with_flags
 from sash.cli.sizes import parse_count
+from sash.engine.config import EngineConfig
 
 if TYPE_CHECKING:
-    from sash.engine.llm import LLM
+    from sash.llm import LLM
 
 app = Typer(help="Measure what a model really remembers.", no_args_is_help=True)
 
@@ -23,9 +23,11 @@ Context = Annotated[
 ]
 Text = Annotated[str | None, Option(help="UTF-8 text to use; - is standard input.")]
 Trials = Annotated[int, Option(min=1, help="For each point.")]
+_engine_flags = with_flags("engine", EngineConfig, without=["chat_template", "reuse"])
 
 
 @app.command()
+@_engine_flags
 def reach(
     model: arguments.Model,
     file: Text = None,
@@ -41,18 +43,15 @@ def reach(
     seed: int = 0,
     as_json: arguments.AsJson = False,
     plot: arguments.Plot = None,
-    window: arguments.WindowSize = None,
-    pattern: arguments.Pattern = None,
-    quantize: arguments.Quantize = None,
-    dtype: arguments.DType = "auto",
-    device: arguments.Device = "auto",
+    *,
+    engine: Given,
 ) -> None:
     """How far the last output moves when one earlier token is changed."""
     text = None if file is None else arguments.read_text(file)
     from sash import LLM
     from sash.analysis import probes
 
-    llm = LLM(model, window=window, pattern=pattern, quantize=quantize, dtype=dtype, device=device)
+    llm = LLM(model, **engine)
     result = probes.reach(llm, text, context, trials, seed, terminal.track)
     field = result.receptive_field or result.context
     if result.receptive_field and field >= result.context:
@@ -66,6 +65,7 @@ def reach(
 
 
 @app.command()
+@_engine_flags
 def needle(
     model: arguments.Model,
     file: Text = None,
@@ -75,18 +75,15 @@ def needle(
     seed: int = 0,
     as_json: arguments.AsJson = False,
     plot: arguments.Plot = None,
-    window: arguments.WindowSize = None,
-    pattern: arguments.Pattern = None,
-    quantize: arguments.Quantize = None,
-    dtype: arguments.DType = "auto",
-    device: arguments.Device = "auto",
+    *,
+    engine: Given,
 ) -> None:
     """Whether it finds a pass key, by the text's length and the key's depth."""
     text = None if file is None else arguments.read_text(file)
     from sash import LLM
     from sash.analysis import probes
 
-    llm = LLM(model, window=window, pattern=pattern, quantize=quantize, dtype=dtype, device=device)
+    llm = LLM(model, **engine)
     result = probes.needle(llm, text, context, steps, trials, seed, terminal.track)
     heading = ["Depth", *(f"{length:,}" for length in result.lengths)]
     rows = [
@@ -97,6 +94,7 @@ def needle(
 
 
 @app.command()
+@_engine_flags
 def perplexity(
     model: arguments.Model,
     file: Annotated[str, Option(help="UTF-8 text to score; - is standard input.")],
@@ -104,24 +102,21 @@ def perplexity(
     passages: Annotated[int, Option(min=1, help="The most passages to average over.")] = 8,
     as_json: arguments.AsJson = False,
     plot: arguments.Plot = None,
-    window: arguments.WindowSize = None,
-    pattern: arguments.Pattern = None,
-    quantize: arguments.Quantize = None,
-    dtype: arguments.DType = "auto",
-    device: arguments.Device = "auto",
+    *,
+    engine: Given,
 ) -> None:
     """Perplexity by position, on your text."""
     text = arguments.read_text(file)
     from sash import LLM
     from sash.analysis import probes
 
-    llm = LLM(model, window=window, pattern=pattern, quantize=quantize, dtype=dtype, device=device)
+    llm = LLM(model, **engine)
     result = probes.perplexity(llm, text, context, passages, terminal.track)
     used = f"{result.passages} x {result.context:,} of the text's {result.text_tokens:,} tokens"
     terminal.console.print(f"scored {used}", style="dim")
     rows = [
-        [f"{start:,}", f"{own:.1f}"]
-        for start, own in zip(result.starts, result.perplexities, strict=True)
+        [f"{start:,}", f"{value:.1f}"]
+        for start, value in zip(result.starts, result.perplexities, strict=True)
     ]
     _report("perplexity", model, llm, result, ["From position", "Perplexity"], rows, as_json, plot)
 
@@ -129,7 +124,7 @@ def perplexity(
 def _report(
     probe: str,
     model: str,
-    llm: LLM,
+    llm: "LLM",
     result: Any,
     heading: list[str],
     rows: list[list[str]],

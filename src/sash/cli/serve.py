@@ -2,14 +2,18 @@
 
 import os
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from sash.cli import arguments, terminal
+from sash.cli.flags import Given, with_flags
+from sash.engine.config import EngineConfig
 
 
+@with_flags("engine", EngineConfig)
 def serve(
     model: arguments.Model,
     host: Annotated[str, Option(help="Any address but loopback needs an API key.")] = "127.0.0.1",
@@ -27,48 +31,35 @@ def serve(
     replicas: Annotated[
         int | None, Option(min=1, help="Engines on Ray Serve: a local Ray, or RAY_ADDRESS.")
     ] = None,
-    revision: arguments.Revision = None,
-    chat_template: arguments.ChatTemplate = None,
-    dtype: arguments.DType = "auto",
-    device: arguments.Device = "auto",
-    chunk_size: arguments.ChunkSize = None,
-    kv_budget: arguments.KvBudget = None,
-    quantize: arguments.Quantize = None,
-    kv_dtype: arguments.KvDType = None,
-    streaming: arguments.Streaming = None,
+    *,
+    engine: Given,
 ) -> None:
     """Serve a model through OpenAI's API."""
     from sash.server import listen
 
-    keys = api_key or []
+    keys, config = api_key or [], EngineConfig(model, **engine)
     listener = listen.bind(host, port, keys)
 
+    from sash.engine.core import Engine
+    from sash.engine.loading import read_model
     from sash.server.app import make_app
-    from sash.server.backend import Backend
+    from sash.server.driver import CHUNK_SIZES, AsyncDriver
     from sash.server.exchange import Service
-    from sash.server.local import load_backend
+    from sash.server.job import Backend
     from sash.server.replicas import replicated
 
-    options: dict[str, Any] = {
-        "revision": revision,
-        "chat_template": chat_template,
-        "dtype": dtype,
-        "device": device,
-        "chunk_size": chunk_size,
-        "kv_budget": kv_budget,
-        "quantize": quantize,
-        "kv_dtype": kv_dtype,
-        "streaming": streaming,
-    }
     with listener, ExitStack() as stack:
         backend: Backend
         if replicas is None:
-            backend = stack.enter_context(closing(load_backend(model, options)))
+            driver = stack.enter_context(closing(AsyncDriver(Engine(config, CHUNK_SIZES))))
+            backend, inputs = driver, driver.engine.inputs
         else:
-            where = _absolute(model)
-            options["chat_template"] = chat_template and _absolute(chat_template)
-            backend = stack.enter_context(replicated(where, options, replicas, max_queue))
-        app = make_app(Service(backend, name or model, max_queue), keys)
+            template = config.chat_template and _absolute(config.chat_template)
+            config = replace(config, model=_absolute(model), chat_template=template)
+            inputs = read_model(config).inputs
+            backend = stack.enter_context(replicated(config, replicas, max_queue))
+        service = stack.enter_context(closing(Service(backend, inputs, name or model, max_queue)))
+        app = make_app(service, keys)
         listener.listen()
         terminal.console.print(f"serving {name or model} at {listen.url_of(listener)}/v1")
         listen.serve(app, listener)

@@ -1,4 +1,4 @@
-"""Counts and bytes, as people write and read them."""
+"""Parses and formats token counts and byte sizes, such as 32k and 24GiB."""
 
 import re
 from fractions import Fraction

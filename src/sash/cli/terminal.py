@@ -15,8 +15,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from sash.engine.generation import Stream
-    from sash.engine.reader import Output
+    from sash.llm import Stream
+    from sash.output import Output
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 

@@ -1,72 +1,86 @@
-"""One sequence as the scheduler sees it: token ids in, token ids and log-probabilities out."""
+"""What goes into the engine, and what comes out. Both may cross to another process."""
 
-from array import array
+import secrets
 from collections.abc import Sequence
-from time import perf_counter
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from sash.cache.lease import Lease
-from sash.cache.trail import Text, text_of
-from sash.engine.sampler import Sampler
-from sash.paging import PAGE_SIZE
+from sash.engine.params import SamplingParams
+from sash.model.logprobs import TokenLogprob
+from sash.text.output_format import OutputFormat
+from sash.text.reply.output import CallDelta
 
-
-class Odds(NamedTuple):
-    """What the model thought of one token, and the likeliest ones in its place."""
-
-    logprob: float
-    top: list[tuple[int, float]]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
+def new_request_id() -> str:
+    return secrets.token_hex(12)
+
+
+@dataclass(frozen=True)
 class Request:
-    """It may score its prompt, continue it, or do both. Only the scheduler writes to it."""
+    """It may score its prompt, continue it, or do both. `InputProcessor` makes it."""
 
-    def __init__(
-        self,
-        prompt: Sequence[int],
-        sampler: Sampler | None = None,
-        max_tokens: int = 0,
-        end_tokens: frozenset[int] = frozenset(),
-        *,
-        score: bool = False,
-        top: int = 0,
-        salt: str = "",
-    ) -> None:
-        self.tokens = array("q", prompt)  # new ones are appended
-        self.sampler, self.max_tokens, self.end_tokens = sampler, max_tokens, end_tokens
-        self.top, self.salt = top, salt
-        self.prompt_length = len(prompt)
-        self.final_rows = len(prompt) + max_tokens - 1  # the last token is never fed
-        self._wanted_scores = len(prompt) - 1 if score else 0
-        self.scores: list[Odds] = []
-        self.drawn: list[Odds] = []  # appended last, so its length tells a reader what is there
-        self.seconds: list[float] = []  # for each new token, the time of the steps that it took
-        self.submitted = perf_counter()
-        self.reused_tokens = self.peak_bytes = 0
-        self.lease: Lease | None = None
-        self.error: Exception | None = None
-        self.finished = not (max_tokens or self._wanted_scores)
-        self._text: Text = []
+    prompt: Sequence[int]
+    params: SamplingParams
+    max_tokens: int  # lowered to the room there is, unless `params` insists on it
+    end_tokens: frozenset[int] = frozenset()
+    output_format: OutputFormat = field(default_factory=OutputFormat)
+    continues_prompt: bool = True  # as a text does, so that its first token may bring a space
+    scores_prompt: bool = False
+    salt: str = ""  # only requests with the same one share cached prefixes
+    id: str = field(default_factory=new_request_id)
 
-    @property
-    def rows(self) -> int:
-        """How many must have gone through the model before its next token, or its last score."""
-        return min(len(self.tokens), self.final_rows)
 
-    @property
-    def unscored(self) -> int:
-        return self._wanted_scores - len(self.scores)
+@dataclass(frozen=True)
+class Stats:
+    prompt_tokens: int
+    reused_tokens: int  # how many fewer went through the model than with nothing cached
+    kv_bytes: int  # the most that this request held at once
+    full_kv_bytes: int  # what it would have held with no window
+    prefill_seconds: float  # until the first token was chosen, with any wait for room
+    decode_seconds: float  # of the steps for the other tokens
+    kernel: str
+    lossy: tuple[str, ...]  # the options in force that change the model's results
 
-    @property
-    def text(self) -> Text:
-        """The pages that it could take from another."""
-        self._text += text_of(self.tokens[len(self._text) * PAGE_SIZE : self.rows - 1])
-        return [] if self.unscored else self._text
+
+@dataclass(slots=True)
+class Update:
+    """What one step added to one request. Its last has an error, or a reason and stats."""
+
+    request_id: str
+    prefilled: tuple[int, int] | None = None  # prompt rows computed so far, and in all
+    prompt_logprobs: Sequence[TokenLogprob] = ()  # from the second token on
+    tokens: Sequence[TokenLogprob] = ()  # any number of them
+    text_offsets: Sequence[int] = ()  # where each of those starts in the reply's content
+    content: str = ""
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
+    finish_reason: FinishReason | None = None
+    stats: Stats | None = None
+    error: Exception | None = None
 
     @property
-    def progress(self) -> tuple[int, int]:
-        """The prompt rows done, and to do in all. The total falls once reuse is known."""
-        if (lease := self.lease) is None:
-            return 0, self.rows
-        total = lease.prompt_length - lease.start
-        return total if self.drawn else lease.position - lease.start, total
+    def is_last(self) -> bool:
+        return bool(self.finish_reason or self.error)
+
+
+def merge_updates(updates: Sequence[Update]) -> Update:
+    """One request's updates, as if one step had added all their tokens and text."""
+    return Update(
+        updates[-1].request_id,
+        tokens=[drawn for update in updates for drawn in update.tokens],
+        content="".join(update.content for update in updates),
+        reasoning="".join(update.reasoning for update in updates),
+        calls=[call for update in updates for call in update.calls],
+        finish_reason=updates[-1].finish_reason,
+        stats=updates[-1].stats,
+    )
+
+
+class EngineStats(NamedTuple):
+    running: int
+    waiting: int
+    used_bytes: int
+    cached_bytes: int  # in the prefix cache: with nothing running, all that is used
+    budget_bytes: int

@@ -1,50 +1,51 @@
-"""Chooses each next token of one request."""
+"""One request's part in sampling: what the kernel must know, kept up as tokens are drawn."""
 
 import random
 from array import array
-from collections import Counter
-from collections.abc import Sequence
 
-from torch import Tensor
-
-from sash.engine.options import Settings
-from sash.kernels.interface import AnyKernels, Draw
+from sash.engine.request import Request
+from sash.kernels.interface import Draw
+from sash.model.generation_config import GenerationConfig
 from sash.text.grammar.constraint import Constraint
 
 
-class Sampler:
-    def __init__(
-        self,
-        kernels: AnyKernels,
-        settings: Settings,
-        prompt: Sequence[int],
-        constraint: Constraint | None = None,
-    ) -> None:
-        self._kernels, self._settings, self._constraint = kernels, settings, constraint
-        self._random = random.Random(settings.seed)
-        self._seen = set(prompt) if settings.repetition_penalty != 1 else set()
-        self._counts = Counter[int]()
-        self._suppressed = settings.suppressed_first
+class SamplingState:
+    """A token costs the same however long the reply is, since the kernel reads these in place."""
 
-    def choose(self, logits: Tensor) -> int:
-        settings = self._settings
-        penalties = {k: v for k, v in vars(settings).items() if k.endswith("_penalty")}
-        lists = self._seen, self._counts, self._counts.values(), settings.logit_bias
-        draw = Draw(
-            0,
-            settings.filters._asdict() | penalties,
-            self._random.random(),
-            *(array("i", tokens) for tokens in lists),  # type: ignore[arg-type]
-            array("f", settings.logit_bias.values()),
-            array("i", self._suppressed),
-            self._constraint.bitmask() if self._constraint else b"",
+    def __init__(
+        self, request: Request, defaults: GenerationConfig, constraint: Constraint | None
+    ) -> None:
+        self._params, self._constraint, self._defaults = request.params, constraint, defaults
+        self._random = random.Random(request.params.seed)
+        self._seen = set(request.prompt) if request.params.repetition_penalty != 1 else set()
+        self._places: dict[int, int] = {}  # of each token in the draw's `repeated`
+        biases = request.params.logit_bias or {}
+        self._seen_list, self._repeated, self._repeats = (
+            array("i", self._seen),
+            array("i"),
+            array("i"),
         )
-        (token,) = self._kernels.sample(logits[None], [draw])
+        self._biases = array("i", biases), array("f", biases.values())
+        self._suppressed = array("i", defaults.suppressed | defaults.suppressed_first)
+
+    def draw(self, row: int) -> Draw:
+        settings, uniform = self._params.kernel_settings, self._random.random()
+        allowed = self._constraint.bitmask() if self._constraint else b""
+        penalized = self._seen_list, self._repeated, self._repeats
+        return Draw(row, settings, uniform, *penalized, *self._biases, self._suppressed, allowed)
+
+    def accept(self, token: int) -> int:
+        """Takes the token that was drawn, and gives the one to write."""
         if self._constraint:
             token = self._constraint.advance(token)
-        self._suppressed = settings.suppressed
-        if self._seen:
+        if len(self._suppressed) > len(self._defaults.suppressed):
+            self._suppressed = array("i", self._defaults.suppressed)
+        if self._seen and token not in self._seen:
             self._seen.add(token)
-        if settings.presence_penalty or settings.frequency_penalty:
-            self._counts[token] += 1
+            self._seen_list.append(token)
+        if self._params.presence_penalty or self._params.frequency_penalty:
+            if self._places.setdefault(token, len(self._repeated)) == len(self._repeated):
+                self._repeated.append(token)
+                self._repeats.append(0)
+            self._repeats[self._places[token]] += 1
         return token

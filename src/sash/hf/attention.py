@@ -14,7 +14,7 @@ from sash.kernels.checks import autocast, check_heads, check_no_gradients, check
 from sash.kernels.operator import attend_bands
 
 # Tensors that models pass on to every attention function, and that the stock eager one ignores.
-_PASSED_ON = {
+_IGNORED_TENSORS = {
     POSITIONS,
     "cache_position",
     "cu_seq_lens_k",
@@ -51,7 +51,7 @@ def attend(
     if others.get("output_attentions"):
         raise SashError("output_attentions needs the dense weights, which Sash never makes")
     for name, other in others.items():
-        if isinstance(other, Tensor) and name not in _PASSED_ON:
+        if isinstance(other, Tensor) and name not in _IGNORED_TENSORS:
             raise SashError(f"this model gives its attention {name}, which Sash cannot honour")
     scoring = checked_scoring(query, scaling, softcap, s_aux)
     if isinstance(key, NewKeys):
@@ -85,7 +85,8 @@ def _bands(
             "Sash cannot honour a ready-made attention mask, such as a 4-D one; "
             "give a 2-D padding mask, or position_ids for packed sequences"
         )
-    # As in vision towers. What a missing mask means for a causal layer differs between backends.
+    # No mask, as in vision towers: attend to all keys. Causal and windowed layers are refused,
+    # because transformers' backends disagree on what a missing mask means for them.
     causal = others.get("is_causal")
     if (getattr(module, "is_causal", True) if causal is None else causal) or others.get(
         "sliding_window"

@@ -1,7 +1,7 @@
-"""A transformers cache layer on a ring.
+"""A transformers cache layer backed by a ring.
 
-transformers hands the cache its new keys, and attends to what comes back. After the first call,
-this layer gives back only the new keys, as `NewKeys`, which lead the attention to the ring.
+transformers attends to whatever `update` returns, normally all cached keys. After the first call,
+this layer returns only the new keys, as `NewKeys`, through which Sash's attention finds the ring.
 """
 
 from collections.abc import Sequence
@@ -32,10 +32,10 @@ _SPARE_PAGES = 2  # so that decoding never resizes a full ring
 
 
 def adopt_cache(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """A hook. Puts a ring in place of this layer's part of a default cache, if that is empty."""
-    own: Any = module
-    # Gradients do not pass through a ring, and they do through the default layers.
-    if own.config._attn_implementation != "sash" or torch.is_grad_enabled():
+    """A forward pre-hook that replaces the empty layers of a `DynamicCache` with rings."""
+    attention: Any = module
+    # Keep the default layers when gradients are on, because a ring is not differentiable.
+    if attention.config._attn_implementation != "sash" or torch.is_grad_enabled():
         return
     for cache in (*args, *kwargs.values()):
         if type(cache) is DynamicCache and not cache.offloading:
@@ -47,7 +47,7 @@ def adopt_cache(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) 
 
 
 class NewKeys(Tensor):
-    """A model that computed with these would miss all the older ones, so that is refused."""
+    """The latest update's keys. Computing with them raises, as it would miss the older keys."""
 
     layer: "RingLayer"
     new_values: Tensor
@@ -74,7 +74,7 @@ class RingLayer(CacheLayerMixin):
     def __init__(self, sliding_window: int | None) -> None:
         super().__init__()
         self.is_sliding = sliding_window is not None
-        self.record_past = False  # whether all since the last crop may be taken back
+        self.record_past = False  # keep enough keys to roll back to the last crop
         self._window = Window.of(sliding_window)
         self.reset()
 
@@ -84,7 +84,7 @@ class RingLayer(CacheLayerMixin):
 
     @property
     def keys(self) -> None:
-        """To give None would let a copy that is made from these start empty, and in silence."""
+        """Raises once there are keys: with None, a copy of the cache would silently be empty."""
         if self.is_initialized:
             raise SashError(f"a rolling cache has no plain keys or values; {USE_DEFAULT_CACHE}")
 
@@ -96,14 +96,14 @@ class RingLayer(CacheLayerMixin):
 
     def reset(self) -> None:
         self._ring = Ring(self._window)
-        self._settled = self._oldest_seen = 0
+        self._committed = self._oldest_visible = 0
         self.is_initialized = False
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.is_initialized = True
 
     def activate_past_recording(self, **_: object) -> None:
-        self.record_past, self._settled = True, self._ring.position
+        self.record_past, self._committed = True, self._ring.position
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(
@@ -117,16 +117,16 @@ class RingLayer(CacheLayerMixin):
         self.lazy_initialization(key_states, value_states)
         ring, start = self._ring, self._ring.position
         stop = start + key_states.shape[2]
-        self._oldest_seen = self._window.live(start).start
+        self._oldest_visible = self._window.live(start).start
         # The first call attends to its own plain keys, so the ring needs only their tail.
-        needed_from = self._settled if self.record_past else start or stop
+        needed_from = self._committed if self.record_past else start or stop
         oldest = self._window.live(min(needed_from, start or stop)).start // PAGE_SIZE * PAGE_SIZE
         needed, capacity = len(pages_of(oldest, stop)), ring.capacity
         if not needed <= capacity <= 2 * (needed + _SPARE_PAGES):
             capacity = needed + _SPARE_PAGES + (0 if self.is_sliding else needed // 8)
         if not start:
             ring.skip_to(oldest)
-        # Under autocast, rotary positions leave the keys wider than the values.
+        # Under autocast, RoPE leaves the keys in a wider dtype than the values.
         keys, values = (
             x[:, :, ring.position - start :].transpose(1, 2).to(value_states.dtype)
             for x in (key_states, value_states)
@@ -143,18 +143,18 @@ class RingLayer(CacheLayerMixin):
     @property
     def key_count(self) -> int:
         """How many keys the last update would have returned from a default layer."""
-        return self._ring.position - self._oldest_seen
+        return self._ring.position - self._oldest_visible
 
     def attend(self, queries: Tensor, bands: Sequence[Band], scoring: Scoring) -> Tensor:
-        """From `[batch, tokens, heads, size]`. Bounds count within the last `key_count` keys."""
+        """`queries` are `[batch, tokens, heads, size]`. Bounds index the last `key_count` keys."""
         ring, (sequences, count, heads, _) = self._ring, queries.shape
-        spans = ring.spans(ring.position - count, count, self._oldest_seen)
+        spans = ring.spans(ring.position - count, count, self._oldest_visible)
         rows, parts = to_rows(queries.to(ring.storage.dtype)), []
         for band in bands:
-            bounds = (band.bounds + self._oldest_seen).expand(sequences, -1, -1).flatten(0, 1)
-            sums = rows.new_empty((len(rows), heads), dtype=torch.float32)
+            bounds = (band.bounds + self._oldest_visible).expand(sequences, -1, -1).flatten(0, 1)
+            lse = rows.new_empty((len(rows), heads), dtype=torch.float32)
             batch = ring.kernels.band(spans, bounds, band.width)
-            parts.append((ring.kernels.attend(ring.pages, batch, scoring, rows, sums), sums))
+            parts.append((ring.kernels.attend(ring.pages, batch, scoring, rows, lse), lse))
             scoring = scoring._replace(sinks=None)
         out, _ = reduce(lambda first, second: merge(*first, *second), parts)
         return out.view(queries.shape).to(rows.dtype)
@@ -170,9 +170,9 @@ class RingLayer(CacheLayerMixin):
         return self._window.size if self.is_sliding else -1
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Takes a count that is 0 or negative."""
+        """`tokens_to_remove` is 0 or negative: -3 drops the last three tokens."""
         self._ring.rewind(-int(tokens_to_remove))
-        self._settled = self._ring.position
+        self._committed = self._ring.position
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)

@@ -28,33 +28,33 @@ _RULES = {
     "sliding_window_bidirectional_overlay",
     "sliding_window_overlay",
 }
-_HARMLESS = {"__get__", "__repr__", "__len__", "contiguous", "detach", "dim", "size", "to"}
+_ALLOWED_METHODS = {"__get__", "__repr__", "__len__", "contiguous", "detach", "dim", "size", "to"}
 
 
 class Bounds(Tensor):
-    """`[batch, runs, queries, 2]`: for each run of keys without padding, those that a query sees.
+    """`[batch, runs, queries, 2]`: each query's visible key range in each unpadded run of keys.
 
-    It has the axes of a dense mask, so a model may move it or take some of its queries. To compute
-    with it would be wrong, and is refused.
+    It stands in for a dense mask and has the same rank, so a model may move it between devices or
+    slice its queries. Arithmetic on it would be wrong, and raises.
     """
 
     key_count: int  # how many keys the mask was made for
     width: int  # the most keys that a query sees in one run
-    first_query: int  # its place among those keys
+    first_query: int  # the first query's index among those keys
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            name, own = getattr(func, "__name__", str(func)), args[0]
-            if name in _HARMLESS or name == "__getitem__":
+            name, bounds = getattr(func, "__name__", str(func)), args[0]
+            if name in _ALLOWED_METHODS or name == "__getitem__":
                 result = func(*args, **kwargs or {})
                 if not isinstance(result, Tensor):
                     return result
-                shapes = [(x.ndim, x.dtype, *x.shape[1::2]) for x in (own, result)]
+                shapes = [(x.ndim, x.dtype, *x.shape[1::2]) for x in (bounds, result)]
                 if shapes[0] == shapes[1]:
-                    return _bounds(result, own.key_count, own.width, own.first_query)
+                    return _bounds(result, bounds.key_count, bounds.width, bounds.first_query)
         raise SashError(
             f"this model computes with its attention mask ({name}), which Sash never makes dense"
         )
@@ -85,7 +85,7 @@ def make_bounds(
     _check_rules(mask_function)
     positions = torch.arange(q_length, device=device) + q_offset
     rows = torch.arange(batch_size, device=device)[:, None, None]
-    # Both ends at once: `inside` is a key that the query sees, and `outside` one past its run.
+    # Bisect both ends of each query's run at once: `inside` is always visible, `outside` never.
     inside = positions.clamp(kv_offset, kv_offset + kv_length - 1)[:, None].repeat(batch_size, 1, 2)
     outside = inside.new_tensor([kv_offset - 1, kv_offset + kv_length]).expand_as(inside)
     head, queries = rows.new_zeros(()), positions[None, :, None]
@@ -97,20 +97,22 @@ def make_bounds(
     if (bounds.diff(dim=2) < 0).any():
         raise SashError("this mask lets a later query see earlier keys, which is not a band")
     if attention_mask is not None:
-        runs = _runs(attention_mask[:, kv_offset : kv_offset + kv_length])[:, :, None]
+        runs = _unpadded_runs(attention_mask[:, kv_offset : kv_offset + kv_length])[:, :, None]
         bounds = bounds.clamp(runs[..., :1], runs[..., 1:])
     width = max(1, int(bounds.diff(dim=3).max()))
     return _bounds(bounds, kv_length, width, int(q_offset) - kv_offset)
 
 
-def _runs(real: Tensor) -> Tensor:
-    """`[batch, runs, 2]`: where each unpadded stretch begins and ends. Spares are empty."""
-    if real.ndim != 2:
-        raise SashError(f"a padding mask must be [batch, tokens], not {list(real.shape)}")
-    changes = torch.nn.functional.pad(real.to(torch.int8), (1, 1)).diff(dim=1) != 0
+def _unpadded_runs(padding_mask: Tensor) -> Tensor:
+    """`[batch, runs, 2]`: begin and end of each unpadded run. Rows with fewer get empty runs."""
+    if padding_mask.ndim != 2:
+        raise SashError(f"a padding mask must be [batch, tokens], not {list(padding_mask.shape)}")
+    changes = torch.nn.functional.pad(padding_mask.to(torch.int8), (1, 1)).diff(dim=1) != 0
     count = max(2, int(changes.sum(dim=1).max()))
-    places = torch.arange(changes.shape[1], device=real.device).where(changes, real.shape[1])
-    return places.topk(count, largest=False).values.view(len(real), -1, 2)
+    indices = torch.arange(changes.shape[1], device=padding_mask.device).where(
+        changes, padding_mask.shape[1]
+    )
+    return indices.topk(count, largest=False).values.view(len(padding_mask), -1, 2)
 
 
 def _check_rules(function: Callable[..., Any]) -> None:
@@ -123,6 +125,6 @@ def _check_rules(function: Callable[..., Any]) -> None:
             _check_rules(inner)
     if (blocks := captured.get("block_sequence_ids")) is not None:
         for row in blocks:
-            stretches = row.unique_consecutive()
-            if len(stretches[stretches >= 0]) != len(row[row >= 0].unique()):
+            block_ids = row.unique_consecutive()
+            if len(block_ids[block_ids >= 0]) != len(row[row >= 0].unique()):
                 raise SashError("Sash cannot honour block_sequence_ids whose blocks have gaps")

@@ -1,4 +1,4 @@
-"""Cuts a pattern into bands, which have disjoint pairs and which the one kernel can take.
+"""Splits a pattern into bands for the attention kernel. No (query, key) pair is in two bands.
 
 In a band, each query sees a run of consecutive keys, and the runs never move backwards. Taking only
 some of the queries and keys, and putting them in another order, makes that true of every pattern
@@ -18,19 +18,19 @@ from sash.window import Pattern, Window
 class Band(NamedTuple):
     bounds: Tensor  # [sequences or 1, queries, 2]: where each query's keys begin and end
     width: int  # a limit on the keys that a query sees
-    queries: Tensor | None = None  # which rows, in which order; None for all as they are
+    queries: Tensor | None = None  # indices to gather; None for all, in order
     keys: Tensor | None = None
 
 
 def first_needed(pattern: Pattern, query: int) -> int:
-    """No query from this one on sees an earlier key."""
+    """The earliest key that `query`, or any later query, can see."""
     if isinstance(pattern, Window) and not pattern.first:
         return max(0, query - pattern.reach[0])
     return query - query % pattern.size if isinstance(pattern, Chunked) else 0
 
 
 def bands_of(pattern: Pattern, count: int, length: int, device: torch.device) -> list[Band]:
-    """For the last `count` of `length` positions. Keys count from the first that is needed."""
+    """Bands for the last `count` of `length` positions. Keys are indexed from `first_needed`."""
     start = length - count
     origin = first_needed(pattern, start)
     queries = torch.arange(start, length, device=device)
@@ -38,8 +38,8 @@ def bands_of(pattern: Pattern, count: int, length: int, device: torch.device) ->
 
     def window_band(window: Window, rows: Tensor | None, columns: Tensor | None) -> Band:
         (back, ahead), width = window.reach, window.size + window.ahead
-        own = queries if rows is None else queries[rows]
-        return band(rows, columns, own - back, own + ahead, width, window.dilation)
+        positions = queries if rows is None else queries[rows]
+        return band(rows, columns, positions - back, positions + ahead, width, window.dilation)
 
     def band(
         rows: Tensor | None,
@@ -49,27 +49,30 @@ def bands_of(pattern: Pattern, count: int, length: int, device: torch.device) ->
         width: int,
         step: int = 1,
     ) -> Band:
-        """Each row sees those of the columns from `low` to `high` that are whole steps from it."""
-        own = queries if rows is None else queries[rows]
+        """Each row sees the columns in `[low, high]` whose distance is a multiple of `step`."""
+        positions = queries if rows is None else queries[rows]
         ranks = keys if columns is None else keys[columns]
         edges = torch.stack([low, high + 1], dim=1).clamp(0, length)
         if step > 1:
-            order = (own % step).argsort(stable=True)
-            rows, edges = _picked(rows, order), (edges + (own % step * length)[:, None])[order]
+            order = (positions % step).argsort(stable=True)
+            rows, edges = (
+                _reordered(rows, order),
+                (edges + (positions % step * length)[:, None])[order],
+            )
             ranks, order = (ranks + ranks % step * length).sort()
-            columns = _picked(columns, order)
+            columns = _reordered(columns, order)
         return Band(torch.searchsorted(ranks, edges)[None], min(width, length), rows, columns)
 
     none, every = torch.zeros_like(queries), torch.full_like(queries, length)
     if isinstance(pattern, Window):
-        first = min(pattern.first, length)
+        anchors = min(pattern.first, length)
         bands = [
             window_band(
-                pattern, None, keys[max(first, start - pattern.reach[0]) :] if first else None
+                pattern, None, keys[max(anchors, start - pattern.reach[0]) :] if anchors else None
             )
         ]
-        if first:
-            bands.append(band(None, keys[:first], none, queries + pattern.reach[1], first))
+        if anchors:
+            bands.append(band(None, keys[:anchors], none, queries + pattern.reach[1], anchors))
     elif isinstance(pattern, Chunked):
         bands = [band(None, None, queries - queries % pattern.size, queries, pattern.size)]
     elif isinstance(pattern, Strided):
@@ -88,21 +91,28 @@ def bands_of(pattern: Pattern, count: int, length: int, device: torch.device) ->
         tokens = pattern.global_tokens
         if tokens and tokens[-1] >= length:
             raise SashError(f"the global token {tokens[-1]} is past the {length} keys")
-        asking = len([token for token in tokens if token >= start])
-        # Sorted to the front, since a selection would have a shape that torch.compile cannot know.
+        global_queries = len([token for token in tokens if token >= start])
+        # Sort global tokens to the front: boolean indexing would give torch.compile a
+        # data-dependent shape.
         rows, columns = (
-            (~pattern.is_global(own)).byte().argsort(stable=True) for own in (queries, keys)
+            (~pattern.is_global(x)).byte().argsort(stable=True) for x in (queries, keys)
         )
-        local_rows, global_rows = rows[asking:], rows[:asking]
+        local_rows, global_rows = rows[global_queries:], rows[:global_queries]
         bands = [
             window_band(pattern.window, local_rows, columns[len(tokens) :]),
-            band(local_rows, columns[: len(tokens)], none[asking:], every[asking:], len(tokens)),
-            band(global_rows, None, none[:asking], every[:asking], length),
+            band(
+                local_rows,
+                columns[: len(tokens)],
+                none[global_queries:],
+                every[global_queries:],
+                len(tokens),
+            ),
+            band(global_rows, None, none[:global_queries], every[:global_queries], length),
         ]
     else:
         raise SashError(f"Sash has no kernel for the pattern {type(pattern).__name__}")
-    return [own for own in bands if own.bounds.numel() and (own.keys is None or len(own.keys))]
+    return [b for b in bands if b.bounds.numel() and (b.keys is None or len(b.keys))]
 
 
-def _picked(chosen: Tensor | None, order: Tensor) -> Tensor:
+def _reordered(chosen: Tensor | None, order: Tensor) -> Tensor:
     return order if chosen is None else chosen[order]

@@ -8,16 +8,16 @@ from sash.kernels.interface import DTYPES, MAX_HEAD_SIZE, Scoring
 
 
 def autocast(*tensors: Tensor) -> list[Tensor]:
-    """Under `torch.autocast`, to its type, as SDPA does. Anything else is left to the checks."""
+    """Casts to the active autocast dtype, as SDPA does. Invalid inputs are left to the checks."""
 
-    def cast(own: Tensor) -> Tensor:
-        if isinstance(own, Tensor) and own.dtype in DTYPES.values():
-            device = own.device.type
+    def cast(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Tensor) and tensor.dtype in DTYPES.values():
+            device = tensor.device.type
             if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-                return own.to(torch.get_autocast_dtype(device))
-        return own
+                return tensor.to(torch.get_autocast_dtype(device))
+        return tensor
 
-    return [cast(own) for own in tensors]
+    return [cast(tensor) for tensor in tensors]
 
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor, last_rows: bool = True) -> None:

@@ -15,16 +15,17 @@ CPU = torch.device("cpu")
 MAX_HEAD_SIZE = 512
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-GROUP = 32  # quantized weights have a scale for each so many
+GROUP = 32  # quantized weights per scale
 
-# The last is min(gate, 7) * sigmoid(1.702 * that) * (clamp(up, -7, 7) + 1).
+# clamped_swiglu is g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1), with g = min(gate, 7).
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 QuantType = Literal["int8", "int4", "mxfp4"]
 QUANT_BITS: dict[QuantType, float] = {"int8": 8.5, "int4": 4.5, "mxfp4": 4.25}
-# Takes a call that may safely run twice, and gives one that repeats its work on the same tensors.
-Recorder = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+# Captures a call as a CUDA graph and returns a function that replays it on the same tensors. The
+# call must be idempotent, because it also runs once as a warm-up.
+GraphCapture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
-# Each path has its own forms of these three, which callers only pass back to it.
+# Opaque handles: each path defines these types, and callers only pass them back to it.
 MatrixT = TypeVar("MatrixT")
 PagesT = TypeVar("PagesT")
 BatchT = TypeVar("BatchT")
@@ -33,8 +34,8 @@ BatchT = TypeVar("BatchT")
 class Span(NamedTuple):
     """`length` consecutive rows of one sequence, the first at `position`.
 
-    `table[i]` is where the sequence's page number `first_page + i` lies in the storage. For a
-    window with `first` keys, `anchors` is the table of their pages.
+    `table` is the page table: `table[i]` is the physical page of logical page `first_page + i`.
+    `anchors` is the page table of the anchors, the window's `first` keys.
     """
 
     position: int
@@ -52,8 +53,8 @@ class Scoring(NamedTuple):
     sinks: Tensor | None = None
 
 
-class Attended(NamedTuple):
-    """What the backward pass needs of the forward one, as `[sequences, tokens, heads, ...]`."""
+class SavedForBackward(NamedTuple):
+    """Tensors saved for the backward pass, as `[sequences, tokens, heads, ...]`."""
 
     queries: Tensor
     keys: Tensor
@@ -66,7 +67,7 @@ class Gradients(NamedTuple):
     queries: Tensor
     keys: Tensor
     values: Tensor
-    products: Tensor  # of each output with its gradient, from which that of a sink follows
+    products: Tensor  # rowsum(dO * O), FlashAttention's delta; gives the sinks' gradient
 
 
 class Draw(NamedTuple):
@@ -76,12 +77,12 @@ class Draw(NamedTuple):
     settings: dict[str, float]  # the fields of SamplingParams that are for this kernel
     uniform: float  # from [0, 1)
     seen: Sequence[int] = array("i")  # the distinct tokens that the repetition penalty applies to
-    repeated: Sequence[int] = array("i")  # those that the presence and frequency penalties do,
-    repeats: Sequence[int] = array("i")  # and how often each has been drawn
+    repeated: Sequence[int] = array("i")  # tokens with a presence or frequency penalty
+    repeats: Sequence[int] = array("i")  # how often each of `repeated` was generated
     biased: Sequence[int] = array("i")
     biases: Sequence[float] = array("f")
     suppressed: Sequence[int] = array("i")
-    allowed: bytes = b""  # a bit for each token, the lowest first; empty if all are
+    allowed: bytes = b""  # token bitmask, least significant bit first; empty allows all
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class KeyWeights(Generic[MatrixT]):
 class AttentionWeights(Generic[MatrixT]):
     before: Norm | None
     query: MatrixT
-    query_norm: Norm | None  # likewise
+    query_norm: Norm | None  # as wide as a head, or as all of them together
     scoring: Scoring
     output: MatrixT
     after: Norm | None
@@ -154,12 +155,15 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
 
     name: str
     device = CPU
-    quantizes = True  # whether it has quantized matrices and int8 pages
-    proven = True  # on real hardware; if not, the engine checks it against the reference
+    quantizes = True  # supports quantized weights and an int8 KV cache
+    proven = True  # tested on real hardware; if not, the engine checks it against the reference
 
-    def recorder(self) -> Recorder | None:
-        """For a path whose decode steps are worth replaying. Its batches have `longest`, the most
-        rows in a span, and keep all else that changes from step to step in their `tensors`."""
+    def graph_capture(self) -> GraphCapture | None:
+        """A CUDA graph recorder for decode steps, or None if this path has no graphs.
+
+        A path that has one gives its batches `longest`, the most rows in a span, and `tensors`,
+        which hold everything else that changes between steps.
+        """
         return None
 
     def __deepcopy__(self, _: object) -> Self:
@@ -173,14 +177,15 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
     def batch(
         self, spans: Sequence[Span], window: Window, frequencies: Sequence[float] = ()
     ) -> BatchT:
-        """Prepares rows for any number of layers. `frequencies` are rotary, in radians.
+        """Builds attention metadata that layers can share. `frequencies` are RoPE's, in radians.
 
-        For the window's `first` keys a query turns as if nothing lay between them and its window.
+        Against anchors, a query's RoPE position is capped at `window.first + window.back`, as if
+        they came directly before its window.
         """
 
     @abstractmethod
     def band(self, spans: Sequence[Span], bounds: Tensor, width: int) -> BatchT:
-        """Rows to attend from, each of which sees the keys between its two int64 `bounds`.
+        """Like `batch`, but each row sees the keys `[begin, end)` given by its int64 `bounds`.
 
         Within a span the bounds never decrease. No row sees more than `width` keys; one that sees
         none has the output 0.
@@ -206,10 +211,13 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
 
     @abstractmethod
     def attend_backward(
-        self, attended: Attended, bounds: Tensor, scoring: Scoring, grad: Tensor
+        self, attended: SavedForBackward, bounds: Tensor, scoring: Scoring, grad: Tensor
     ) -> Gradients:
-        """Through the keys in `bounds`, `[sequences, queries, 2]`. The forward pass may have had
-        others besides, and sinks: its output and log-sum-exp tell all that matters of them."""
+        """The gradients through the keys in `bounds`, `[sequences, queries, 2]`.
+
+        The forward pass may also have covered other keys and sinks; its output and log-sum-exp
+        account for them.
+        """
 
     @abstractmethod
     def matrix(
@@ -222,8 +230,8 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
     ) -> MatrixT:
         """Takes an `[outputs, inputs]` weight a few rows at a time, so no whole copy is needed.
 
-        It is quantised if there is a `quant_type`. MXFP4 comes as it is stored: for each group of a
-        row, 16 bytes of codes and then the exponent.
+        The rows are quantized to `quant_type`, if given. MXFP4 rows arrive already quantized: for
+        each group, 16 bytes of codes and then the exponent.
         """
 
     @abstractmethod
@@ -265,8 +273,10 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        """For each draw, the token at its quantile of the filtered distribution, in order of token
-        id. It leaves the logits as they are."""
+        """Samples one token per draw, without modifying `logits`.
+
+        It inverts the filtered distribution's CDF, in order of token id, at `draw.uniform`.
+        """
 
 
 AnyKernels = Kernels[Any, Any, Any]

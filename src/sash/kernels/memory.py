@@ -1,4 +1,4 @@
-"""Memory on either device."""
+"""Allocation, uploads and free-memory queries, for the CPU and the GPU."""
 
 import ctypes
 import math
@@ -15,9 +15,9 @@ from torch import Tensor
 from sash.kernels.interface import CPU
 
 _HUGE_PAGE = 2 << 20
-# From this size on, malloc never reuses memory: it maps small pages anew for each allocation.
-_NEVER_REUSED = 32 << 20
-# In a container the system's figures are the host's.
+# glibc's largest mmap threshold. From this size on, malloc maps fresh small pages every time.
+_MMAP_THRESHOLD = 32 << 20
+# Inside a container psutil reports the host's memory, so the cgroup limit is read too.
 _CONTAINER_LIMITS = [
     Path("/sys/fs/cgroup", n) for n in ("memory.max", "memory/memory.limit_in_bytes")
 ]
@@ -32,7 +32,7 @@ class Reservation:
     ) -> None:
         count = math.prod(shape)
         self._map = _map(count * dtype.itemsize) if device.type == "cpu" else None
-        # An ordinary tensor, since it may be written in and out of inference mode.
+        # Not an inference tensor, which could not be written outside inference mode.
         with torch.inference_mode(False):
             self.tensor = (
                 torch.zeros(shape, dtype=dtype, device=device)
@@ -41,34 +41,34 @@ class Reservation:
             )
 
     def release(self) -> None:
-        """Lets the system have the memory until it is next touched. The contents are lost."""
+        """Returns the memory to the OS until it is next touched. The contents are lost."""
         if self._map is not None:
             self._map.madvise(mmap.MADV_DONTNEED)
 
 
 def empty_like(x: Tensor) -> Tensor:
     """A contiguous tensor that costs few page faults to fill."""
-    if x.nbytes < _NEVER_REUSED:
+    if x.nbytes < _MMAP_THRESHOLD:
         return x.new_empty(x.shape)
     return Reservation(x.shape, x.dtype, x.device).tensor
 
 
 def return_freed_memory() -> None:
-    """malloc keeps large freed blocks that lie between small live ones, and does not reuse them."""
+    """Trims the heap: malloc otherwise keeps large freed blocks between small live ones."""
     ctypes.CDLL(None).malloc_trim(0)
 
 
 def upload(integers: Iterable[int], device: torch.device) -> Tensor:
-    """As int64 on the device, without waiting for the work that is queued there."""
+    """Copies to the device as int64, without synchronising with it."""
     host = torch.frombuffer(array("q", integers), dtype=torch.int64)
     return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
-        own = psutil.Process().memory_info().rss
+        resident = psutil.Process().memory_info().rss
         limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
-        left = [int(limit) - own for limit in limits if limit != "max"]
+        left = [int(limit) - resident for limit in limits if limit != "max"]
         return min([psutil.virtual_memory().available, *left])
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached

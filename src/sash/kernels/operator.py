@@ -1,7 +1,7 @@
 """Attention over bands, and its backward pass, as the torch operator `sash::attention`.
 
-Tensors are `[sequences, tokens, heads, size]`. An operator takes no records, so the bands cross as
-one list for each of their fields.
+Tensors are `[sequences, tokens, heads, size]`. A custom op cannot take named tuples, so bands are
+passed as one list per field.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sash.kernels.bands import Band
-from sash.kernels.interface import Attended, Gradients, Scoring
+from sash.kernels.interface import Gradients, SavedForBackward, Scoring
 from sash.kernels.merge import merge
 from sash.kernels.packed import Packed, to_rows
 from sash.kernels.paths import choose_kernels
@@ -20,12 +20,12 @@ from sash.kernels.paths import choose_kernels
 def attend_bands(
     q: Tensor, k: Tensor, v: Tensor, bands: Sequence[Band], scoring: Scoring, origin: int = 0
 ) -> Tensor:
-    """`origin` is the position of the first key, on which the last bits depend."""
+    """`origin` is the first key's position. It aligns the key segments, and so affects rounding."""
     tensors = (q, k, v, scoring.sinks)
-    trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    if not trains and not torch.compiler.is_compiling():
-        # Straight on, since an operator's first call imports the compiler, which takes seconds.
-        return _forward(q, k, v, bands, scoring, origin, with_sums=False)[0]
+    needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    if not needs_grad and not torch.compiler.is_compiling():
+        # Bypass the custom op: its first call imports torch's compiler, which takes seconds.
+        return _forward(q, k, v, bands, scoring, origin, with_lse=False)[0]
     fields = [[band[field] for band in bands] for field in range(len(Band._fields))]
     out: Tensor = _attention(*tensors, *fields, origin, scoring.scale, scoring.softcap)[0]
     return out
@@ -38,53 +38,53 @@ def _forward(
     bands: Sequence[Band],
     scoring: Scoring,
     origin: int,
-    with_sums: bool = True,
+    with_lse: bool = True,
 ) -> tuple[Tensor, Tensor]:
     kernels = choose_kernels(q.device)
 
-    def attend(band: Band, scoring: Scoring, with_sums: bool = True) -> tuple[Tensor, Tensor]:
-        packed = Packed(kernels, _taken(k, band.keys), _taken(v, band.keys), origin)
-        queries = _taken(q, band.queries)
+    def attend(band: Band, scoring: Scoring, with_lse: bool = True) -> tuple[Tensor, Tensor]:
+        packed = Packed(kernels, _select(k, band.keys), _select(v, band.keys), origin)
+        queries = _select(q, band.queries)
         batch = packed.band(band.bounds.expand(len(q), -1, -1), band.width)
-        sums = q.new_empty(queries.shape[:3], dtype=torch.float32)
-        wanted = sums.flatten(0, 1) if with_sums else None
-        out = kernels.attend(packed.pages, batch, scoring, to_rows(queries), wanted)
-        return out.view(queries.shape), sums
+        lse = q.new_empty(queries.shape[:3], dtype=torch.float32)
+        lse_out = lse.flatten(0, 1) if with_lse else None
+        out = kernels.attend(packed.pages, batch, scoring, to_rows(queries), lse_out)
+        return out.view(queries.shape), lse
 
     if len(bands) == 1 and bands[0].queries is None:
-        return attend(bands[0], scoring, with_sums)
+        return attend(bands[0], scoring, with_lse)
     out = q.new_zeros(q.shape, dtype=torch.float32)
-    sums = out.new_full(q.shape[:3], -torch.inf)
+    lse = out.new_full(q.shape[:3], -torch.inf)
     if scoring.sinks is not None:
-        sums[:] = scoring.sinks
+        lse[:] = scoring.sinks
     for band in bands:
         part = attend(band, scoring._replace(sinks=None))
-        merged = merge(_taken(out, band.queries), _taken(sums, band.queries), *part)
+        merged = merge(_select(out, band.queries), _select(lse, band.queries), *part)
         if band.queries is None:
-            out, sums = merged
+            out, lse = merged
         else:
             out.index_copy_(1, band.queries, merged[0])
-            sums.index_copy_(1, band.queries, merged[1])
-    return out.to(q.dtype), sums
+            lse.index_copy_(1, band.queries, merged[1])
+    return out.to(q.dtype), lse
 
 
 def _backward(
-    attended: Attended, bands: Sequence[Band], scoring: Scoring, grad: Tensor
+    attended: SavedForBackward, bands: Sequence[Band], scoring: Scoring, grad: Tensor
 ) -> Gradients:
     kernels = choose_kernels(grad.device)
 
-    def through(band: Band) -> Gradients:
+    def band_gradients(band: Band) -> Gradients:
         rows, columns = band.queries, band.keys
-        own = Attended(*map(_taken, attended, (rows, columns, columns, rows, rows)))
+        selected = SavedForBackward(*map(_select, attended, (rows, columns, columns, rows, rows)))
         bounds = band.bounds.expand(len(grad), -1, -1)
-        return kernels.attend_backward(own, bounds, scoring, _taken(grad, rows))
+        return kernels.attend_backward(selected, bounds, scoring, _select(grad, rows))
 
     if len(bands) == 1 and bands[0].queries is None and bands[0].keys is None:
-        return through(bands[0])
+        return band_gradients(bands[0])
     totals = [x.new_zeros(x.shape, dtype=torch.float32) for x in attended[:3]]
     for band in bands:
         for total, index, part in zip(
-            totals, (band.queries, band.keys, band.keys), through(band)[:3], strict=True
+            totals, (band.queries, band.keys, band.keys), band_gradients(band)[:3], strict=True
         ):
             if index is None:
                 total += part
@@ -94,7 +94,7 @@ def _backward(
     return Gradients(queries, keys, values, (grad.float() * attended.out).sum(dim=3).contiguous())
 
 
-def _taken(x: Tensor, index: Tensor | None) -> Tensor:
+def _select(x: Tensor, index: Tensor | None) -> Tensor:
     return x if index is None else x.index_select(1, index)
 
 
@@ -128,8 +128,8 @@ def _attention_backward(
     softcap: float | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     bands = list(map(Band, bounds, widths, queries, keys))
-    found = _backward(Attended(*attended), bands, Scoring(scale, softcap), grad)
-    return found.queries, found.keys, found.values, found.products
+    grads = _backward(SavedForBackward(*attended), bands, Scoring(scale, softcap), grad)
+    return grads.queries, grads.keys, grads.values, grads.products
 
 
 @_attention.register_fake
@@ -142,7 +142,7 @@ def _backward_shapes(grad: Tensor, attended: list[Tensor], *_: object) -> tuple[
     return tuple(x.new_empty(x.shape) for x in (*attended[:3], attended[4]))
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     q, k, v, sinks, bounds, ctx.widths, queries, keys, _, ctx.scale, ctx.softcap = inputs
     ctx.save_for_backward(q, k, v, *output, sinks, *bounds, *queries, *keys)
     ctx.mark_non_differentiable(output[1])
@@ -152,17 +152,17 @@ def _gradients(ctx: Any, grad: Tensor, _: object) -> tuple[Any, ...]:
     saved, count = list(ctx.saved_tensors), len(ctx.widths)
     attended, sinks = saved[:5], saved[5]
     bounds, queries, keys = (saved[6 + i * count :][:count] for i in range(3))
-    *found, products = _attention_backward(
+    *grads, deltas = _attention_backward(
         grad, attended, bounds, ctx.widths, queries, keys, ctx.scale, ctx.softcap
     )
     sink_grad = None
     if sinks is not None:
-        sink_grad = -((sinks - attended[4]).exp() * products).sum(dim=(0, 1)).to(sinks.dtype)
-    # Autograd wants the same lists back, for those that hold tensors.
-    nothing = (
+        sink_grad = -((sinks - attended[4]).exp() * deltas).sum(dim=(0, 1)).to(sinks.dtype)
+    # For an input that is a list of tensors, autograd expects a list of the same length.
+    no_grads = (
         [None] * count if isinstance(need, list) else None for need in ctx.needs_input_grad[4:]
     )
-    return *found, sink_grad, *nothing
+    return *grads, sink_grad, *no_grads
 
 
-_attention.register_autograd(_gradients, setup_context=_keep)
+_attention.register_autograd(_gradients, setup_context=_save_context)

@@ -15,11 +15,16 @@ class Packed:
 
     def __init__(self, kernels: AnyKernels, keys: Tensor, values: Tensor, origin: int = 0) -> None:
         sequences, length, heads, size = keys.shape
-        numbers = pages_of(origin, origin + length)
-        shape = (sequences * len(numbers), *page_shape(heads, size, keys.dtype))
+        page_range = pages_of(origin, origin + length)
+        shape = (sequences * len(page_range), *page_shape(heads, size, keys.dtype))
         self._kernels, self._origin = kernels, origin
         self._spans = [
-            Span(origin, length, numbers.start, range(i * len(numbers), (i + 1) * len(numbers)))
+            Span(
+                origin,
+                length,
+                page_range.start,
+                range(i * len(page_range), (i + 1) * len(page_range)),
+            )
             for i in range(sequences)
         ]
         self.pages = kernels.pages(Reservation(shape, keys.dtype, keys.device).tensor, size)
@@ -27,7 +32,7 @@ class Packed:
         kernels.write(self.pages, batch, to_rows(keys), to_rows(values))
 
     def band(self, bounds: Tensor, width: int) -> Any:
-        """Of `[sequences, queries, 2]`, which count from the first key."""
+        """A kernel batch for `[sequences, queries, 2]` bounds, relative to the first key."""
         spans = [span._replace(length=bounds.shape[1]) for span in self._spans]
         return self._kernels.band(spans, (bounds + self._origin).flatten(0, 1), width)
 

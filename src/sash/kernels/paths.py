@@ -10,7 +10,7 @@ from sash.errors import SashError
 from sash.kernels.interface import CPU, AnyKernels
 from sash.kernels.reference import ReferenceKernels
 
-_OLDEST_GPU = (8, 0)  # the first with bfloat16
+_MIN_CAPABILITY = (8, 0)  # the first with bfloat16
 
 
 def available_paths() -> list[str]:
@@ -23,38 +23,38 @@ def available_paths() -> list[str]:
 
 
 def choose_device(wanted: object) -> torch.device:
-    """Left to itself, takes a GPU that Sash can use, unless a CPU path is forced."""
+    """Resolves a device name. `auto` picks a usable GPU, unless `SASH_KERNEL` is a CPU path."""
     if wanted == "auto":
-        on_gpu = _forced() in ("", "triton") and _gpu_obstacle(None) is None
+        on_gpu = _forced_path() in ("", "triton") and _why_no_gpu(None) is None
         wanted = "cuda" if on_gpu else "cpu"
     kind, colon, number = str(wanted).partition(":")
     if kind not in ("cpu", "cuda") or (colon and not number.isdecimal()):
         raise SashError(f"device must be auto, cpu, cuda or cuda:N, not {wanted!r}")
     if kind == "cpu":
         return CPU
-    if obstacle := _gpu_obstacle(int(number) if colon else None):
-        raise SashError(f"cannot run on the device {wanted}: {obstacle}")
+    if reason := _why_no_gpu(int(number) if colon else None):
+        raise SashError(f"cannot run on the device {wanted}: {reason}")
     return torch.device("cuda", int(number) if colon else torch.cuda.current_device())
 
 
 def choose_kernels(device: torch.device = CPU) -> AnyKernels:
-    return _kernels_for(device, _forced())
+    return _kernels_for(device, _forced_path())
 
 
-def _forced() -> str:
+def _forced_path() -> str:
     return os.environ.get("SASH_KERNEL", "")
 
 
-def _gpu_obstacle(index: int | None) -> str | None:
+def _why_no_gpu(index: int | None) -> str | None:
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is built without CUDA"
     if not torch.cuda.is_available():
         return "no GPU was found; check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES"
     if (index or 0) >= (count := torch.cuda.device_count()):
         return f"GPUs are numbered from 0, and this machine has {count}"
-    if (capability := torch.cuda.get_device_capability(index)) < _OLDEST_GPU:
+    if (capability := torch.cuda.get_device_capability(index)) < _MIN_CAPABILITY:
         return "{} has compute capability {}.{}, and Sash needs {}.{} or later".format(
-            torch.cuda.get_device_name(index), *capability, *_OLDEST_GPU
+            torch.cuda.get_device_name(index), *capability, *_MIN_CAPABILITY
         )
     return None if find_spec("triton") else "Triton is not installed"
 

@@ -1,4 +1,4 @@
-"""Reads tensors from safetensors files, sharded or not, and notices those never asked for."""
+"""Reads tensors from safetensors files, sharded or not, and tracks which were never read."""
 
 import hashlib
 import re
@@ -22,21 +22,21 @@ class Checkpoint:
         self._paths: dict[str, Path] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
         matrix_dtypes = set()
-        self._stamps = {path: _stamp(path) for path in _weight_files(source)}
+        self._stamps = {path: _size_and_mtime(path) for path in _weight_files(source)}
         for path in self._stamps:
             with _open(path) as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     if re.search(ignored, name):
                         continue
                     view = file.get_slice(name)
-                    codes = view.get_dtype() == "U8" and name.endswith(("_blocks", "_scales"))
-                    if view.get_dtype() not in _DTYPES and not codes:
+                    is_mxfp4 = view.get_dtype() == "U8" and name.endswith(("_blocks", "_scales"))
+                    if view.get_dtype() not in _DTYPES and not is_mxfp4:
                         raise SashError(
                             f"{name} is stored as {view.get_dtype()}; "
                             f"Sash reads {', '.join(_DTYPES)}"
                         )
                     self._paths[name], self._shapes[name] = path, tuple(view.get_shape())
-                    if len(self._shapes[name]) > 1 and not codes:
+                    if len(self._shapes[name]) > 1 and not is_mxfp4:
                         matrix_dtypes.add(_DTYPES[view.get_dtype()])
         self._unread = set(self._paths)
         # The narrowest type that holds every matrix exactly.
@@ -46,23 +46,26 @@ class Checkpoint:
         return name in self._paths
 
     def vector(self, name: str, size: int) -> Tensor:
-        with _open(self._claim(name, (size,))) as file:
+        with _open(self._check_and_mark_read(name, (size,))) as file:
             vector: Tensor = file.get_tensor(name)
             return vector.to(torch.float32, copy=True)
 
     def part(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
-        """Along the first axis. Each part is a mapping of its own, so that the file's pages leave
-        this process's memory as soon as it is dropped."""
-        with _open(self._claim(name, shape)) as file:
+        """A slice along the first axis.
+
+        Each call maps the file anew, so that its pages leave this process's memory as soon as the
+        slice is dropped.
+        """
+        with _open(self._check_and_mark_read(name, shape)) as file:
             part: Tensor = file.get_slice(name)[rows]
             return part
 
     @cached_property
     def digest(self) -> str:
-        """Of the weight files, which are read once more for it."""
+        """The SHA-256 digest of the weight files. Computing it reads them again."""
         digest = hashlib.sha256()
         for path, stamp in self._stamps.items():
-            if not path.is_file() or _stamp(path) != stamp:
+            if not path.is_file() or _size_and_mtime(path) != stamp:
                 raise SashError(f"{path} has changed since the model was loaded; load it again")
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -75,7 +78,7 @@ class Checkpoint:
                 f"for, such as {min(self._unread)}"
             )
 
-    def _claim(self, name: str, shape: tuple[int, ...]) -> Path:
+    def _check_and_mark_read(self, name: str, shape: tuple[int, ...]) -> Path:
         if name not in self._paths:
             raise SashError(f"the checkpoint lacks the tensor {name}")
         if self._shapes[name] != shape:
@@ -112,7 +115,7 @@ def _weight_files(source: Source) -> list[Path]:
     return paths
 
 
-def _stamp(path: Path) -> tuple[int, int]:
+def _size_and_mtime(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 

@@ -10,7 +10,7 @@ from sash.errors import SashError, number_between, shown, whole_number
 from sash.model.families import FAMILIES, Family
 from sash.model.spec import MAX_LAYERS, MAX_SIZE, ModelSpec
 
-# Keys that would change the maths, each with the value under which it does not. Null is as good.
+# Unsupported keys that would change the maths, each with its no-op value. Null is accepted too.
 _NEUTRAL: dict[str, object] = {
     "attention_chunk_size": None,
     "dual_chunk_attention_config": None,
@@ -24,9 +24,15 @@ _NEUTRAL: dict[str, object] = {
     "use_parallel_block": True,
     "use_qk_norm": False,
 }
-_METHODS = {"awq": "AWQ", "fbgemm_fp8": "FP8", "fp8": "FP8", "gptq": "GPTQ", "mxfp4": "MXFP4"}
-# With the most that each may be. Null is left to transformers, which often has a default for it.
-_COUNTS = dict.fromkeys(("num_hidden_layers", "num_layers"), MAX_LAYERS) | dict.fromkeys(
+_METHOD_NAMES = {
+    "awq": "AWQ",
+    "fbgemm_fp8": "FP8",
+    "fp8": "FP8",
+    "gptq": "GPTQ",
+    "mxfp4": "MXFP4",
+}
+# The upper limit of each count. Null is left to transformers, which often has a default.
+_COUNT_LIMITS = dict.fromkeys(("num_hidden_layers", "num_layers"), MAX_LAYERS) | dict.fromkeys(
     """hidden_size hidden_size_per_layer_input intermediate_size max_position_embeddings
     moe_intermediate_size num_attention_heads num_experts num_heads num_local_experts sliding_window
     vocab_size window_size""".split(),
@@ -40,22 +46,22 @@ _EPSILONS = {"layer_norm_eps", "layer_norm_epsilon", "norm_epsilon", "rms_norm_e
 
 
 def read_spec(stored: Mapping[str, Any]) -> ModelSpec:
-    family = stored.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
+    model_type = stored.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise SashError(
-            f"the model_type {family!r} is not supported; Sash runs {', '.join(FAMILIES)}"
+            f"the model_type {model_type!r} is not supported; Sash runs {', '.join(FAMILIES)}"
         )
-    own, stored = FAMILIES[family], copy.deepcopy(dict(stored))
+    family, stored = FAMILIES[model_type], copy.deepcopy(dict(stored))
     try:
-        own.respell(stored)
-        _check_keys(stored, own)
+        family.respell(stored)
+        _check_keys(stored, family)
         if isinstance(text := stored.get("text_config"), dict):
-            _check_keys(text, own)
-        spec = own.spec(AutoConfig.for_model(**stored))
+            _check_keys(text, family)
+        spec = family.spec(AutoConfig.for_model(**stored))
     except SashError:
         raise
     except Exception as error:  # from transformers' validators, or from a value that passed them
-        raise SashError(f"config.json is not a valid {family} config: {error}") from error
+        raise SashError(f"config.json is not a valid {model_type} config: {error}") from error
     for layer in spec.layers:
         if layer.key_heads < 1 or layer.heads % layer.key_heads:
             raise SashError(
@@ -80,15 +86,15 @@ def _quantization(stored: Mapping[str, Any]) -> str | None:
 def _check_keys(stored: Mapping[str, Any], family: Family) -> None:
     if (method := _quantization(stored)) and method not in family.handles:
         raise SashError(
-            f"this checkpoint is quantised with {_METHODS.get(method, method)}, which Sash does "
-            "not read; give the original one, with quantize if it must be small"
+            f"this checkpoint is quantised with {_METHOD_NAMES.get(method, method)}, which Sash "
+            "does not read; give the original one, with quantize if it must be small"
         )
     for key, neutral in _NEUTRAL.items():
         if key not in family.handles and stored.get(key) not in (None, neutral):
             raise SashError(f"the config key {key}={shown(stored[key])} is not supported")
-    for key, most in _COUNTS.items():
+    for key, limit in _COUNT_LIMITS.items():
         if stored.get(key) is not None and (stored[key] or key not in _MAY_BE_ZERO):
-            whole_number(key, stored[key], 1, most)
+            whole_number(key, stored[key], 1, limit)
     for key in _EPSILONS & stored.keys():
         number_between(key, stored[key], 0, 1)
     if "AutoModel" in str(stored.get("auto_map")):

@@ -12,10 +12,10 @@ from sash.model.step import Step
 
 
 class Layer(NamedTuple):
-    store_keys: Callable[[Tensor, Any, Any], None] | None  # None if it reads another layer's
+    store_keys: Callable[[Tensor, Any, Any], None] | None  # None if it shares another layer's KV
     add_attention: Callable[[Tensor, Any, Any], None]
     add_feed_forward: Callable[[Tensor, Tensor], None]
-    add_input: FeedForward | None  # takes the layer's own embedding
+    add_input: FeedForward | None  # mixes in the per-layer embedding (Gemma 4)
     gain: float
 
 
@@ -27,12 +27,13 @@ class Decoder:
     position_embedding: object | None
     layers: Sequence[Layer]
     head: Callable[[Tensor], tuple[Tensor, Tensor]]
-    layer_inputs: Callable[[Tensor, Tensor], Tensor] | None  # [rows, layers, size] of tokens and x
+    # Maps (tokens, x) to per-layer embeddings of shape [rows, layers, size].
+    layer_inputs: Callable[[Tensor, Tensor], Tensor] | None
 
     def forward(self, step: Step, layer_pages: Sequence[object]) -> Tensor | None:
-        """Writes the step's keys, and returns the top layer's rows if any are wanted.
+        """Writes the step's KV, and returns the last layer's hidden states if any are needed.
 
-        The cone narrows on the way up: a layer keeps only the rows that it attends from.
+        The cone narrows on the way up: each layer keeps only the rows that are its queries.
         """
         x = self.kernels.embed(self.embedding, step.tokens)
         if self.spec.embedding_scale != 1:

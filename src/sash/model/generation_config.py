@@ -7,7 +7,6 @@ from typing import Any
 from sash.errors import SashError, shown
 from sash.model.source import Source
 
-_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # Keys that would change the output, and the value under which they do not.
 _NEUTRAL = {
     "bad_words_ids": [],
@@ -30,8 +29,7 @@ _NEUTRAL = {
 
 @dataclass(frozen=True)
 class GenerationConfig:
-    options: Mapping[str, Any] = field(default_factory=dict)  # under the names of a request's
-    do_sample: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)  # by their names in SamplingParams
     end_tokens: frozenset[int] = frozenset()
     suppressed: frozenset[int] = frozenset()
     suppressed_first: frozenset[int] = frozenset()  # only as a reply's first token
@@ -45,21 +43,23 @@ def read_generation_config(
     for key, neutral in _NEUTRAL.items():
         if stored.get(key) not in (None, neutral):
             raise SashError(f"the generation config's {key}={shown(stored[key])} is not supported")
-    options = {key: stored.get(key) for key in _OPTIONS} | {"stop": stored.get("stop_strings")}
-    if options["top_k"] == -1:  # vLLM's spelling of no limit
+    options = {**stored, "stop": stored.get("stop_strings")}
+    if options.get("top_k") == -1:  # vLLM's spelling of no limit
         options["top_k"] = 0
 
     def tokens(key: str, *places: Mapping[str, Any]) -> frozenset[int]:
         ids = [token for place in places for token in _token_ids(key, place.get(key))]
         return frozenset(token for token in ids if 0 <= token < vocabulary)  # no other is drawn
 
-    return GenerationConfig(
+    defaults = GenerationConfig(
         options={key: value for key, value in options.items() if value is not None},
-        do_sample=bool(stored.get("do_sample")),
         end_tokens=tokens("eos_token_id", stored, config, config.get("text_config") or {}),
         suppressed=tokens("suppress_tokens", stored),
         suppressed_first=tokens("begin_suppress_tokens", stored),
     )
+    if len(defaults.suppressed | defaults.suppressed_first) == vocabulary:
+        raise SashError("the generation config's suppress_tokens leaves no token to draw")
+    return defaults
 
 
 def _token_ids(key: str, value: Any) -> list[int]:

@@ -20,26 +20,27 @@ from sash.kernels.interface import (
 )
 from sash.kernels.memory import return_freed_memory
 from sash.model.decoder import Decoder, Layer
-from sash.model.parts import Parts, Weights
 from sash.model.spec import ExpertSpec, LayerInputs, ModelSpec, Role
+from sash.model.weight_reader import WeightReader, Weights
 
 
 def load_decoder(
     spec: ModelSpec, checkpoint: Weights, kernels: AnyKernels, dtype: torch.dtype
 ) -> Decoder:
-    names, hidden, parts = spec.names, spec.hidden_size, Parts(spec, checkpoint, kernels, dtype)
+    names, hidden = spec.names, spec.hidden_size
+    reader = WeightReader(spec, checkpoint, kernels, dtype)
     present = (body for body in names.bodies if f"{body}{names.final_norm}.weight" in checkpoint)
     body = next(present, names.bodies[0])
-    embedding, output = _embedding_and_output(spec, checkpoint, parts, body)
+    embedding, output = _embedding_and_output(spec, checkpoint, reader, body)
     positions = None
     if names.positions is not None:
-        positions = parts.matrix(body + names.positions, (spec.positions, hidden), plain=True)
-    final_norm = parts.norm(body + names.final_norm, hidden, spec.logit_scale)
+        positions = reader.matrix(body + names.positions, (spec.positions, hidden), plain=True)
+    final_norm = reader.norm(body + names.final_norm, hidden, spec.logit_scale)
     layers = []
     for index in range(len(spec.layers)):
         prefix = body + names.layer.format(index)
-        layers.append(_LayerLoader(spec, index, prefix, checkpoint, parts, kernels).layer())
-        return_freed_memory()  # or gpt-oss-20b's slabs would leave 5 GB behind
+        layers.append(_LayerLoader(spec, index, prefix, checkpoint, reader, kernels).layer())
+        return_freed_memory()  # otherwise loading gpt-oss-20b leaves 5 GB of freed buffers resident
     inputs = spec.layer_inputs
     return Decoder(
         spec=spec,
@@ -48,40 +49,41 @@ def load_decoder(
         position_embedding=positions,
         layers=layers,
         head=kernels.head(HeadWeights(final_norm, output, spec.logit_softcap)),
-        layer_inputs=_layer_inputs(spec, inputs, parts, kernels, body) if inputs else None,
+        layer_inputs=_layer_inputs(spec, inputs, reader, kernels, body) if inputs else None,
     )
 
 
 def _embedding_and_output(
-    spec: ModelSpec, checkpoint: Weights, parts: Parts, body: str
+    spec: ModelSpec, checkpoint: Weights, reader: WeightReader, body: str
 ) -> tuple[object, object]:
-    """One matrix for both, if they are tied and the file does not hold two that differ."""
+    """The embedding and the LM head: one matrix if they are tied, unless the stored ones differ."""
     shape, heads = (spec.vocabulary, spec.hidden_size), spec.names.heads
     head = next((name for name in heads if f"{name}.weight" in checkpoint), heads[0])
     both = [body + spec.names.embedding, head]
     stored = [name for name in both if f"{name}.weight" in checkpoint]
     if spec.tied and (
-        len(stored) == 1 or all(map(torch.equal, *(parts.slabs(name, shape) for name in both)))
+        len(stored) == 1 or all(map(torch.equal, *(reader.slabs(name, shape) for name in both)))
     ):
-        shared = parts.matrix(stored[0], shape)
+        shared = reader.matrix(stored[0], shape)
         return shared, shared
-    return parts.matrix(both[0], shape), parts.matrix(both[1], shape)
+    return reader.matrix(both[0], shape), reader.matrix(both[1], shape)
 
 
 def _layer_inputs(
-    spec: ModelSpec, own: LayerInputs, parts: Parts, kernels: AnyKernels, body: str
+    spec: ModelSpec, per_layer: LayerInputs, reader: WeightReader, kernels: AnyKernels, body: str
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    width = len(spec.layers) * own.size
-    table = parts.matrix(body + own.table, (spec.vocabulary, width))
-    project = kernels.linear(parts.matrix(body + own.projection, (width, spec.hidden_size)))
-    # The projection is divided by the root of the hidden size, of which a norm sees only this.
-    norm = parts.norm(body + own.norm, own.size, 0.5**0.5)
+    width = len(spec.layers) * per_layer.size
+    table = reader.matrix(body + per_layer.table, (spec.vocabulary, width))
+    project = kernels.linear(reader.matrix(body + per_layer.projection, (width, spec.hidden_size)))
+    # The model scales the projection by hidden_size**-0.5 before the norm. That is the same as
+    # multiplying the norm's epsilon by hidden_size.
+    norm = reader.norm(body + per_layer.norm, per_layer.size, 0.5**0.5)
     add = kernels.norm_adder(replace(norm, epsilon=norm.epsilon * spec.hidden_size))
 
     def run(tokens: Tensor, x: Tensor) -> Tensor:
-        inputs = kernels.embed(table, tokens).mul_((own.size / 2) ** 0.5)
-        add(project(x).view(-1, own.size), inputs.view(-1, own.size))
-        return inputs.view(len(x), -1, own.size)
+        inputs = kernels.embed(table, tokens).mul_((per_layer.size / 2) ** 0.5)
+        add(project(x).view(-1, per_layer.size), inputs.view(-1, per_layer.size))
+        return inputs.view(len(x), -1, per_layer.size)
 
     return run
 
@@ -93,30 +95,27 @@ class _LayerLoader:
         index: int,
         prefix: str,
         checkpoint: Weights,
-        parts: Parts,
+        reader: WeightReader,
         kernels: AnyKernels,
     ) -> None:
-        self._spec, self._index, self._own = spec, index, spec.layers[index]
-        self._checkpoint, self._parts, self._kernels = checkpoint, parts, kernels
+        self._spec, self._index, self._layer_spec = spec, index, spec.layers[index]
+        self._checkpoint, self._reader, self._kernels = checkpoint, reader, kernels
         self._names = {role: prefix + name for role, name in spec.names.roles.items()}
         self._hidden = spec.hidden_size
 
     def layer(self) -> Layer:
-        own, before, gain = (
-            self._own,
-            self._norm("before_attention"),
-            self._vector("output_gain", 1),
-        )
+        layer = self._layer_spec
+        before, gain = self._norm("before_attention"), self._vector("output_gain", 1)
         attention = AttentionWeights(
             before=before,
-            query=self._heads("query", own.feature_order),
-            query_norm=self._head_norm("query_norm", own.heads),
-            scoring=Scoring(own.scale, own.softcap, self._vector("sinks", own.heads)),
-            output=self._matrix("output", self._hidden, own.heads * own.head_size),
+            query=self._heads("query", layer.feature_order),
+            query_norm=self._head_norm("query_norm", layer.heads),
+            scoring=Scoring(layer.scale, layer.softcap, self._vector("sinks", layer.heads)),
+            output=self._matrix("output", self._hidden, layer.heads * layer.head_size),
             after=self._norm("after_attention"),
         )
         return Layer(
-            store_keys=self._key_writer(before) if own.keys_from == self._index else None,
+            store_keys=self._key_writer(before) if layer.kv_source == self._index else None,
             add_attention=self._kernels.attention(attention),
             add_feed_forward=self._feed_forward(),
             add_input=self._input_mlp(),
@@ -124,14 +123,14 @@ class _LayerLoader:
         )
 
     def _key_writer(self, before: Norm | None) -> Callable[[Tensor, Any, Any], None]:
-        own, norm = self._own, self._spec.norm
-        key = self._heads("key", own.feature_order)
-        ones = torch.ones(own.head_size, dtype=torch.float32, device="cpu")
+        layer, norm = self._layer_spec, self._spec.norm
+        key = self._heads("key", layer.feature_order)
+        ones = torch.ones(layer.head_size, dtype=torch.float32, device="cpu")
         weights = KeyWeights(
             before=before,
             key=key,
-            value=key if own.values_from_keys else self._heads("value"),
-            key_norm=self._head_norm("key_norm", own.key_heads),
+            value=key if layer.values_from_keys else self._heads("value"),
+            key_norm=self._head_norm("key_norm", layer.key_heads),
             value_norm=Norm(ones, None, norm.epsilon, False) if norm.of_values else None,
         )
         return self._kernels.key_writer(weights)
@@ -153,7 +152,7 @@ class _LayerLoader:
         return add_both
 
     def _mlp(self) -> FeedForward:
-        size = self._own.mlp_size
+        size = self._layer_spec.mlp_size
         sizes: dict[Role, int] = {"gate": size, "up": size}
         weights = FeedForwardWeights(
             before=self._norm("before_mlp"),
@@ -169,7 +168,7 @@ class _LayerLoader:
         roles: tuple[Role, ...] = ("expert_gate", "expert_up", "expert_down")
         names, experts = [self._names[role] for role in roles], []
         for index in range(spec.count):
-            gate, up, down = self._parts.expert(names, spec, index)
+            gate, up, down = self._reader.expert(names, spec, index)
             experts.append(FeedForwardWeights(None, up, gate, self._spec.activation, down, None))
         before_router = before = self._norm("before_experts")
         if (gain := self._vector("router_gain", self._hidden)) is not None:
@@ -197,11 +196,12 @@ class _LayerLoader:
         return self._kernels.feed_forward(weights)
 
     def _heads(self, role: Role, order: Sequence[int] = ()) -> object:
-        queries, keys = (n * self._own.head_size for n in (self._own.heads, self._own.key_heads))
+        layer = self._layer_spec
+        queries, keys = layer.heads * layer.head_size, layer.key_heads * layer.head_size
         return self._stacked(role, {"query": queries, "key": keys, "value": keys}, order)
 
     def _stacked(self, role: Role, sizes: dict[Role, int], order: Sequence[int] = ()) -> object:
-        """Its own rows of a tensor that it may share with others in `sizes`."""
+        """The rows for `role`, of a tensor that may be fused with the other roles in `sizes`."""
         sharing = [other for other in sizes if self._names.get(other) == self._names[role]]
         start = sum(sizes[other] for other in sharing[: sharing.index(role)])
         rows, outputs = range(start, start + sizes[role]), sum(sizes[other] for other in sharing)
@@ -209,16 +209,16 @@ class _LayerLoader:
 
     def _matrix(self, role: Role, outputs: int, inputs: int, **options: Any) -> object:
         biased = role in self._spec.names.biased
-        return self._parts.matrix(self._names[role], (outputs, inputs), biased=biased, **options)
+        return self._reader.matrix(self._names[role], (outputs, inputs), biased=biased, **options)
 
     def _head_norm(self, role: Role, heads: int) -> Norm | None:
         return self._norm(
-            role, self._own.head_size * (heads if self._spec.norm.across_heads else 1)
+            role, self._layer_spec.head_size * (heads if self._spec.norm.across_heads else 1)
         )
 
     def _norm(self, role: Role, size: int | None = None) -> Norm | None:
         name = self._names.get(role)
-        return self._parts.norm(name, size or self._hidden) if name else None
+        return self._reader.norm(name, size or self._hidden) if name else None
 
     def _vector(self, role: Role, size: int) -> Tensor | None:
         name = self._names.get(role)

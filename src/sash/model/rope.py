@@ -7,27 +7,27 @@ from typing import Any, Literal, NamedTuple
 from sash.errors import SashError, number_between, positive_number
 from sash.model.spec import MAX_SIZE
 
-# Which features turn together.
+# Which features of a head form a rotated pair.
 Pairing = Literal["halves", "halves of a part", "neighbours"]
 
 _TYPE_KEYS = ("rope_type", "type")
 _LENGTH = "original_max_position_embeddings"
-_YARN_GAINS = ("attention_factor", "mscale", "mscale_all_dim")
-# By type: the numbers that must be given, and the other keys that it knows.
+_YARN_SCALE_KEYS = ("attention_factor", "mscale", "mscale_all_dim")
+# For each rope_type: its required keys, and its optional keys.
 _KEYS: dict[str, tuple[set[str], set[str]]] = {
     "default": (set(), set()),
     "linear": ({"factor"}, set()),
     "llama3": ({"factor", "low_freq_factor", "high_freq_factor", _LENGTH}, set()),
     "proportional": (set(), {"factor", "partial_rotary_factor"}),
-    "yarn": ({"factor", _LENGTH}, {*_YARN_GAINS, "beta_fast", "beta_slow", "truncate"}),
+    "yarn": ({"factor", _LENGTH}, {*_YARN_SCALE_KEYS, "beta_fast", "beta_slow", "truncate"}),
 }
 # Published YaRN blocks carry these from other programs. transformers reads none of them.
-_UNREAD_BY_YARN = {"attn_factor", "finetuned"}
+_IGNORED_YARN_KEYS = {"attn_factor", "finetuned"}
 
 
 class Rotary(NamedTuple):
-    frequencies: tuple[float, ...]  # one for each pair; 0 for those that do not turn
-    gain: float  # on both queries and keys
+    frequencies: tuple[float, ...]  # one for each pair; 0 for pairs that are not rotated
+    attention_factor: float  # scales both queries and keys
     feature_order: tuple[int, ...]
 
 
@@ -46,27 +46,31 @@ def read_rotary(
         raise SashError(f"the rope_type {kind!r} is not supported; Sash has {', '.join(_KEYS)}")
     needed, optional = _KEYS[kind]
     present = {key: value for key, value in parameters.items() if value is not None}
-    share = number_between("partial_rotary_factor", present.pop("partial_rotary_factor", 1), 0, 1)
+    fraction = number_between(
+        "partial_rotary_factor", present.pop("partial_rotary_factor", 1), 0, 1
+    )
     rest = present.keys() - {*_TYPE_KEYS, "rope_theta", *needed, *optional}
-    rest -= _UNREAD_BY_YARN if kind == "yarn" else set()
-    if share != 1 and kind != "proportional" and pairing != "halves of a part":
+    rest -= _IGNORED_YARN_KEYS if kind == "yarn" else set()
+    if fraction != 1 and kind != "proportional" and pairing != "halves of a part":
         rest.add("partial_rotary_factor")
     if rest:
         raise SashError(f"the config key {min(rest)} is not supported with rope_type {kind!r}")
-    half, turning = head_size // 2, int(head_size * share) // 2
-    if head_size % 2 or (kind != "proportional" and int(head_size * share) % 2):
+    half, rotated_pairs = head_size // 2, int(head_size * fraction) // 2
+    if head_size % 2 or (kind != "proportional" and int(head_size * fraction) % 2):
         raise SashError(f"rotary positions need an even width, and head_dim is {head_size}")
 
-    present = {key: own for key, own in present.items() if own or not key.startswith("mscale")}
+    present = {
+        key: value for key, value in present.items() if value or not key.startswith("mscale")
+    }
     numbers = {"rope_theta", *needed, *(optional & present.keys() - {"truncate"})}
     given = {key: positive_number(key, present.get(key)) for key in numbers}
-    span = half if kind == "proportional" else turning
-    frequencies, gain = [given["rope_theta"] ** (-i / span) for i in range(turning)], 1.0
+    span = half if kind == "proportional" else rotated_pairs
+    frequencies, gain = [given["rope_theta"] ** (-i / span) for i in range(rotated_pairs)], 1.0
     if kind == "llama3":
         frequencies = [_llama3(frequency, given) for frequency in frequencies]
     elif kind == "yarn":
         frequencies = _yarn(frequencies, given, present.get("truncate", True))
-        gain = _yarn_gain(given)
+        gain = _yarn_attention_factor(given)
     else:
         frequencies = [frequency / given.get("factor", 1) for frequency in frequencies]
 
@@ -74,20 +78,28 @@ def read_rotary(
     if pairing == "neighbours":
         order = [*range(0, head_size, 2), *range(1, head_size, 2)]
     elif span < half:
-        still = range(2 * turning, head_size)
-        order = [*range(turning), *still[::2], *range(turning, 2 * turning), *still[1::2]]
-    return Rotary((*frequencies, *[0.0] * (half - turning)), gain, tuple(order))
+        unrotated = range(2 * rotated_pairs, head_size)
+        order = [
+            *range(rotated_pairs),
+            *unrotated[::2],
+            *range(rotated_pairs, 2 * rotated_pairs),
+            *unrotated[1::2],
+        ]
+    return Rotary((*frequencies, *[0.0] * (half - rotated_pairs)), gain, tuple(order))
 
 
 def scaled_positions(parameters: Mapping[str, Any]) -> int:
-    """How far YaRN reaches, in parameters that `read_rotary` took. Qwen's instructions for long
-    texts add the block and leave `max_position_embeddings` as it is."""
-    by_layer_type = [own for own in parameters.values() if isinstance(own, Mapping)]
-    yarns = (own for own in by_layer_type or [parameters] if "yarn" in map(own.get, _TYPE_KEYS))
-    return max((int(min(own["factor"] * own[_LENGTH], MAX_SIZE)) for own in yarns), default=0)
+    """The context length that YaRN extends to, or 0 without YaRN.
+
+    `parameters` must have passed `read_rotary`. Qwen's long-context instructions add the YaRN block
+    but leave `max_position_embeddings` unchanged.
+    """
+    by_layer_type = [value for value in parameters.values() if isinstance(value, Mapping)]
+    yarns = (rope for rope in by_layer_type or [parameters] if "yarn" in map(rope.get, _TYPE_KEYS))
+    return max((int(min(rope["factor"] * rope[_LENGTH], MAX_SIZE)) for rope in yarns), default=0)
 
 
-def _yarn_gain(given: Mapping[str, float]) -> float:
+def _yarn_attention_factor(given: Mapping[str, float]) -> float:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(1, given["factor"]))
 
@@ -97,8 +109,11 @@ def _yarn_gain(given: Mapping[str, float]) -> float:
 
 
 def _yarn(plain: list[float], given: Mapping[str, float], truncate: bool) -> list[float]:
-    """Slows the pairs past the one that turns `beta_slow` times in the trained length, keeps those
-    before the one that turns `beta_fast` times, and blends in between (Peng et al. 2023)."""
+    """YaRN's frequency scaling (Peng et al. 2023).
+
+    Pairs that make fewer than `beta_slow` rotations in the trained length are divided by `factor`,
+    those that make more than `beta_fast` are kept, and a linear ramp blends those in between.
+    """
     fast, slow = (
         len(plain) * math.log(given[_LENGTH] / (turns * math.tau), given["rope_theta"])
         for turns in (given.get("beta_fast", 32), given.get("beta_slow", 1))
@@ -106,14 +121,15 @@ def _yarn(plain: list[float], given: Mapping[str, float], truncate: bool) -> lis
     if truncate:
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * len(plain) - 1)
-    slowed = (min(1, max(0, (pair - fast) / (slow - fast or 0.001))) for pair in range(len(plain)))
+    ramp = (min(1, max(0, (pair - fast) / (slow - fast or 0.001))) for pair in range(len(plain)))
     return [
-        own * (1 - part + part / given["factor"]) for own, part in zip(plain, slowed, strict=True)
+        frequency * (1 - part + part / given["factor"])
+        for frequency, part in zip(plain, ramp, strict=True)
     ]
 
 
 def _llama3(frequency: float, given: Mapping[str, float]) -> float:
-    """Slows the waves that turn rarely within the trained length, and blends in between."""
+    """Llama 3's scaling: divides low frequencies by `factor`, keeps high ones, blends the rest."""
     turns = given["original_max_position_embeddings"] * frequency / math.tau
     low, high = given["low_freq_factor"], given["high_freq_factor"]
     kept = 1 if turns >= high else 0 if turns <= low else (turns - low) / (high - low)

@@ -27,8 +27,8 @@ from sash.errors import SashError
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _CONFIG = "config.json"
-_LAST_WHOLE = "sash-main"  # a ref in the hub's cache
-_PATIENCE_SECONDS = 1.0  # with the hub, for a model that can run without it
+_LAST_COMPLETE_REF = "sash-main"  # a ref in the hub's cache
+_HUB_TIMEOUT_SECONDS = 1.0  # for a model whose weights are already cached
 
 _log = logging.getLogger(__name__)
 
@@ -36,9 +36,10 @@ _log = logging.getLogger(__name__)
 class Source:
     """Files are fetched one by one, by name, since some mirrors cannot list a repository.
 
-    Only a 404 means that a file is absent, and that is noted in the hub's cache. So a model that
-    was loaded once needs no hub again. Another program may have cached the weights and noted
-    nothing. Then the hub is asked briefly; if it does not answer, the model is its cached files.
+    Only a 404 means that a file is absent. That is recorded in the hub's cache, so a model that was
+    loaded once works offline. Another program may have cached the weights without recording absent
+    files. Then the hub is asked with a short timeout; if it does not answer, only the cached files
+    are used.
     """
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
@@ -67,47 +68,52 @@ class Source:
         """The file, downloaded if need be, or None if the model has none of that name."""
         if (self.folder / filename).is_file():
             return self.folder / filename
-        if not self._remote or self._absence_note(filename).is_file():
+        if not self._remote or self._no_exist_marker(filename).is_file():
             return None
         if self._has_weights and not self._hub_confirms(filename):
             return None
         if (path := self._fetch(filename, self._commit)) is None:
-            self._note_absence(filename)
+            self._mark_absent(filename)
         return path
 
-    def note_whole(self) -> None:
-        """All files are here. Should `main` move to a commit that is only partly downloaded, this
-        one goes on being used."""
+    def mark_complete(self) -> None:
+        """Records that this commit is fully downloaded.
+
+        If `main` later moves to a commit that is only partly cached, this one is still used.
+        """
         if self._remote and self._follows_main:
             with suppress(OSError):  # a shared cache may be read-only
-                (self.folder.parent.parent / "refs" / _LAST_WHOLE).write_text(self._commit)
+                (self.folder.parent.parent / "refs" / _LAST_COMPLETE_REF).write_text(self._commit)
 
     def _cached_config(self) -> Path | None:
         configs = []
         with suppress(HFValidationError):
-            for ref in ("main", _LAST_WHOLE):
+            for ref in ("main", _LAST_COMPLETE_REF):
                 if isinstance(
                     path := try_to_load_from_cache(self.name, _CONFIG, revision=ref), str
                 ):
                     configs.append(Path(path))
-        whole = (config for config in configs if _holds_weights(config.parent))
-        return next(whole, configs[0] if configs else None)
+        complete = (config for config in configs if _holds_weights(config.parent))
+        return next(complete, configs[0] if configs else None)
 
     @cached_property
     def _has_weights(self) -> bool:
-        """Whether they were cached from the start. Sash fetches them last."""
+        """Whether the weights were already cached. Sash fetches them after all other files."""
         return _holds_weights(self.folder)
 
     def _hub_confirms(self, filename: str) -> bool:
-        """With one short try, where a download would retry for many seconds."""
+        """Whether the hub has the file.
+
+        Tries once, where a download would retry for many seconds.
+        """
         if self._hub_is_down:
             return False
         try:
             url = hf_hub_url(self.name, filename, revision=self._commit)
-            get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS)
+            get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS)
         except Exception as error:  # the HTTP client has errors of its own
             if _status(error) == 404:
-                self._note_absence(filename)
+                self._mark_absent(filename)
                 return False
             self._hub_is_down = True
             if not isinstance(error, OfflineModeIsEnabled):
@@ -124,14 +130,17 @@ class Source:
                 return None
             raise SashError(self._explain(filename, error)) from error
 
-    def _absence_note(self, filename: str) -> Path:
-        """Where the hub's client keeps it, which writes one only if the 404 names the commit."""
+    def _no_exist_marker(self, filename: str) -> Path:
+        """The path of huggingface_hub's marker for an absent file.
+
+        That library writes it only if the 404 response names the commit.
+        """
         return self.folder.parent.parent / ".no_exist" / self._commit / filename
 
-    def _note_absence(self, filename: str) -> None:
+    def _mark_absent(self, filename: str) -> None:
         with suppress(OSError):  # a shared cache may be read-only
-            self._absence_note(filename).parent.mkdir(parents=True, exist_ok=True)
-            self._absence_note(filename).touch()
+            self._no_exist_marker(filename).parent.mkdir(parents=True, exist_ok=True)
+            self._no_exist_marker(filename).touch()
 
     def refuse_gguf(self) -> None:
         if self.name.lower().endswith("gguf") or (
@@ -143,12 +152,12 @@ class Source:
             )
 
     def has(self, filename: str) -> bool:
-        """Without downloading it."""
+        """Whether the model has the file, checked without downloading it."""
         try:
             return (self.folder / filename).is_file() or (
                 self._remote and HfApi().file_exists(self.name, filename, revision=self._commit)
             )
-        except Exception:  # only ever asked to word an error better
+        except Exception:  # the result only improves an error message
             return False
 
     def read_json(self, filename: str) -> dict[str, Any] | None:

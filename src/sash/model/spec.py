@@ -1,4 +1,4 @@
-"""What a family says about a model. The decoder reads only this."""
+"""A model's architecture and weight names, in a form common to all families."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ Role = Literal[
     "expert_down",
     "after_experts",
     "after_both",
-    # A second, small MLP, whose hidden values are multiplied by the layer's own embedding.
+    # Gemma 4's second, small MLP, whose hidden values are multiplied by the per-layer embedding.
     "input_up",
     "input_down",
     "after_input",
@@ -52,13 +52,13 @@ class LayerSpec:
     heads: int
     key_heads: int
     head_size: int
-    frequencies: tuple[float, ...]  # rotary, in radians a position; empty for none
+    frequencies: tuple[float, ...]  # RoPE, in radians per position; empty without RoPE
     scale: float
     softcap: float | None
     mlp_size: int
-    keys_from: int  # the layer whose keys this one reads: usually itself
-    # For each feature of a query or key, where the checkpoint has it, if not in the same place.
-    # Kernels turn a feature with the one half a head away; other pairings are reordered to that.
+    kv_source: int  # the layer whose KV cache this one reads: usually itself
+    # The checkpoint's index for each feature of a query or key head; empty if unpermuted.
+    # The kernels rotate feature i with i + head_size / 2, so other pairings are permuted to that.
     feature_order: tuple[int, ...] = ()
     values_from_keys: bool = False  # both come from the key projection
 
@@ -76,7 +76,7 @@ class ExpertSpec:
 
 @dataclass(frozen=True)
 class LayerInputs:
-    """An embedding for each layer: a table's row, plus a normalised projection of the main one."""
+    """Per-layer embeddings: a table's row, plus a normalised projection of the token embedding."""
 
     size: int
     table: str
@@ -91,7 +91,7 @@ class NormSpec:
     biased: bool = False
     gain_offset: float = 0.0
     across_heads: bool = False  # the norms of queries and keys span the whole projection
-    of_values: bool = False  # values have one too, without a gain
+    of_values: bool = False  # values are normalised too, without a learned weight
 
 
 @dataclass(frozen=True)
@@ -128,9 +128,10 @@ class ModelSpec:
     parallel: bool = False  # the MLP reads the layer's input, and not the attention's output
     experts: ExpertSpec | None = None
     layer_inputs: LayerInputs | None = None
-    quant_type: Literal["int8", "int4"] | None = None  # of the matrices
+    quant_type: Literal["int8", "int4"] | None = None  # of the weight matrices
     int8_cache: bool = False
-    lossy: tuple[str, ...] = ()  # each way in which it differs from the published model, on request
+    # The requested changes that make it differ from the published model.
+    lossy: tuple[str, ...] = ()
 
     @cached_property
     def topology(self) -> Topology:
@@ -138,11 +139,11 @@ class ModelSpec:
             tuple(
                 KeyShape(layer.window, layer.key_heads, layer.head_size) for layer in self.layers
             ),
-            tuple(layer.keys_from for layer in self.layers),
+            tuple(layer.kv_source for layer in self.layers),
         )
 
     def streaming(self, window: Window) -> "ModelSpec":
-        """Another model: its global layers see only this window, as in StreamingLLM."""
+        """A lossy variant whose global layers see only `window`, as in StreamingLLM."""
         if not isinstance(window, Window) or not window.rolls:
             raise SashError(f"streaming must be a Window with only a size and first, not {window}")
         if self.names.positions is not None:
@@ -154,46 +155,49 @@ class ModelSpec:
                 f"streaming cannot keep more than the model's {self.positions:,} positions"
             )
         layers = (
-            replace(own, window=window) if own.window.is_global else own for own in self.layers
+            replace(layer, window=window) if layer.window.is_global else layer
+            for layer in self.layers
         )
         lossy = (*self.lossy, f"streaming {window.first}+{window.size}")
         return replace(self, layers=tuple(layers), lossy=lossy)
 
     def with_layout(self, window: int | None, pattern: str | None) -> "ModelSpec":
-        """Another model. Each layer keeps all else, its rotary frequencies too."""
+        """A lossy variant with other windows. Layers keep everything else, including their RoPE."""
         topology = self.topology.with_layout(window, pattern)
         if topology == self.topology:
             return self
         windows = [shape.window for shape in topology.shapes]
         layers = tuple(
-            replace(own, window=new) for own, new in zip(self.layers, windows, strict=True)
+            replace(layer, window=new) for layer, new in zip(self.layers, windows, strict=True)
         )
-        change = "layout " + "".join("G" if own.is_global else "L" for own in windows)
+        change = "layout " + "".join("G" if new.is_global else "L" for new in windows)
         if topology.local_window:
             change += f" with a window of {topology.local_window}"
         return replace(self, layers=layers, lossy=(*self.lossy, change))
 
     def quantized(self, weights: str | None, cache: str | None) -> "ModelSpec":
-        """Another model, unless both are None."""
+        """A lossy variant with quantized weights or KV cache. None leaves that part as it is."""
         if weights not in (None, "int8", "int4"):
             raise SashError(f"quantize must be int8 or int4, not {weights!r}")
         if cache not in (None, "int8"):
             raise SashError(f"kv_dtype must be int8, or None for the model's dtype, not {cache!r}")
-        lossy = [f"{own} {what}" for own, what in ((weights, "weights"), (cache, "cache")) if own]
+        lossy = [
+            f"{dtype} {what}" for dtype, what in ((weights, "weights"), (cache, "cache")) if dtype
+        ]
         quant_type = cast(Literal["int8", "int4"] | None, weights)
         return replace(
             self, quant_type=quant_type, int8_cache=bool(cache), lossy=(*self.lossy, *lossy)
         )
 
     def layer_weights(self, index: int) -> tuple[int, int]:
-        """The matrix elements that a row of queries is multiplied by, and a row of keys."""
+        """The layer's weight multiply-adds for each query row, and for each row that writes KV."""
         layer, matrices = self.layers[index], 3 if "gate" in self.names.roles else 2
         queries = 2 * layer.heads * layer.head_size + matrices * layer.mlp_size
         if self.experts:
             queries += self.experts.count + 3 * self.experts.top * self.experts.size
         if self.layer_inputs:
             queries += 3 * self.layer_inputs.size
-        keys = 2 * layer.key_heads * layer.head_size if layer.keys_from == index else 0
+        keys = 2 * layer.key_heads * layer.head_size if layer.kv_source == index else 0
         return queries * self.hidden_size, keys * self.hidden_size
 
     @property
@@ -203,7 +207,10 @@ class ModelSpec:
         return layers + self.vocabulary * self.hidden_size
 
     def weight_bytes(self, element_bytes: int, packed: bool = True, active: bool = False) -> int:
-        """Of all the matrices, or of the `active` ones. Unless `packed`, MXFP4 is widened."""
+        """The size of all matrices or, if `active`, of those that one token reads.
+
+        MXFP4 experts count at their stored size if `packed`, and otherwise like the other matrices.
+        """
         layers, hidden, experts = len(self.layers), self.hidden_size, self.experts
         quantized, plain, mxfp4 = self.active_weights, 0, 0
         if experts:

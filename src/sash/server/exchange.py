@@ -2,57 +2,56 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator
+from collections import Counter
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
 from time import perf_counter
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from sash.engine.inputs import InputProcessor
 from sash.errors import SashError
-from sash.server.backend import Backend, Delta, Job, Unavailable
-from sash.server.guard import error_response
+from sash.server.body import Body, Json, prepare
+from sash.server.errors import ApiError
+from sash.server.job import Backend, Job
 from sash.server.metrics import Metrics
-from sash.server.replies import Json, Reply, error_body
+from sash.server.reply import Reply
+from sash.server.workers import Workers
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the stream back
 ]
+_OUTCOMES = {429: "overloaded", 503: "failed"}
 
 
-@dataclass
 class Service:
-    backend: Backend
-    model: str
-    max_queue: int  # choices that are running or waiting
-    keep_alive_seconds: float = 5.0
-    open_choices: int = 0
-    metrics: Metrics = field(default_factory=Metrics)
+    """What all exchanges share. `max_queue` counts choices from preparation to their end."""
+
+    def __init__(
+        self, backend: Backend, inputs: InputProcessor, model: str, max_queue: int
+    ) -> None:
+        self.backend, self.model, self.max_queue = backend, model, max_queue
+        self.tokenizer, self.metrics = inputs.require_tokenizer("serving"), Metrics()
+        self.workers = Workers(inputs.with_openai_defaults())
+        self.queued, self.keep_alive_seconds = 0, 5.0
+
+    def close(self) -> None:
+        self.workers.close()
 
 
 class Exchange(Response):
     """It chooses its status only once the backend has accepted or refused the job."""
 
-    def __init__(self, service: Service, job: Job, reply: Reply, stream: bool, usage: bool) -> None:
+    def __init__(self, service: Service, data: bytes, body: type[Body], reply: type[Reply]) -> None:
         super().__init__()
-        self._service, self._job, self._reply = service, job, reply
-        self._streams, self._streams_usage = stream, usage
-        self._outcome = "cancelled"
+        self._service, self._data, self._body_type, self._reply_type = service, data, body, reply
+        self._outcome, self._tokens = "cancelled", Counter[str]()
         self._started, self._places = False, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, reply, choices = self._service, self._reply, self._job.choices
-        if service.open_choices and service.open_choices + choices > service.max_queue:
-            service.metrics.requests.labels("overloaded").inc()
-            message = f"the queue of {service.max_queue} sequences is full; try again"
-            refusal = error_response(429, message, "queue_full", headers={"Retry-After": "1"})
-            return await refusal(scope, receive, send)
-
-        service.open_choices += choices
-        self._places = choices
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._answer(scope, receive, send))]
@@ -61,55 +60,67 @@ class Exchange(Response):
                 for task in tasks:
                     task.cancel()
         finally:
-            self._leave_queue()
-            service.metrics.requests.labels(self._outcome).inc()
+            self._hold_places(0)
+            self._service.metrics.requests.labels(self._outcome).inc()
             for kind in ("prompt", "cached", "completion"):
-                service.metrics.tokens.labels(kind).inc(getattr(reply, f"{kind}_tokens"))
-        return None
+                self._service.metrics.tokens.labels(kind).inc(self._tokens[kind])
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service = self._service
         try:
-            async with aclosing(self._steps()) as steps:
-                if self._streams:
-                    return await self._stream(steps, send)
-                async for deltas in steps:
-                    for delta in deltas:
-                        self._reply.gather(delta)
-            response = Response(json.dumps(self._reply.whole()), media_type="application/json")
-            self._outcome = "completed"
-        except (SashError, Unavailable) as error:
-            status, self._outcome = (
-                (400, "refused") if isinstance(error, SashError) else (503, "failed")
+            self._hold_places(1)
+            job = await service.workers.call(
+                prepare, self._body_type, self._data, service.model, scope["owner"]
             )
+            self._data = b""
+            self._hold_places(len(job.requests))
+            reply = self._reply_type(job, service.model, service.tokenizer, self._tokens)
+            async with aclosing(self._steps(job, reply)) as steps:
+                if job.stream:
+                    return await self._stream(reply, steps, send)
+                async for _ in steps:
+                    pass
+            response = Response(reply.whole(), media_type="application/json")
+            self._outcome = "completed"
+        except (SashError, ApiError) as cause:
+            error = cause if isinstance(cause, ApiError) else ApiError(400, str(cause))
+            self._outcome = _OUTCOMES.get(error.status, "refused")
+            self._hold_places(0)
             if self._started:
-                return await _send(send, _event(error_body(status, str(error))), more=False)
-            response = error_response(status, str(error))
+                return await _send(send, _events([error.body]), more=False)
+            response = error.response()
         return await response(scope, receive, send)
 
-    async def _steps(self) -> AsyncGenerator[list[Delta], None]:
+    def _hold_places(self, places: int) -> None:
+        """A job larger than the whole queue may run alone."""
+        service, others = self._service, self._service.queued - self._places
+        if places > self._places and others and others + places > service.max_queue:
+            message = f"the queue of {service.max_queue} sequences is full; try again"
+            raise ApiError(429, message, "queue_full")
+        service.queued, self._places = others + places, places
+
+    async def _steps(self, job: Job, reply: Reply) -> AsyncGenerator[list[Json], None]:
+        """Feeds the reply, and yields the chunks of each step."""
         metrics, since = self._service.metrics, perf_counter()
         histogram = metrics.first_token
-        async with aclosing(self._service.backend.run(self._job)) as steps:
-            async for deltas in steps:
-                for delta in deltas:
-                    self._reply.count(delta)
-                if deltas:
+        async with aclosing(self._service.backend.run(job)) as steps:
+            async for updates in steps:
+                chunks = list(filter(None, map(reply.add, updates)))
+                if any(update.tokens for update in updates):
                     histogram.observe(perf_counter() - since)
                     histogram, since = metrics.next_token, perf_counter()
-                if self._reply.finished:
-                    self._leave_queue()  # before the client hears, since it may come straight back
-                yield deltas
+                if not reply.unfinished:
+                    self._hold_places(0)  # before the client hears, since it may come straight back
+                yield chunks
+                await asyncio.sleep(0)  # or a backlog of steps would keep the event loop
 
-    def _leave_queue(self) -> None:
-        self._service.open_choices -= self._places
-        self._places = 0
-
-    async def _stream(self, steps: AsyncGenerator[list[Delta], None], send: Send) -> None:
-        reply = self._reply
+    async def _stream(
+        self, reply: Reply, steps: AsyncGenerator[list[Json], None], send: Send
+    ) -> None:
         await anext(steps)
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._started = True
-        await _send(send, "".join(map(_event, reply.opening())))
+        await _send(send, _events(reply.first_chunks()))
         last_sent = perf_counter()
 
         async def keep_alive() -> None:
@@ -120,15 +131,14 @@ class Exchange(Response):
 
         pulse = asyncio.create_task(keep_alive())
         try:
-            async for deltas in steps:
-                if chunks := [chunk for delta in deltas if (chunk := reply.chunk(delta))]:
-                    await _send(send, "".join(map(_event, chunks)))
+            async for chunks in steps:
+                if chunks:
+                    await _send(send, _events(chunks))
                     last_sent = perf_counter()
         finally:
             pulse.cancel()
         self._outcome = "completed"
-        usage = _event(reply.usage_chunk()) if self._streams_usage else ""
-        await _send(send, f"{usage}data: [DONE]\n\n", more=False)
+        await _send(send, f"{_events(reply.last_chunks())}data: [DONE]\n\n", more=False)
 
 
 async def _hang_up(receive: Receive) -> None:
@@ -136,9 +146,9 @@ async def _hang_up(receive: Receive) -> None:
         pass
 
 
-def _event(data: Json) -> str:
+def _events(chunks: Sequence[Json]) -> str:
     # In ASCII, since some clients split lines at U+2028 too.
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return "".join(f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" for chunk in chunks)
 
 
 async def _send(send: Send, text: str, more: bool = True) -> None:

@@ -2,31 +2,17 @@
 
 import hashlib
 import hmac
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
-from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sash.server.replies import error_body
+from sash.server.errors import ApiError
 
 MAX_BODY_BYTES = 8 << 20
 _TOO_LARGE = f"the body is larger than {MAX_BODY_BYTES:,} bytes"
-
-
-def error_response(
-    status: int,
-    message: str,
-    code: str | None = None,
-    param: str | None = None,
-    headers: Mapping[str, str] | None = None,
-) -> Response:
-    body = json.dumps(error_body(status, message, code, param))
-    return Response(body, status, headers, "application/json")
 
 
 def _is_loopback(host: str) -> bool:
@@ -50,27 +36,23 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (refusal := self._refusal(scope)):
-            return await refusal(scope, receive, send)
+            return await refusal.response()(scope, receive, send)
         return await self._app(scope, _bounded(receive), send)
 
-    def _refusal(self, scope: Scope) -> Response | None:
+    def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
         scope["owner"] = self._owner(headers.get("authorization", ""))
         if not self._digests:
             if not _is_loopback(_host_name(headers.get("host", ""))):
-                return error_response(
-                    403, "without an API key, the Host must be a loopback address"
-                )
+                return ApiError(403, "without an API key, the Host must be a loopback address")
         elif scope["owner"] is None and scope["path"] != "/health":
-            challenge = {"WWW-Authenticate": "Bearer"}
-            message = "the API key is missing or wrong"
-            return error_response(401, message, "invalid_api_key", headers=challenge)
+            return ApiError(401, "the API key is missing or wrong", "invalid_api_key")
         if scope["method"] != "POST":
             return None
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            return error_response(415, "the Content-Type must be application/json")
+            return ApiError(415, "the Content-Type must be application/json")
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return error_response(413, _TOO_LARGE)
+            return ApiError(413, _TOO_LARGE)
         return None
 
     def _owner(self, authorization: str) -> int | None:
@@ -95,7 +77,7 @@ def _bounded(receive: Receive) -> Receive:
         nonlocal size
         message = await receive()
         if (size := size + len(message.get("body", b""))) > MAX_BODY_BYTES:
-            raise HTTPException(413, _TOO_LARGE)
+            raise ApiError(413, _TOO_LARGE)
         return message
 
     return counting

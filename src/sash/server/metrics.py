@@ -11,14 +11,14 @@ from prometheus_client import (
     generate_latest,
 )
 
-from sash.server.backend import Load
+from sash.engine.request import EngineStats
 
 _SECONDS = [scale * step for scale in (0.01, 0.1, 1, 10, 100) for step in (1, 2.5, 5)]
-_LOADS = {
+_GAUGES = {
     "running": ("sash_running_sequences", "Sequences that share the engine's steps"),
     "waiting": ("sash_waiting_sequences", "Sequences that wait for room"),
     "used_bytes": ("sash_cache_used_bytes", "Cache that is running or retained"),
-    "retained_bytes": ("sash_cache_retained_bytes", "Cache that later requests may reuse"),
+    "cached_bytes": ("sash_cache_retained_bytes", "Cache that later requests may reuse"),
     "budget_bytes": ("sash_cache_budget_bytes", "The most cache"),
 }
 
@@ -28,7 +28,7 @@ class Metrics:
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter(
-            "sash_requests", "Well-formed requests, by their end", ["outcome"], registry=registry
+            "sash_requests", "Requests, by their end", ["outcome"], registry=registry
         )
         self.tokens = Counter(
             "sash_tokens", "Prompt, cached and completion tokens", ["kind"], registry=registry
@@ -40,14 +40,14 @@ class Metrics:
                 ("time_between_tokens", "From one token of a request to its next"),
             )
         )
-        self._loads = {
+        self._gauges = {
             field: Gauge(name, text, ["replica"], registry=registry)
-            for field, (name, text) in _LOADS.items()
+            for field, (name, text) in _GAUGES.items()
         }
 
-    def exposition(self, loads: Mapping[str, Load]) -> bytes:
-        for field, gauge in self._loads.items():
+    def exposition(self, replicas: Mapping[str, EngineStats]) -> bytes:
+        for field, gauge in self._gauges.items():
             gauge.clear()
-            for replica, load in loads.items():
-                gauge.labels(replica).set(getattr(load, field))
+            for replica, stats in replicas.items():
+                gauge.labels(replica).set(getattr(stats, field))
         return generate_latest(self._registry)

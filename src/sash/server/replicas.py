@@ -1,72 +1,74 @@
-"""The backend on Ray Serve. HTTP stays in this process, and each replica is a local backend."""
+"""The backend on Ray Serve. HTTP stays in this process, and each replica drives an engine."""
 
-import hashlib
-import json
+import asyncio
 import logging
 import os
 import secrets
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack, aclosing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from sash.engine.config import EngineConfig
+from sash.engine.core import Engine
+from sash.engine.request import EngineStats, Update
 from sash.errors import SashError
 from sash.kernels.interface import CPU
 from sash.kernels.memory import free_bytes
-from sash.server.backend import Delta, Job, Load, Unavailable
-from sash.server.local import load_backend
+from sash.server.driver import CHUNK_SIZES, AsyncDriver
+from sash.server.errors import ApiError
+from sash.server.job import Job
 from sash.server.ray_start import start_ray
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-_START_CHARACTERS, _START_TOKENS = 256, 64
 _ANSWER_SECONDS = 30
 
 
 class Replica:
-    def __init__(self, model: str, options: Mapping[str, Any], threads: int) -> None:
+    def __init__(self, config: EngineConfig, threads: int) -> None:
         torch.set_num_threads(threads)
         # Told on request, since Ray would answer an error here by starting the replica again.
         self._refusal = ""
         try:
-            self._backend = load_backend(model, options)
+            self._backend = AsyncDriver(Engine(config, CHUNK_SIZES))
         except SashError as error:
             self._refusal = str(error)
 
     async def refusal(self) -> str:
         return self._refusal
 
-    async def run(self, job: Job) -> AsyncGenerator[list[Delta] | Exception, None]:
+    async def run(self, job: Job) -> AsyncGenerator[list[Update] | Exception, None]:
         """Errors are yielded, or Ray would log them, and with them a client's text."""
         try:
             if self._refusal:
-                raise Unavailable(f"a replica could not start: {self._refusal}")
+                raise ApiError(503, f"a replica could not start: {self._refusal}")
             async with aclosing(self._backend.run(job)) as steps:
-                async for deltas in steps:
-                    yield deltas
-        except (SashError, Unavailable) as error:
-            yield type(error)(str(error))
+                async for updates in steps:
+                    yield updates
+        except (SashError, ApiError) as error:
+            yield type(error)(*error.args)
 
-    async def loads(self) -> dict[str, Load]:
+    async def stats(self) -> tuple[str, EngineStats]:
         from ray import serve
 
-        (load,) = (await self._backend.loads()).values()
-        return {serve.get_replica_context().replica_id.unique_id: load}
+        return serve.get_replica_context().replica_id.unique_id, self._backend.engine.stats()
 
     async def check_health(self) -> None:
-        if not self._refusal and not self._backend.healthy():
-            raise Unavailable("the engine's thread has ended")
+        if not self._refusal and not await self._backend.healthy():
+            raise RuntimeError("the engine's thread has ended")
 
 
 class RayBackend:
     def __init__(self, handle: Any, name: str) -> None:
         self._handle, self._name = handle, name
 
-    async def run(self, job: Job) -> AsyncGenerator[list[Delta], None]:
+    async def run(self, job: Job) -> AsyncGenerator[list[Update], None]:
         from ray.exceptions import RayError
         from ray.serve.exceptions import RayServeException
 
-        handle = self._handle.options(method_name="run", stream=True, session_id=affinity(job))
+        handle = self._handle.options(method_name="run", stream=True, session_id=job.affinity)
         steps = handle.remote(job)
         try:
             async for news in steps:
@@ -74,41 +76,25 @@ class RayBackend:
                     raise news
                 yield news
         except (RayError, RayServeException) as error:
-            raise Unavailable("the replica that had this request is gone; try again") from error
+            raise ApiError(503, "the replica that had this request is gone; try again") from error
         finally:
             steps.cancel()
 
-    async def loads(self) -> dict[str, Load]:
-        call = self._handle.broadcast("loads")
+    async def stats(self) -> dict[str, EngineStats]:
+        call = self._handle.broadcast("stats")
         answers = await call.results_async(timeout_s=_ANSWER_SECONDS, return_exceptions=True)
-        return {
-            name: load for own in answers if isinstance(own, dict) for name, load in own.items()
-        }
+        return dict(answer for answer in answers if isinstance(answer, tuple))
 
-    def healthy(self) -> bool:
+    async def healthy(self) -> bool:
         from ray import serve
 
-        application = serve.status().applications.get(self._name)
+        application = (await asyncio.to_thread(serve.status)).applications.get(self._name)
         deployments = application.deployments.values() if application else ()
         return any(deployment.replica_states.get("RUNNING") for deployment in deployments)
 
 
-def affinity(job: Job) -> str:
-    """What stays the same from turn to turn, and among questions on one document."""
-    if job.prompts:
-        first = job.prompts[0]
-        start: object = first[: _START_CHARACTERS if isinstance(first, str) else _START_TOKENS]
-    else:
-        roles = [message["role"] for message in job.messages]
-        opening = job.messages[: roles.index("user") + 1 if "user" in roles else 1]
-        start = [str(message.get("content"))[:_START_CHARACTERS] for message in opening]
-    return hashlib.sha256(json.dumps([job.salt, start]).encode()).hexdigest()
-
-
 @contextmanager
-def replicated(
-    model: str, options: Mapping[str, Any], count: int, max_queue: int
-) -> Iterator[RayBackend]:
+def replicated(config: EngineConfig, count: int, max_queue: int) -> Iterator[RayBackend]:
     """On the cluster at RAY_ADDRESS, or else on a Ray of its own."""
     address = os.environ.get("RAY_ADDRESS", "")
     local = address in ("", "local")
@@ -119,10 +105,10 @@ def replicated(
     name = f"sash-{secrets.token_hex(4)}"  # a cluster may serve several
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
-        resources = _share_of_cluster(ray.nodes(), count, options["device"])
-        if local and options["kv_budget"] is None and not resources["num_gpus"]:
+        resources = _share_of_cluster(ray.nodes(), count, config.device)
+        if local and config.kv_budget is None and not resources["num_gpus"]:
             # Each would otherwise count on the same half of the memory.
-            options = {**options, "kv_budget": free_bytes(CPU) // (2 * count + 2)}
+            config = replace(config, kv_budget=free_bytes(CPU) // (2 * count + 2))
         deployment = serve.deployment(
             num_replicas=count,
             max_ongoing_requests=max_queue + 1,  # one for metrics
@@ -136,7 +122,7 @@ def replicated(
         if not local:
             stack.callback(serve.delete, name)
         threads = max(1, int(resources["num_cpus"]))
-        handle = serve.run(deployment.bind(model, options, threads), name=name, route_prefix=None)
+        handle = serve.run(deployment.bind(config, threads), name=name, route_prefix=None)
         for refusal in handle.broadcast("refusal").results():
             if refusal:
                 raise SashError(refusal)
@@ -148,18 +134,21 @@ def _share_of_cluster(nodes: list[dict[str, Any]], count: int, device: str) -> d
     if ":" in device:
         raise SashError("Ray gives each replica its GPU, so the device must be auto, cpu or cuda")
     machines = [node["Resources"] for node in nodes if node["Alive"]]
-    with_gpu = [own for own in machines if own.get("GPU")] if device != "cpu" else []
+    with_gpu = [node for node in machines if node.get("GPU")] if device != "cpu" else []
     if device == "cuda" and not with_gpu:
         raise SashError("the Ray cluster has no GPU")
-    machines = with_gpu or [own for own in machines if own.get("CPU")]
+    machines = with_gpu or [node for node in machines if node.get("CPU")]
     if not machines:
         raise SashError("the Ray cluster has no node with processors")
     if not with_gpu:
         each = -(-count // len(machines))
-        return {"num_cpus": _rounded(min(own["CPU"] for own in machines) / each), "num_gpus": 0}
-    if count > (gpus := sum(own["GPU"] for own in with_gpu)):
+        return {"num_cpus": _rounded(min(node["CPU"] for node in machines) / each), "num_gpus": 0}
+    if count > (gpus := sum(node["GPU"] for node in with_gpu)):
         raise SashError(f"{count} replicas need a GPU each, and the Ray cluster has {gpus:.0f}")
-    return {"num_cpus": _rounded(min(own["CPU"] / own["GPU"] for own in with_gpu)), "num_gpus": 1}
+    return {
+        "num_cpus": _rounded(min(node["CPU"] / node["GPU"] for node in with_gpu)),
+        "num_gpus": 1,
+    }
 
 
 def _rounded(share: float) -> float:

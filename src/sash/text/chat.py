@@ -37,7 +37,7 @@ class ChatFormat:
         switches: Mapping[str, Any] | None = None,
         most: int | None = None,
     ) -> tuple[ChatPrompt, ReplySyntax]:
-        """And the syntax of the reply to it. `switches` are variables for the template."""
+        """The prompt, and the syntax of the reply to it. `switches` are template variables."""
         turns, tools = read_messages(messages), tools or Tools()
         syntax, can, builder = self._learnt(bool(tools.listed))
         listed = tools.listed
@@ -46,7 +46,7 @@ class ChatFormat:
                 raise SashError(_why_no_tools(can))
             if not can.lists_tools:  # none may be called, so none need be shown
                 listed, (syntax, can, builder) = [], self._learnt(False)
-        given = {key: own for key, own in (switches or {}).items() if own is not None}
+        given = {key: value for key, value in (switches or {}).items() if value is not None}
         return builder.build(turns, listed, plain_data(given, "an option"), most), syntax
 
     @cached_property
@@ -71,7 +71,7 @@ class ChatFormat:
             )
         probe = Probe(self._template(name), with_tools)
         syntax = learn_syntax(probe, tokenizer)
-        tags = syntax.reasoning and Tags(*map(tokenizer.spelt, syntax.reasoning))
+        tags = syntax.reasoning and Tags(*map(tokenizer.expand_symbols, syntax.reasoning))
         can = Capabilities(probe, tags)
         return _Learnt(syntax, can, PromptBuilder(tokenizer, probe, can))
 

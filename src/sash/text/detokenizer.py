@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come."""
+"""Incremental detokenization."""
 
 import codecs
 from collections.abc import Sequence
@@ -6,11 +6,11 @@ from itertools import islice
 
 from sash.text.tokenizer import Tokenizer
 
-_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+_MAX_CHARACTER_BYTES = 4  # in UTF-8, so a character also spans at most this many tokens
 
 
 class Detokenizer:
-    """Holds back the bytes of an unfinished character. Control tokens come as their symbols.
+    """Buffers the bytes of an incomplete UTF-8 character. Control tokens become their symbols.
 
     The text continues that of `context`. If the context ends inside a character, the text begins
     with the whole of that character.
@@ -20,7 +20,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         with_text = (token for token in reversed(context) if token not in tokenizer.special)
-        tail = list(islice(with_text, _LONGEST_CHARACTER))
+        tail = list(islice(with_text, _MAX_CHARACTER_BYTES))
         self._decoder.decode(b"".join(map(tokenizer.token_bytes, reversed(tail))))
         self._at_start = not tail
         self._continues = bool(context)
@@ -28,7 +28,7 @@ class Detokenizer:
     def add(self, token: int) -> str:
         tokenizer = self._tokenizer
         if token in tokenizer.special:
-            # It has no text, so a character may continue across it.
+            # A special token has no text, so a character may continue across it.
             self._at_start |= not self._continues and tokenizer.spaces_follow_control
             return tokenizer.symbols.get(token, "")
         if token in tokenizer.symbols:
@@ -37,7 +37,7 @@ class Detokenizer:
         data = tokenizer.token_bytes(token)
         if self._at_start and data:
             self._at_start = False
-            # SentencePiece puts a space before a text, and its decoder takes that off again.
+            # SentencePiece prepends a space to a text, and its decoder strips it again.
             if data.startswith(b" ") and not tokenizer.backend.decode([token]).startswith(
                 data.decode(errors="ignore")
             ):

@@ -10,31 +10,36 @@ from sash.model.source import Source
 from sash.text.prompt.template import ChatTemplate
 from sash.text.tokenizer import Tokenizer
 
-_OLD_VOCABULARIES = (
+_LEGACY_VOCABULARIES = (
     "tokenizer.model",
     "tekken.json",
     "vocab.json",
     "merges.txt",
     "added_tokens.json",
 )
-_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _NAMED_TEMPLATE = "additional_chat_templates/{}.jinja"
-_PROCESSOR_SETTINGS = ("processor_config.json", "chat_template.json")
+_PROCESSOR_CONFIGS = ("processor_config.json", "chat_template.json")
 
 
 def load_tokenizer(
     source: Source, chat_template: str | os.PathLike[str] | None = None
 ) -> Tokenizer | None:
-    """None for a model that has none. `chat_template` is Jinja, a file of it, or a stored name."""
+    """Returns None if the model has no tokenizer.
+
+    `chat_template` is Jinja source, the path of a Jinja file, or the name of one of the
+    checkpoint's templates.
+    """
     if not source.find("tokenizer.json"):
-        if not any([*map(source.find, _OLD_VOCABULARIES)]):
+        # A list, so that `any` cannot stop before every file has been downloaded.
+        if not any([*map(source.find, _LEGACY_VOCABULARIES)]):
             if chat_template is not None:
                 raise SashError(f"chat_template needs a tokenizer, and {source.name} has none")
             return None
         _check_sentencepiece(source)
-    for name in (*_SETTINGS, _NAMED_TEMPLATE.format("tool_use")):
+    for name in (*_TOKENIZER_CONFIGS, _NAMED_TEMPLATE.format("tool_use")):
         source.find(name)
-    from transformers import AutoTokenizer  # takes a second, which token ids need not pay
+    from transformers import AutoTokenizer  # imported late because it takes a second
 
     try:
         # mistral-common's tokenizer, which transformers prefers if it can, has no Jinja template.
@@ -48,9 +53,8 @@ def load_tokenizer(
     templates = _by_name(loaded.chat_template) or _processor_templates(source)
     if chat_template is not None:
         templates = {"default": _chosen_template(chat_template, templates, source)}
-        ChatTemplate(
-            templates["default"], {}
-        )  # a fault in it is better told before the weights load
+        # Compile it now, so that a syntax error is reported before the weights load.
+        ChatTemplate(templates["default"], {})
     return Tokenizer(backend, loaded.special_tokens_map, templates)
 
 
@@ -65,8 +69,8 @@ def _check_sentencepiece(source: Source) -> None:
 
 
 def _processor_templates(source: Source) -> dict[str, str]:
-    """A multimodal checkpoint may keep its template with its processor alone."""
-    for filename in _PROCESSOR_SETTINGS:
+    """A multimodal checkpoint may store its template only in the processor's config."""
+    for filename in _PROCESSOR_CONFIGS:
         if templates := _by_name((source.read_json(filename) or {}).get("chat_template")):
             return templates
     return {}

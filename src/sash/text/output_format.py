@@ -10,13 +10,13 @@ from functools import cached_property, partial
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sash.errors import SashError
-from sash.text.grammar.constraint import Constraint, RequiredCall, compile_grammar, read_vocabulary
-from sash.text.grammar.demands import Demands
-from sash.text.grammar.entries import EntryRules
+from sash.errors import SashError, prefixed_errors
+from sash.text.grammar.constraint import Constraint, Grammar, RequiredCall, read_vocabulary
+from sash.text.grammar.demands import ReplyConstraints
+from sash.text.grammar.entries import KeyValueRules
 from sash.text.grammar.lark import Lark
 from sash.text.grammar.replies import ReplyGrammar
-from sash.text.grammar.schema import TYPES, Document
+from sash.text.grammar.schema import TYPES, SchemaDocument
 from sash.text.grammar.values import ValueRules
 from sash.text.prompt.messages import plain_data
 from sash.text.reply.arguments import ArgumentTypes
@@ -27,7 +27,7 @@ from sash.text.tokenizer import Tokenizer
 from sash.text.tools import Tools, parameters_of
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLTokenizer
 
 MAX_SCHEMA_BYTES = 256 << 10
 
@@ -45,15 +45,12 @@ class OutputFormat:
     in_reasoning: bool = False
     tools: Mapping[str, ArgumentTypes] = field(default_factory=dict)
     free_content: bool = True
-    matcher: LLMatcher | None = None
+    grammar: Grammar | None = None
     required_call: RequiredCall | None = None
 
     def parser(self, tokenizer: Tokenizer) -> ReplyParser:
         kind = HarmonyParser if self.syntax.harmony else ReplyParser
         return kind(tokenizer, self.syntax, self.tools, self.in_reasoning, self.free_content)
-
-    def constraint(self, max_tokens: int) -> Constraint | None:
-        return Constraint(self.matcher, self.required_call, max_tokens) if self.matcher else None
 
 
 class FormatCompiler:
@@ -73,32 +70,56 @@ class FormatCompiler:
         if not (schema or tools.listed or (syntax.harmony and not may_reason)):
             return OutputFormat(syntax, in_reasoning)
         definition = schema and _read_schema(schema.definition)
-        _check_size([definition, *(own.get("parameters") for own in tools.callable.values())])
-        lark, document, content = Lark(self._tokenizer, self._ends), Document(), None
+        _check_size(
+            [definition, *(function.get("parameters") for function in tools.callable.values())]
+        )
+        lark, document, content = Lark(self._tokenizer, self._ends), SchemaDocument(), None
         if schema and definition is not None:
             with _enforcing("the schema"):
                 content = _rule(ValueRules(lark, document), document, definition, schema.strict)
         notation = syntax.calls.notation if syntax.calls else JSON
         arguments, types = _argument_rules(lark, notation, tools)
 
-        demands = Demands(
+        demands = ReplyConstraints(
             content, arguments, tools.required, tools.several, in_reasoning, may_reason
         )
-        grammar, required_call = ReplyGrammar(lark, syntax, demands), None
-        matcher = compile_grammar(self._vocabulary, lark.text(grammar.reply()))
-        if (calls := syntax.calls) and calls.after_text and grammar.has_preamble:
-            rest = compile_grammar(self._vocabulary, lark.text(grammar.calls_after_preamble(calls)))
-            opener = self._tokenizer.encode_piece(self._tokenizer.spelt(calls.after_text))[0]
-            required_call = RequiredCall(rest, opener, self._ends)
+        rules, required_call = ReplyGrammar(lark, syntax, demands), None
+        grammar = Grammar(lark.text(rules.reply()))
+        if (calls := syntax.calls) and calls.after_text and rules.has_preamble:
+            opener = self._tokenizer.encode_piece(self._tokenizer.expand_symbols(calls.after_text))[
+                0
+            ]
+            required_call = RequiredCall(
+                Grammar(lark.text(rules.calls_after_preamble(calls))), opener
+            )
         elif calls and content and arguments and not (calls.after_text or tools.required):
-            self._check_distinct(lark.text(grammar.json_content()), calls, arguments)
-        return OutputFormat(syntax, in_reasoning, types, not content, matcher, required_call)
+            self._check_distinct(lark.text(rules.json_content()), calls, arguments)
+        output_format = OutputFormat(
+            syntax, in_reasoning, types, not content, grammar, required_call
+        )
+        self.load(output_format)
+        return output_format
+
+    def load(self, output_format: OutputFormat) -> None:
+        """Compiles its grammars, unless this process already has."""
+        if output_format.grammar:
+            output_format.grammar.matcher(self._vocabulary)
+        if output_format.required_call:
+            output_format.required_call.grammar.matcher(self._vocabulary)
+
+    def constraint(self, output_format: OutputFormat, max_tokens: int) -> Constraint:
+        assert output_format.grammar
+        return Constraint(
+            self._vocabulary, output_format.grammar, output_format.required_call, max_tokens
+        )
 
     def _check_distinct(self, content: str, calls: CallSyntax, names: Iterable[str]) -> None:
         """Content that looks like a call would be taken for one, with its arguments unchecked."""
-        matcher = compile_grammar(self._vocabulary, content)
+        matcher = Grammar(content).matcher(self._vocabulary)
         for name, before in product(names, {calls.before, calls.before.replace(TYPE_FIELD, "")}):
-            head = self._tokenizer.encode_piece(self._tokenizer.spelt(before + name + calls.middle))
+            head = self._tokenizer.encode_piece(
+                self._tokenizer.expand_symbols(before + name + calls.middle)
+            )
             if matcher.validate_tokens(head) == len(head):
                 raise SashError(
                     f"this model's calls are bare JSON, and a call of {name} would fit the schema "
@@ -111,7 +132,9 @@ class FormatCompiler:
         return read_vocabulary(self._tokenizer, self._size, self._ends)
 
 
-def _rule(values: ValueRules, document: Document, schema: Mapping[str, Any], strict: bool) -> str:
+def _rule(
+    values: ValueRules, document: SchemaDocument, schema: Mapping[str, Any], strict: bool
+) -> str:
     document.open(schema, strict)
     if (rule := values.of([schema])) is None:
         raise SashError("no value fits it")
@@ -122,11 +145,11 @@ def _argument_rules(
     lark: Lark, notation: Notation, tools: Tools
 ) -> tuple[dict[str, str], dict[str, ArgumentTypes]]:
     """For each tool that may be called: its rule, and what the parser must know of its types."""
-    document, rules, types = Document(), {}, {}
-    values = (EntryRules if notation.entries else ValueRules)(lark, document, notation)
+    document, rules, types = SchemaDocument(), {}, {}
+    values = (KeyValueRules if notation.entries else ValueRules)(lark, document, notation)
     for name, function in tools.callable.items():
         by_key: dict[str | None, set[str]] = {}
-        if isinstance(values, EntryRules):
+        if isinstance(values, KeyValueRules):
             values.argument_types = by_key
         with _enforcing(f"the tool {name}"):
             strict = bool(function.get("strict"))
@@ -157,8 +180,7 @@ def _check_size(schemas: list[Any]) -> None:
 @contextmanager
 def _enforcing(what: str) -> Iterator[None]:
     try:
-        yield
-    except SashError as error:
-        raise SashError(f"{what} cannot be enforced: {error}") from error
+        with prefixed_errors(f"{what} cannot be enforced: "):
+            yield
     except RecursionError:
         raise SashError(f"{what} cannot be enforced: its references nest too deeply") from None

@@ -8,18 +8,19 @@ from sash.text.tokenizer import Tokenizer
 class StopScanner:
     """Cuts the text before the first stop string, and holds back what may be the start of one.
 
-    It takes text with symbols and gives text without. A special token has no text, so a stop string
-    matches across it, unless some stop string spells that token out.
+    Its input has control tokens as symbols (see `tokenizer.py`), and its output is plain text. A
+    special token has no text, so a stop string matches across it, unless some stop string contains
+    that token's string.
     """
 
     def __init__(self, stops: Sequence[str], tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        spelt_out = {
+        named_in_stops = {
             tokenizer.symbols[token]: spelling
             for token, spelling in (tokenizer.special.items() if stops else ())
             if token in tokenizer.symbols and any(spelling in stop for stop in stops)
         }
-        self._kept_symbols = spelt_out.keys()
+        self._kept_symbols = named_in_stops.keys()
         self._stops = {*stops, *(self._visible(tokenizer.with_symbols(stop)) for stop in stops)}
         self._held = ""
         self.stopped = False
@@ -34,13 +35,13 @@ class StopScanner:
                 if any(stop.startswith(text[at:]) for stop in self._stops):
                     text, self._held = text[:at], text[at:]
                     break
-        return self._tokenizer.shown(text)
+        return self._tokenizer.visible_text(text)
 
     def _visible(self, text: str) -> str:
-        shown = self._tokenizer.shown
-        return "".join(own if own in self._kept_symbols else shown(own) for own in text)
+        shown = self._tokenizer.visible_text
+        return "".join(char if char in self._kept_symbols else shown(char) for char in text)
 
 
 def stop_tokens(stops: Sequence[str], tokenizer: Tokenizer) -> set[int]:
-    """The control tokens that are stop strings by themselves. These end a reply in any part."""
+    """The control tokens that equal a stop string. They end a reply even in reasoning or a call."""
     return {token for token, spelling in tokenizer.control.items() if spelling in stops}

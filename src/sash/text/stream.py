@@ -30,7 +30,7 @@ class ReplyStream:
         last = is_end or at_limit
         text = "" if is_end else self._detokenizer.add(token)
         delta = self._parser.add(text + (self._detokenizer.flush() if last else ""), last)
-        self.content_length += len(self._tokenizer.shown(delta.content))
+        self.content_length += len(self._tokenizer.visible_text(delta.content))
         if is_end and token in self._tokenizer.special:
             delta.content += self._tokenizer.symbols.get(token, "")
         delta.content = self._scanner.add(delta.content, last)

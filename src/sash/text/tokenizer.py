@@ -9,6 +9,7 @@ expression can tell the token `<think>` from the same letters spelt in ordinary 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache, cached_property
+from itertools import accumulate
 from typing import Any
 
 from sash.errors import SashError
@@ -16,7 +17,9 @@ from sash.errors import SashError
 _SYMBOLS = range(0xD800, 0xE000)
 SYMBOL_RANGE = "\ud800-\udfff"  # for a character class
 
-_QUICK = 100_000  # characters, which take less time to encode than to rule out
+# Nearly all text has fewer characters a token. Encoding one that may not fit starts with a count,
+# a slice at a time, which stops at the limit. A cut between slices may add a few tokens.
+_CHARACTERS_PER_TOKEN, _SLICE, _TOKENS_PER_CUT = 6, 1 << 15, 16
 
 # Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -41,11 +44,14 @@ class Tokenizer:
         self._start: list[int] = [token for token in backend.encode("a").ids[:1] if token == start]
 
         added, sources = backend.get_added_tokens_decoder(), "\n".join(templates.values())
-        self.special: dict[int, str] = {t: own.content for t, own in added.items() if own.special}
+        self.special: dict[int, str] = {
+            t: info.content for t, info in added.items() if info.special
+        }
         in_templates = {
-            token: own.content
-            for token, own in added.items()
-            if (own.special or re.fullmatch(r"<.+>|\[.+\]", own.content)) and own.content in sources
+            token: info.content
+            for token, info in added.items()
+            if (info.special or re.fullmatch(r"<.+>|\[.+\]", info.content))
+            and info.content in sources
         }
         self.control: dict[int, str] = in_templates | self.special
         # Should the symbols run out, they do so among reserved tokens that nothing looks for.
@@ -58,6 +64,9 @@ class Tokenizer:
             ord(symbol): "" for token, symbol in self.symbols.items() if token in self.special
         }
         self.token_bytes = cache(self.read_token_bytes)
+
+    def __reduce__(self) -> tuple[type["Tokenizer"], tuple[Any, ...]]:
+        return Tokenizer, (self.backend, self.named_tokens, self.templates)
 
     def encode(self, text: str, most: int | None = None) -> list[int]:
         """With the start token exactly once. A text that cannot fit `most` is refused at once."""
@@ -84,7 +93,7 @@ class Tokenizer:
                 and self._added_space(text[start])
             ):
                 piece = self.backend.id_to_token(token).removeprefix("▁")
-                tokens += [own.id for own in self.backend.model.tokenize(piece)] if piece else []
+                tokens += [part.id for part in self.backend.model.tokenize(piece)] if piece else []
                 spelt_until = None
             else:
                 tokens.append(token)
@@ -102,11 +111,11 @@ class Tokenizer:
     def with_symbols(self, text: str) -> str:
         return self._spelling.sub(lambda found: self._symbol_of_spelling[found[0]], text)
 
-    def spelt(self, text: str) -> str:
+    def expand_symbols(self, text: str) -> str:
         """The inverse of `with_symbols`."""
         return text.translate(self._spellings)
 
-    def shown(self, text: str) -> str:
+    def visible_text(self, text: str) -> str:
         """As `spelt`, but special tokens have no text."""
         return text.translate(self._shown)
 
@@ -116,8 +125,8 @@ class Tokenizer:
             return self.control[token].encode()
         if (piece := self.backend.id_to_token(token)) is None:
             return b""  # many models have more rows than their tokenizer has tokens
-        anchor, anchor_length = self._anchor
-        text: str = self.backend.decode([anchor, token], False)[anchor_length:]
+        carrier, carrier_length = self._carrier
+        text: str = self.backend.decode([carrier, token], False)[carrier_length:]
         if "\ufffd" in text:  # it may be part of a character
             if found := re.fullmatch("<0x([0-9A-F]{2})>", piece):
                 return bytes.fromhex(found[1])
@@ -126,7 +135,7 @@ class Tokenizer:
         return text.encode()
 
     @cached_property
-    def _anchor(self) -> tuple[int, int]:
+    def _carrier(self) -> tuple[int, int]:
         """A token of whole characters, and how many. Decoders trim only a text's first token."""
         texts = ((t, self.backend.decode([t], False)) for t in range(self.backend.get_vocab_size()))
         return next((token, len(text)) for token, text in texts if text and text.isascii())
@@ -148,22 +157,21 @@ class Tokenizer:
     def _letter_tokens(self) -> Callable[[str], list[int]]:
         def tokens_of(letter: str) -> list[int]:
             if self.spaces_follow_control:  # and so would come before each letter
-                return [own.id for own in self.backend.model.tokenize(letter)]
+                return [part.id for part in self.backend.model.tokenize(letter)]
             return self.encode_piece(letter)
 
         return cache(tokens_of)
 
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self.backend.get_vocab()))
-
     def _encode(self, text: str, most: int | None = None) -> Any:
-        if most and len(text) > _QUICK and len(text) > most * self._longest_token:
-            raise SashError(
-                f"the prompt of {len(text):,} characters is too long: "
-                f"the model has {most:,} positions"
-            )
         check_unicode(text, "the text")
+        if most and len(text) > max(_SLICE, most * _CHARACTERS_PER_TOKEN):
+            slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+            counts = accumulate(len(self._encode(part)) - _TOKENS_PER_CUT for part in slices)
+            if any(count > most for count in counts):
+                raise SashError(
+                    f"the prompt of {len(text):,} characters is too long: "
+                    f"the model has {most:,} positions"
+                )
         # Unlike encode, this lets other threads run meanwhile.
         return self.backend.encode_batch([text], add_special_tokens=False)[0]
 

@@ -1,4 +1,4 @@
-"""A request's tools and its choice among them, spelt as in OpenAI's API."""
+"""Validates a request's `tools` and `tool_choice`, given in OpenAI's format."""
 
 import re
 from collections.abc import Mapping
@@ -12,8 +12,9 @@ from sash.text.reply.syntax import NAME_CHARACTERS
 
 @dataclass(frozen=True)
 class Tools:
-    listed: list[Mapping[str, Any]] = field(default_factory=list)  # all, for the prompt
-    callable: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # functions, by name
+    listed: list[Mapping[str, Any]] = field(default_factory=list)  # every tool, for the prompt
+    # The functions that `tool_choice` allows, by name.
+    callable: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     required: bool = False
     several: bool = True  # whether a reply may have more than one call
 

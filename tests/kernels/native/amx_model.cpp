@@ -49,8 +49,8 @@ void store_tile(void* to, Index row_bytes) {
   }
 }
 
-// An instruction sums its 32 terms apart and adds them to the tile once. So, as on the processor,
-// the bits change if the same terms are cut into instructions at other places.
+// One instruction sums its 32 terms first, then adds that to the tile. So, as on real hardware,
+// rounding depends on how the terms are divided among instructions.
 [[gnu::no_sanitize("address", "undefined"), gnu::optimize("O3")]] void add_product(
     std::uint32_t (&sums)[16][16], const std::uint32_t (&left)[16][16],
     const std::uint32_t (&right)[16][16]) {

@@ -10,7 +10,6 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from sash.kernels.cpu import _native
 from sash.kernels.cpu._native import Batch, Matrix, Pages
 from sash.kernels.interface import (
-    Attended,
     AttentionWeights,
     Draw,
     FeedForward,
@@ -22,6 +21,7 @@ from sash.kernels.interface import (
     MixtureWeights,
     Norm,
     QuantType,
+    SavedForBackward,
     Scoring,
     Span,
 )
@@ -73,12 +73,12 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         return out
 
     def attend_backward(
-        self, attended: Attended, bounds: Tensor, scoring: Scoring, grad: Tensor
+        self, attended: SavedForBackward, bounds: Tensor, scoring: Scoring, grad: Tensor
     ) -> Gradients:
         queries, keys, values, out, log_sum_exp = attended
         packed_keys, packed_values = Packed(self, keys, keys), Packed(self, values, values)
-        found = [empty_like(x) for x in (queries, keys, values)]
-        products = log_sum_exp.new_empty(log_sum_exp.shape)
+        grads = [empty_like(x) for x in (queries, keys, values)]
+        deltas = log_sum_exp.new_empty(log_sum_exp.shape)
         self._path.attend_backward(
             torch.get_num_threads(),
             packed_keys.pages,
@@ -87,10 +87,10 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
             _scoring(scoring),
             [to_dlpack(to_rows(x)) for x in (queries, out, grad)],
             to_dlpack(log_sum_exp.flatten(0, 1).contiguous()),
-            [to_dlpack(x.flatten(0, 1)) for x in found],
-            to_dlpack(products.flatten(0, 1)),
+            [to_dlpack(x.flatten(0, 1)) for x in grads],
+            to_dlpack(deltas.flatten(0, 1)),
         )
-        return Gradients(found[0], found[1], found[2], products)
+        return Gradients(grads[0], grads[1], grads[2], deltas)
 
     def matrix(
         self,
@@ -100,9 +100,9 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         bias: Tensor | None = None,
         quant_type: QuantType | None = None,
     ) -> Matrix:
-        form = _native.DType[dtype_name(dtype)], _native.QuantType[quant_type or "plain"]
-        storage = Reservation((_native.matrix_bytes(*shape, *form),), torch.uint8).tensor
-        matrix = Matrix(to_dlpack(storage), *shape, *form, _floats(bias))
+        types = _native.DType[dtype_name(dtype)], _native.QuantType[quant_type or "plain"]
+        storage = Reservation((_native.matrix_bytes(*shape, *types),), torch.uint8).tensor
+        matrix = Matrix(to_dlpack(storage), *shape, *types, _floats(bias))
         first = 0
         for slab in slabs:
             rows = to_dlpack((slab if quant_type == "mxfp4" else slab.to(dtype)).contiguous())
@@ -144,8 +144,8 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         bound, add = _feed_forward(weights), self._path.add_feed_forward
 
         def run(x: Tensor, into: Tensor, factors: Tensor | None = None) -> None:
-            given = None if factors is None else to_dlpack(factors.contiguous())
-            add(bound, torch.get_num_threads(), to_dlpack(x), to_dlpack(into), given)
+            capsule = None if factors is None else to_dlpack(factors.contiguous())
+            add(bound, torch.get_num_threads(), to_dlpack(x), to_dlpack(into), capsule)
 
         return run
 
@@ -180,11 +180,15 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
 
         def run(x: Tensor) -> tuple[Tensor, Tensor]:
             rows = x.shape[0]
-            logits, sums = x.new_empty((rows, vocabulary)), x.new_empty(rows)
+            logits, log_sum_exp = x.new_empty((rows, vocabulary)), x.new_empty(rows)
             self._path.head(
-                bound, torch.get_num_threads(), to_dlpack(x), to_dlpack(logits), to_dlpack(sums)
+                bound,
+                torch.get_num_threads(),
+                to_dlpack(x),
+                to_dlpack(logits),
+                to_dlpack(log_sum_exp),
             )
-            return logits, sums
+            return logits, log_sum_exp
 
         return run
 

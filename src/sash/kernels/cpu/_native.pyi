@@ -126,10 +126,10 @@ class Path:
         values: Pages,
         batch: Batch,
         scoring: Scoring,
-        given: Sequence[_Array],
+        inputs: Sequence[_Array],
         log_sum_exp: _Array,
-        found: Sequence[_Array],
-        products: _Array,
+        gradients: Sequence[_Array],
+        deltas: _Array,
         /,
     ) -> None: ...
     def pack(self, threads: int, matrix: Matrix, first: int, rows: _Array, /) -> None: ...

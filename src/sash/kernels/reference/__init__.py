@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from sash.kernels.interface import (
-    Attended,
     AttentionWeights,
     Draw,
     FeedForward,
@@ -19,6 +18,7 @@ from sash.kernels.interface import (
     MixtureWeights,
     Norm,
     QuantType,
+    SavedForBackward,
     Scoring,
     Span,
 )
@@ -53,13 +53,13 @@ class ReferenceKernels(Kernels[Matrix, Pages, Batch]):
         queries: Tensor,
         log_sum_exp: Tensor | None = None,
     ) -> Tensor:
-        out, sums = attention.attend(pages, batch, scoring, lambda _: queries)
+        out, lse = attention.attend(pages, batch, scoring, lambda _: queries)
         if log_sum_exp is not None:
-            log_sum_exp.copy_(sums)
+            log_sum_exp.copy_(lse)
         return out.to(queries.dtype).contiguous()
 
     def attend_backward(
-        self, attended: Attended, bounds: Tensor, scoring: Scoring, grad: Tensor
+        self, attended: SavedForBackward, bounds: Tensor, scoring: Scoring, grad: Tensor
     ) -> Gradients:
         return backward.attend_backward(attended, bounds, scoring, grad)
 
@@ -72,7 +72,7 @@ class ReferenceKernels(Kernels[Matrix, Pages, Batch]):
         quant_type: QuantType | None = None,
     ) -> Matrix:
         return Matrix(
-            torch.cat([quantize.as_used(slab, dtype, quant_type) for slab in slabs]), bias
+            torch.cat([quantize.effective_weights(slab, dtype, quant_type) for slab in slabs]), bias
         )
 
     def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class Batch:
     spans: Sequence[Span]
     bounds: Tensor
     angles: Tensor | None = None  # [rows, pairs]
-    anchors: "Batch | None" = None  # the same rows, over the first keys
+    anchors: "Batch | None" = None  # the same rows, over the anchor keys
 
     def slices(self) -> Iterator[tuple[Span, slice, Tensor]]:
         """Each slice's span, its rows in the batch and its positions."""
@@ -71,11 +71,14 @@ def write(pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
 def attend(
     pages: Pages, batch: Batch, scoring: Scoring, queries_for: Callable[[Batch], Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """The outputs and each query's log-sum-exp, in float32. Queries turn by the batch given."""
-    outputs, sums, queries = [], [], queries_for(batch)
+    """The outputs and each query's log-sum-exp, in float32.
+
+    `queries_for(batch)` applies that batch's RoPE, which differs between the window and anchors.
+    """
+    outputs, lses, queries = [], [], queries_for(batch)
     for span, rows, _ in batch.slices():
-        keys_seen, visible = seen(batch.bounds[rows])
-        entries = pages.entries[slots := _slots(span, keys_seen)].float()
+        key_positions, visible = visible_keys(batch.bounds[rows])
+        entries = pages.entries[slots := _slots(span, key_positions)].float()
         if pages.scales is not None:
             entries *= pages.scales[slots]
         group = queries.shape[1] // entries.shape[2]
@@ -86,16 +89,16 @@ def attend(
             scores = torch.cat([scores, sinks], dim=2)
         weights = scores.softmax(dim=2)[:, :, : len(keys)].masked_fill(~visible, 0)
         outputs.append(torch.einsum("qhk,khd->qhd", weights, values))
-        sums.append(scores.logsumexp(dim=2))
-    out, log_sum_exp = torch.cat(outputs), torch.cat(sums)
+        lses.append(scores.logsumexp(dim=2))
+    out, log_sum_exp = torch.cat(outputs), torch.cat(lses)
     if batch.anchors is None:
         return out, log_sum_exp
-    first = attend(pages, batch.anchors, scoring._replace(sinks=None), queries_for)
-    return merge(out, log_sum_exp, *first)
+    anchor_result = attend(pages, batch.anchors, scoring._replace(sinks=None), queries_for)
+    return merge(out, log_sum_exp, *anchor_result)
 
 
-def seen(bounds: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys that some row sees, and which rows do, as `[rows, 1, keys]`."""
+def visible_keys(bounds: Tensor) -> tuple[Tensor, Tensor]:
+    """The positions of the keys that any row sees, and their `[rows, 1, keys]` mask."""
     keys = torch.arange(int(bounds[0, 0]), int(bounds[-1, 1]))
     return keys, (bounds[:, :1, None] <= keys) & (keys < bounds[:, 1:, None])
 

@@ -57,15 +57,17 @@ def add_feed_forward(
 def add_experts(
     weights: MixtureWeights[Matrix], experts: Sequence[FeedForward], x: Tensor, into: Tensor
 ) -> None:
-    """`experts` are the operations for those in `weights`."""
+    """`experts[i]` is the feed-forward operation built from `weights.experts[i]`."""
     logits = project(_normalize(x, weights.before_router), weights.router)
     largest, chosen = logits.topk(weights.top, dim=1)
-    shares = largest.softmax(dim=1) * (1 if weights.gains is None else weights.gains[chosen])
+    routing_weights = largest.softmax(dim=1) * (
+        1 if weights.gains is None else weights.gains[chosen]
+    )
     inputs, total = _normalize(x, weights.before), torch.zeros_like(x)
     for index in chosen.unique().tolist():
         rows, ranks = (chosen == index).nonzero(as_tuple=True)
-        experts[index](own := inputs[rows], out := torch.zeros_like(own))
-        total[rows] += shares[rows, ranks, None] * out
+        experts[index](routed := inputs[rows], out := torch.zeros_like(routed))
+        total[rows] += routing_weights[rows, ranks, None] * out
     add_normalized(weights.after, total, into)
 
 

@@ -1,6 +1,6 @@
 """The GPU path: Triton kernels around torch's matrix products.
 
-No operation reads a result back but `draw` and the routing of experts, so any other whole step can
+Only `sample` and expert routing synchronise with the host, so the forward pass of a dense model can
 be captured as a CUDA graph.
 """
 
@@ -12,25 +12,25 @@ import torch
 from torch import Tensor
 
 from sash.kernels.interface import (
-    Attended,
     AttentionWeights,
     Draw,
     FeedForward,
     FeedForwardWeights,
     Gradients,
+    GraphCapture,
     HeadWeights,
     Kernels,
     KeyWeights,
     MixtureWeights,
     Norm,
     QuantType,
-    Recorder,
+    SavedForBackward,
     Scoring,
     Span,
 )
 from sash.kernels.reference import sampling
 from sash.kernels.reference.layer import Matrix, add_experts
-from sash.kernels.reference.quantize import as_used
+from sash.kernels.reference.quantize import effective_weights
 from sash.kernels.triton import heads, rows
 from sash.kernels.triton.attention import attend
 from sash.kernels.triton.backward import attend_backward
@@ -47,8 +47,8 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
         self._gpu = gpu
         self.device = gpu.device
 
-    def recorder(self) -> Recorder:
-        return self._gpu.recorder()
+    def graph_capture(self) -> GraphCapture:
+        return self._gpu.graph_capture()
 
     def pages(self, storage: Tensor, head_size: int) -> Pages:
         return Pages(storage, head_size)
@@ -76,7 +76,7 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
         return attend(self._gpu, pages, batch, scoring, lambda _: queries, log_sum_exp)
 
     def attend_backward(
-        self, attended: Attended, bounds: Tensor, scoring: Scoring, grad: Tensor
+        self, attended: SavedForBackward, bounds: Tensor, scoring: Scoring, grad: Tensor
     ) -> Gradients:
         return attend_backward(self._gpu, attended, bounds, scoring, grad)
 
@@ -88,10 +88,12 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
         bias: Tensor | None = None,
         quant_type: QuantType | None = None,
     ) -> Matrix:
-        """MXFP4 is widened to `dtype`, which in bfloat16 or float32 is exact."""
+        """MXFP4 is dequantized to `dtype`, which is exact in bfloat16 or float32."""
         weight, first = torch.empty(shape, dtype=dtype, device=self.device), 0
         for slab in slabs:
-            weight[first : first + len(slab)] = as_used(slab.to(self.device), dtype, quant_type)
+            weight[first : first + len(slab)] = effective_weights(
+                slab.to(self.device), dtype, quant_type
+            )
             first += len(slab)
         return Matrix(weight, self._vector(bias))
 
@@ -123,10 +125,12 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
             queries = self._project_normalized(x, before, query).view(len(x), -1, pages.head_size)
             queries, per_head = self._fusable(queries, norm)
 
-            def placed(by: Batch) -> Tensor:
-                return heads.place_queries(gpu, by, queries, per_head, pages.storage.dtype)
+            def rotated_queries(rope_batch: Batch) -> Tensor:
+                return heads.prepare_queries(
+                    gpu, rope_batch, queries, per_head, pages.storage.dtype
+                )
 
-            attended = attend(gpu, pages, batch, scoring, placed).flatten(1)
+            attended = attend(gpu, pages, batch, scoring, rotated_queries).flatten(1)
             rows.add_normalized(gpu, self._project(attended, output), after, x)
 
         return run
@@ -147,7 +151,7 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
         return run
 
     def mixture(self, weights: MixtureWeights[Matrix]) -> Callable[[Tensor, Tensor], None]:
-        """Routes in PyTorch, which reads the choices back, so its steps cannot be replayed."""
+        """Routes in PyTorch, which synchronises with the host and so rules out CUDA graphs."""
         routing = replace(
             weights,
             before_router=self._norm(weights.before_router),
@@ -162,8 +166,8 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
         return lambda x: self._project_normalized(x, None, matrix)
 
     def norm_adder(self, norm: Norm) -> Callable[[Tensor, Tensor], None]:
-        own = self._norm(norm)
-        return lambda x, into: rows.add_normalized(self._gpu, x, own, into)
+        device_norm = self._norm(norm)
+        return lambda x, into: rows.add_normalized(self._gpu, x, device_norm, into)
 
     def head(self, weights: HeadWeights[Matrix]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
         before, cap = self._norm(weights.before), weights.softcap
@@ -191,7 +195,7 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
         return rows.normalize(self._gpu, flat, norm, x.dtype).view(x.shape)
 
     def _fusable(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Norm | None]:
-        """A norm that spans the heads is applied here. One of a head's width is left to fuse."""
+        """Applies a norm over all heads now; returns a per-head norm to be fused with RoPE."""
         if norm and len(norm.gain) > x.shape[2]:
             return self._normalized_heads(x, norm), None
         return x, norm

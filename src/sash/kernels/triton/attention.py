@@ -1,8 +1,8 @@
 """Banded attention over page tables, for prefill and decode alike.
 
-A program takes one tile of queries through the tiles of keys that touch its band. When such
-programs are too few to fill the GPU, each band is split among several, and a second kernel joins
-their results.
+Each program runs one query tile over the key tiles that overlap its band. When there are too few
+programs to fill the GPU, the keys are split among several (split-KV, as in flash-decoding), and a
+second kernel merges their results.
 """
 
 import math
@@ -32,9 +32,9 @@ from sash.kernels.triton.tiles import choose_tile
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
-_MOST_SPLITS = 64
-_KEYS_PER_SPLIT = 128  # at the least
-_PROGRAMS_PER_PROCESSOR = 2
+_MAX_SPLITS = 64
+_MIN_KEYS_PER_SPLIT = 128
+_PROGRAMS_PER_SM = 2
 
 
 def attend(
@@ -45,17 +45,17 @@ def attend(
     queries_for: Callable[[Batch], Tensor],
     log_sum_exp: Tensor | None = None,
 ) -> Tensor:
-    """Queries turn by the batch given, which is this one or its anchors."""
+    """`queries_for(batch)` applies that batch's RoPE, which differs for the anchors."""
     queries = queries_for(batch)
     if batch.anchors is None:
         return _launch(gpu, pages, batch, scoring, queries, log_sum_exp)
-    sums, first_sums = queries.new_empty((2, *queries.shape[:2]), dtype=torch.float32)
-    out = _launch(gpu, pages, batch, scoring, queries, sums)
+    lse, anchor_lse = queries.new_empty((2, *queries.shape[:2]), dtype=torch.float32)
+    out = _launch(gpu, pages, batch, scoring, queries, lse)
     scoring, queries = scoring._replace(sinks=None), queries_for(batch.anchors)
-    first = _launch(gpu, pages, batch.anchors, scoring, queries, first_sums)
-    out, sums = merge(out, sums, first, first_sums)
+    anchor_out = _launch(gpu, pages, batch.anchors, scoring, queries, anchor_lse)
+    out, lse = merge(out, lse, anchor_out, anchor_lse)
     if log_sum_exp is not None:
-        log_sum_exp.copy_(sums)
+        log_sum_exp.copy_(lse)
     return out.to(queries.dtype)
 
 
@@ -73,15 +73,15 @@ def _launch(
     tiles = -(-batch.longest * group // tile.rows)
     programs = len(batch.records) * pages.heads * tiles
     splits = min(
-        power_of_two(-(-_PROGRAMS_PER_PROCESSOR * gpu.processors // programs)),
-        power_of_two(-(-batch.most_keys // _KEYS_PER_SPLIT)),
-        _MOST_SPLITS,
+        power_of_two(-(-_PROGRAMS_PER_SM * gpu.processors // programs)),
+        power_of_two(-(-batch.max_keys // _MIN_KEYS_PER_SPLIT)),
+        _MAX_SPLITS,
     )
 
     def floats(*shape: int) -> Tensor:
         return queries.new_empty((rows, heads, *shape), dtype=torch.float32)
 
-    # A softmax is kept as its largest base-2 exponent, and its sum relative to that.
+    # `softmax` holds each row's online-softmax state: the maximum base-2 exponent, and the sum.
     out, softmax = queries.new_empty(queries.shape), None if log_sum_exp is None else floats(2)
     parts = (out, softmax) if splits == 1 else (floats(splits, size), floats(splits, 2))
     gpu.launch(
@@ -96,7 +96,7 @@ def _launch(
         tiles,
         pages.heads,
         group,
-        batch.most_keys - 1,
+        batch.max_keys - 1,
         batch.bounds,
         scoring.scale / scoring.softcap if scoring.softcap else None,
         (scoring.softcap or scoring.scale) * LOG2_E.value,
@@ -111,10 +111,10 @@ def _launch(
         num_stages=tile.stages,
     )
     if splits > 1:
-        block, width = _MOST_SPLITS // splits, min(64, block_width(size))
+        block, width = _MAX_SPLITS // splits, min(64, block_width(size))
         grid = (-(-rows * heads // block), -(-size // width))
         shape = {"SIZE": size, "WIDTH": width, "ROWS": block, "SPLITS": splits}
-        gpu.launch(_join, grid, *parts, out, softmax, rows * heads, **shape)
+        gpu.launch(_merge_splits, grid, *parts, out, softmax, rows * heads, **shape)
     if log_sum_exp is not None and softmax is not None:
         torch.add(softmax[..., 0] * math.log(2), softmax[..., 1].log(), out=log_sum_exp)
     return out
@@ -124,7 +124,7 @@ def _launch(
 def tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     y = 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1)
     if PRECISE:
-        # That cancels near 0, and a soft cap multiplies the error by the cap.
+        # The formula above cancels near 0, and a soft cap amplifies the error, so use a series.
         square = x * x
         series = -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
         y = tl.where(square < 0.09, x + x * square * series, y)
@@ -135,7 +135,7 @@ def tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 def _bounds_of(
     record: tl.tensor, bounds: tl.tensor, token: tl.tensor, back: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Counted from the table's first page."""
+    """A token's visible keys `[low, high)`, relative to the page table's first page."""
     start = tl.load(record + START)
     if bounds is None:
         high = start.to(tl.int32) + token + 1
@@ -173,7 +173,7 @@ def _attend(
     KEYS: tl.constexpr,
 ) -> None:
     program, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    # Backwards, because in a global layer the last tiles are the longest.
+    # Reversed to start the slowest tiles first: in a global layer the last see the most keys.
     first = (tiles - 1 - program % tiles) * ROWS
     key_head = program // tiles % key_heads
     record = records + (program // tiles // key_heads).to(tl.int64) * record_size
@@ -183,7 +183,7 @@ def _attend(
 
     # Rows past the last repeat it, and are not stored.
     query = first + tl.arange(0, ROWS)
-    real = query < count
+    valid = query < count
     query = tl.minimum(query, count - 1)
     row = tl.load(record + FIRST_ROW) + query // group
     head = key_head * group + query % group
@@ -203,13 +203,13 @@ def _attend(
     begin += split * share
     end = tl.minimum(end, begin + share)
 
-    largest = tl.full([ROWS], float("-inf"), tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
+    row_max = tl.full([ROWS], float("-inf"), tl.float32)
+    row_sum = tl.zeros([ROWS], tl.float32)
     if sinks is not None:
         # A sink is a key with a logit and no value. It counts in the first split alone.
-        largest = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, largest)
-        total += (split == 0).to(tl.float32)
-    sums = tl.zeros([ROWS, WIDTH], tl.float32)
+        row_max = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, row_max)
+        row_sum += (split == 0).to(tl.float32)
+    acc = tl.zeros([ROWS, WIDTH], tl.float32)
     within = tl.arange(0, KEYS)[:, None] * PADDED + feature
     for tile in range(begin, end):
         at = tile * KEYS
@@ -221,24 +221,24 @@ def _attend(
         if (at < last_low) | (at + KEYS > first_high):
             key = (at + tl.arange(0, KEYS))[None, :]
             scores = tl.where((key >= low[:, None]) & (key < high[:, None]), scores, float("-inf"))
-        raised = tl.maximum(largest, tl.max(scores, 1) * to_exponent)
-        base = tl.where(raised == float("-inf"), 0.0, raised)  # a row may have seen no key yet
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * to_exponent)
+        base = tl.where(new_max == float("-inf"), 0.0, new_max)  # a row may have seen no key yet
         weights = tl.exp2(scores * to_exponent - base[:, None])
-        kept = tl.exp2(largest - base)
-        largest, total = raised, total * kept + tl.sum(weights, 1)
+        rescale = tl.exp2(row_max - base)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
         v = tl.load(keys + PAGE * PADDED, feature < SIZE, other=0.0)
-        sums = tl.dot(weights.to(v.dtype), v, sums * kept[:, None], input_precision="ieee")
+        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
 
     slot = (row * (key_heads * group) + head) * splits + split
-    result = sums * (1 / tl.where(total == 0, 1.0, total))[:, None]
-    tl.store(out + slot[:, None] * SIZE + feature, result, real[:, None] & (feature < SIZE))
+    result = acc * (1 / tl.where(row_sum == 0, 1.0, row_sum))[:, None]
+    tl.store(out + slot[:, None] * SIZE + feature, result, valid[:, None] & (feature < SIZE))
     if softmax is not None:
-        tl.store(softmax + 2 * slot, largest, real)
-        tl.store(softmax + 2 * slot + 1, total, real)
+        tl.store(softmax + 2 * slot, row_max, valid)
+        tl.store(softmax + 2 * slot + 1, row_sum, valid)
 
 
 @triton.jit(do_not_specialize=["count"])
-def _join(
+def _merge_splits(
     parts: tl.tensor,
     part_softmax: tl.tensor,
     out: tl.tensor,
@@ -250,21 +250,23 @@ def _join(
     SPLITS: tl.constexpr,
 ) -> None:
     query = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    real = query < count
+    valid = query < count
     slot = tl.minimum(query, count - 1)[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :]
     exponents = tl.load(part_softmax + 2 * slot)
-    largest = tl.max(exponents, 1)
-    base = tl.where(largest == float("-inf"), 0.0, largest)  # a row may see no key
+    row_max = tl.max(exponents, 1)
+    base = tl.where(row_max == float("-inf"), 0.0, row_max)  # a row may see no key
     weights = tl.load(part_softmax + 2 * slot + 1) * tl.exp2(exponents - base[:, None])
-    total = tl.sum(weights, 1)
+    row_sum = tl.sum(weights, 1)
 
     feature = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
-    deep = feature[None, None, :]
-    values = tl.load(parts + slot[:, :, None] * SIZE + deep, deep < SIZE, other=0.0)
-    result = tl.sum(values * (weights / tl.where(total == 0, 1.0, total)[:, None])[:, :, None], 1)
-    stored = real[:, None] & (feature < SIZE)[None, :]
+    feature_3d = feature[None, None, :]
+    values = tl.load(parts + slot[:, :, None] * SIZE + feature_3d, feature_3d < SIZE, other=0.0)
+    result = tl.sum(
+        values * (weights / tl.where(row_sum == 0, 1.0, row_sum)[:, None])[:, :, None], 1
+    )
+    stored = valid[:, None] & (feature < SIZE)[None, :]
     tl.store(out + query[:, None] * SIZE + feature[None, :], result, stored)
     if softmax is not None:
-        real &= tl.program_id(1) == 0
-        tl.store(softmax + 2 * query, largest, real)
-        tl.store(softmax + 2 * query + 1, total, real)
+        valid &= tl.program_id(1) == 0
+        tl.store(softmax + 2 * query, row_max, valid)
+        tl.store(softmax + 2 * query + 1, row_sum, valid)

@@ -12,7 +12,7 @@ from triton.runtime import driver
 
 from sash.errors import SashError
 
-_ONE_CAPTURE = threading.Lock()  # torch allows a process no more
+_CAPTURE_LOCK = threading.Lock()  # torch allows one graph capture at a time per process
 
 
 class Gpu:
@@ -27,7 +27,7 @@ class Gpu:
             kernel[grid](*arguments, enable_fp_fusion=True, **options)
 
     def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
-        """`x @ weight.T`, left in the float32 that it was summed in."""
+        """`x @ weight.T`, accumulated and returned in float32."""
         if x.dtype != torch.float32:
             return torch.mm(x, weight.T, out_dtype=torch.float32)
         if torch.backends.cuda.matmul.fp32_precision == "tf32":
@@ -37,20 +37,20 @@ class Gpu:
             )
         return torch.mm(x, weight.T)
 
-    def recorder(self) -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
-        """Its graphs share their working memory, so they must be replayed one at a time."""
+    def graph_capture(self) -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
+        """The recorder's graphs share one memory pool, so they must be replayed one at a time."""
         stream, pool = torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
 
         def record(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
             graph = torch.cuda.CUDAGraph()
-            with _ONE_CAPTURE, torch.cuda.device(self.device):
-                # Once for real, since compiling and cuBLAS's first call cannot be captured.
+            with _CAPTURE_LOCK, torch.cuda.device(self.device):
+                # Warm up first: Triton compilation and cuBLAS initialisation cannot be captured.
                 stream.wait_stream(torch.cuda.current_stream())
                 with torch.cuda.stream(stream):
                     run()
                 stream.synchronize()
                 capture = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
-                with _apart_from_other_graphs(), capture:
+                with _protect_capture(), capture:
                     result = run()
 
             def replay() -> Tensor:
@@ -63,9 +63,12 @@ class Gpu:
 
 
 @contextmanager
-def _apart_from_other_graphs() -> Iterator[None]:
-    """Destroying any graph ends a capture, and frees the cuBLAS workspace of its stream. So the
-    collector waits, and the workspace is made anew inside the capture's own memory."""
+def _protect_capture() -> Iterator[None]:
+    """Protects a capture from the destruction of other CUDA graphs.
+
+    Destroying a graph aborts any capture in progress, so garbage collection is paused. It also
+    frees its stream's cuBLAS workspace, so the workspace is reallocated in this capture's pool.
+    """
     collecting = gc.isenabled()
     gc.disable()
     torch._C._cuda_clearCublasWorkspaces()
@@ -78,7 +81,7 @@ def _apart_from_other_graphs() -> Iterator[None]:
 
 
 class Interpreter(Gpu):
-    """Triton's interpreter, on CPU tensors. It has few processors, so that keys get split."""
+    """Triton's interpreter, on CPU tensors. It reports few SMs, so tests reach split-KV too."""
 
     def __init__(self) -> None:
         self.device, self.processors, self.shared_bytes = torch.device("cpu"), 4, 227 << 10
@@ -89,5 +92,5 @@ class Interpreter(Gpu):
     def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch.mm(x.float(), weight.float().T)
 
-    def recorder(self) -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
+    def graph_capture(self) -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
         return lambda run: run

@@ -33,7 +33,7 @@ def write(
     _run(gpu, batch, keys, norm, storage, paging)
 
 
-def place_queries(
+def prepare_queries(
     gpu: Gpu, batch: Batch, queries: Tensor, norm: Norm | None, dtype: torch.dtype
 ) -> Tensor:
     out = queries.new_empty(queries.shape, dtype=dtype)
@@ -49,7 +49,7 @@ def _run(
     rows = ELEMENTS_PER_PROGRAM // width
     tiles = -(-batch.longest * heads // rows)
     gpu.launch(
-        _place,
+        _norm_rope_store,
         (len(batch.records) * tiles,),
         x,
         *x.stride()[:2],
@@ -69,7 +69,7 @@ def _run(
 
 
 @triton.jit(do_not_specialize=["record_size", "tiles", "heads"])
-def _place(
+def _norm_rope_store(
     source: tl.tensor,
     row_stride: tl.tensor,
     head_stride: tl.tensor,
@@ -93,12 +93,12 @@ def _place(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """With `values`, `out` is the pages' storage; without, it is dense."""
+    """With `values`, writes keys and values to the pages in `out`; without, `out` is dense."""
     record = records + (tl.program_id(0) // tiles).to(tl.int64) * record_size
     count = tl.load(record + COUNT).to(tl.int32) * heads
     index = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
     feature = tl.arange(0, WIDTH)[None, :]
-    real = (index < count)[:, None] & (feature < SIZE)
+    valid = (index < count)[:, None] & (feature < SIZE)
     index = tl.minimum(index, count - 1)
     token, head = index // heads, (index % heads).to(tl.int64)
     row = tl.load(record + FIRST_ROW) + token
@@ -106,7 +106,7 @@ def _place(
     starts = source + row * row_stride + head * head_stride
     x = load_normalized(starts, feature, gain, bias, epsilon, CENTERED, SIZE)
     if phase_steps is not None:
-        # A feature turns with the one half a head away.
+        # NeoX-style RoPE: feature i is paired with feature i + SIZE / 2.
         other = tl.where(feature < SIZE, (feature + SIZE // 2) % SIZE, feature)
         partner = load_normalized(starts, other, gain, bias, epsilon, CENTERED, SIZE)
         position = tl.load(record + POSITION) + token
@@ -117,10 +117,10 @@ def _place(
         x = x * tl.cos(angle) + tl.where(feature < SIZE // 2, -partner, partner) * tl.sin(angle)
 
     if values is None:
-        tl.store(out + (row * heads + head)[:, None] * SIZE + feature, x, real)
+        tl.store(out + (row * heads + head)[:, None] * SIZE + feature, x, valid)
     else:
         at = tl.load(record + START).to(tl.int32) + token
         keys = out + key_offset(record, at, head, page_stride, PADDED)[:, None] + feature
-        tl.store(keys, x, real)
+        tl.store(keys, x, valid)
         value = values + (row * value_row_stride + head * value_head_stride)[:, None] + feature
-        tl.store(keys + PAGE * PADDED, tl.load(value, real), real)
+        tl.store(keys + PAGE * PADDED, tl.load(value, valid), valid)

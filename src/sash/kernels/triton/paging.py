@@ -48,24 +48,24 @@ class Batch:
     window: Window  # with `bounds`, only a limit on the keys that a query sees
     phase_steps: Tensor | None  # each frequency in 2^-64 turns; None without rotary positions
     bounds: Tensor | None = None  # [rows, 2] absolute positions, in place of the window
-    last_position: int | None = None  # later rows turn no further
-    anchors: "Batch | None" = None  # the same rows, over the first keys
+    last_position: int | None = None  # caps the RoPE position, for anchors
+    anchors: "Batch | None" = None  # the same rows, over the anchor keys
 
     @property
-    def most_keys(self) -> int:
-        """A bound on the keys that a query sees, which depends on no number inside `records`."""
+    def max_keys(self) -> int:
+        """An upper bound on a query's keys. It uses only shapes, so it holds for graph replays."""
         return min(self.window.size, (self.records.shape[1] - int(TABLE.value)) * PAGE_SIZE)
 
     @property
     def tensors(self) -> list[Tensor]:
-        own = [self.records] if self.bounds is None else [self.records, self.bounds]
-        return own + (self.anchors.tensors if self.anchors else [])
+        tensors = [self.records] if self.bounds is None else [self.records, self.bounds]
+        return tensors + (self.anchors.tensors if self.anchors else [])
 
 
 def make_batch(
     spans: Sequence[Span], window: Window, frequencies: Sequence[float], device: torch.device
 ) -> Batch:
-    # Tables are padded, so that a growing sequence seldom changes the records' shape.
+    # Page tables are padded to a power of two, so a growing sequence seldom needs a new CUDA graph.
     width = power_of_two(max(len(span.table) for span in spans))
     records, row = array("q"), 0
     for position, length, first_page, table, _ in spans:
@@ -77,18 +77,18 @@ def make_batch(
         max(span.length for span in spans),
         window,
         _phase_steps(tuple(frequencies), device) if frequencies else None,
-        anchors=_anchors(spans, window, frequencies, device) if window.first else None,
+        anchors=_anchor_batch(spans, window, frequencies, device) if window.first else None,
     )
 
 
-def _anchors(
+def _anchor_batch(
     spans: Sequence[Span], window: Window, frequencies: Sequence[float], device: torch.device
 ) -> Batch:
-    own = [span._replace(first_page=0, table=span.anchors) for span in spans]
+    anchor_spans = [span._replace(first_page=0, table=span.anchors) for span in spans]
     positions = (p for span in spans for p in range(span.position, span.position + span.length))
     pairs = ((0, min(window.first, window.visible(position).start)) for position in positions)
     return replace(
-        make_batch(own, Window(window.first), frequencies, device),
+        make_batch(anchor_spans, Window(window.first), frequencies, device),
         bounds=upload(chain.from_iterable(pairs), device).view(-1, 2),
         last_position=window.first + window.back,
     )
@@ -105,7 +105,7 @@ def block_width(size: int) -> int:
 
 @cache
 def _phase_steps(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
-    """A position times one of these wraps at a whole turn, so angles do not drift."""
+    """Frequencies in 64-bit fixed point. Products wrap at a full turn, so angles do not drift."""
     steps = (round(frequency / math.tau * 2**64) for frequency in frequencies)
     return torch.tensor([(step + 2**63) % 2**64 - 2**63 for step in steps], device=device)
 

@@ -1,4 +1,4 @@
-"""What lies between the matrix products: norms, the residual sum and activations."""
+"""Row-wise kernels between the matrix products: norms, residual adds and activations."""
 
 from typing import Any
 
@@ -54,23 +54,23 @@ def _run_norm(gpu: Gpu, x: Tensor, norm: Norm | None, out: Tensor, add: bool) ->
 @triton.jit
 def load_normalized(
     starts: tl.tensor,
-    wanted: tl.tensor,
+    feature_order: tl.tensor,
     gain: tl.tensor,
     bias: tl.tensor,
     epsilon: tl.tensor,
     CENTERED: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Rows as float32. `wanted` orders their features, padded with numbers from `SIZE` on."""
-    inside = wanted < SIZE
-    x = tl.load(starts[:, None] + wanted, inside, other=0.0).to(tl.float32)
+    """Loads normalised float32 rows in `feature_order`, where indices >= `SIZE` are padding."""
+    inside = feature_order < SIZE
+    x = tl.load(starts[:, None] + feature_order, inside, other=0.0).to(tl.float32)
     if gain is not None:
         if CENTERED:
             x = tl.where(inside, x - (tl.sum(x, 1) / SIZE)[:, None], 0.0)
         x *= tl.rsqrt(tl.sum(x * x, 1) / SIZE + epsilon)[:, None]
-        x *= tl.load(gain + wanted, inside, other=0.0)
+        x *= tl.load(gain + feature_order, inside, other=0.0)
         if bias is not None:
-            x += tl.load(bias + wanted, inside, other=0.0)
+            x += tl.load(bias + feature_order, inside, other=0.0)
     return x
 
 
@@ -92,10 +92,10 @@ def _normalize(
     feature = tl.arange(0, WIDTH)[None, :]
     starts = source + tl.minimum(row, count - 1) * SIZE
     x = load_normalized(starts, feature, gain, bias, epsilon, CENTERED, SIZE)
-    target, real = out + row[:, None] * SIZE + feature, (row < count)[:, None] & (feature < SIZE)
+    target, valid = out + row[:, None] * SIZE + feature, (row < count)[:, None] & (feature < SIZE)
     if ADD:
-        x += tl.load(target, real, other=0.0)
-    tl.store(target, x, real)
+        x += tl.load(target, valid, other=0.0)
+    tl.store(target, x, valid)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -109,12 +109,12 @@ def _activate(
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    real = index < count.to(tl.int64) * SIZE
+    valid = index < count.to(tl.int64) * SIZE
     origin = source + index
     if GATED:
         origin += index // SIZE * SIZE
-    x = tl.load(origin, real, other=0.0)
-    other = tl.load(origin + SIZE, real, other=0.0) if GATED else 1.0
+    x = tl.load(origin, valid, other=0.0)
+    other = tl.load(origin + SIZE, valid, other=0.0) if GATED else 1.0
     # All are x * sigmoid(z); for GELU z is 2 sqrt(2 / pi) (x + 0.044715 x^3).
     z = x
     if KIND == "gelu_tanh":
@@ -122,4 +122,4 @@ def _activate(
     elif KIND == "clamped_swiglu":
         x = tl.where(x > 7, 7.0, x)
         z, other = 1.702 * x, tl.where(other > 7, 7.0, tl.where(other < -7, -7.0, other)) + 1
-    tl.store(out + index, x / (1 + tl.exp(-z)) * other, real)
+    tl.store(out + index, x / (1 + tl.exp(-z)) * other, valid)

@@ -65,7 +65,7 @@ def choose_tile(
 
 
 def backward_tile(dtype: torch.dtype, head_size: int) -> Tile:
-    """The keys' kernel holds two sums and four operands, so these tiles are small."""
+    """Small tiles, because the dK/dV kernel holds two accumulators and four operands."""
     width = max(64, head_size) * dtype.itemsize // 2
     side = 64 if width <= 64 else 32 if width <= 256 else 16
     return Tile(side, side, 8, 2 if width <= 256 else 1)

@@ -22,8 +22,8 @@ from sash.model.spec import ModelSpec
 
 class Family(NamedTuple):
     spec: Callable[[Config], ModelSpec]
-    # Changes config.json's content before transformers reads it, where that would misread it.
-    # It may also refuse what would keep transformers busy for ever.
+    # Patches the content of config.json where transformers would misread it.
+    # It may also reject values that would make transformers hang.
     respell: Callable[[dict[str, Any]], None] = lambda _: None
     handles: Collection[str] = ()  # config keys and quantisations that are otherwise refused
 

@@ -1,4 +1,4 @@
-"""Cohere 2: attention and MLP side by side after one norm, and no positions in global layers."""
+"""Cohere 2: attention and MLP side by side after one norm, and no RoPE in global layers."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ def cohere2(config: Config) -> ModelSpec:
     layers = common.rotary_layers(config, config.layer_types, pairing="neighbours")
     spec = common.decoder(
         config,
-        common.unrotated_if_global(layers),
+        common.without_global_rope(layers),
         {**common.LLAMA, "before_mlp": "input_layernorm"},
         common.attention_biases(config),
         NormSpec(config.layer_norm_eps, centered=True),

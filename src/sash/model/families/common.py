@@ -1,4 +1,4 @@
-"""Config keys that several families spell alike."""
+"""Helpers for the config keys and weight names that several families share."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -66,12 +66,12 @@ def checked_head_size(size: int) -> int:
     return size
 
 
-def alike(config: Config) -> list[str]:
-    """For a family whose layers all have its window, if it has one."""
+def all_local(config: Config) -> list[str]:
+    """The layer types of a family that applies its sliding window, if any, to every layer."""
     return [LOCAL] * config.num_hidden_layers
 
 
-def cap(config: Config, key: str) -> float | None:
+def read_softcap(config: Config, key: str) -> float | None:
     value = getattr(config, key)
     return None if value is None else positive_number(key, value)
 
@@ -95,11 +95,8 @@ def rotary_layers(
     pairing: Pairing = "halves",
 ) -> tuple[LayerSpec, ...]:
     """Layers that differ only in their window and, if it is given by layer type, their RoPE."""
-    own_windows, rope, size = (
-        windows(config, layer_types),
-        config.rope_parameters,
-        head_size(config),
-    )
+    layer_windows = windows(config, layer_types)
+    rope, size = config.rope_parameters, head_size(config)
     rotaries = {kind: read_rotary(rope.get(kind, rope), size, pairing) for kind in set(layer_types)}
     return tuple(
         LayerSpec(
@@ -108,20 +105,22 @@ def rotary_layers(
             key_heads=config.num_key_value_heads,
             head_size=size,
             frequencies=rotaries[kind].frequencies,
-            scale=(scale or size**-0.5) * rotaries[kind].gain ** 2,
+            scale=(scale or size**-0.5) * rotaries[kind].attention_factor ** 2,
             softcap=softcap,
             mlp_size=config.intermediate_size,
-            keys_from=index,
+            kv_source=index,
             feature_order=rotaries[kind].feature_order,
         )
-        for index, (kind, window) in enumerate(zip(layer_types, own_windows, strict=True))
+        for index, (kind, window) in enumerate(zip(layer_types, layer_windows, strict=True))
     )
 
 
-def unrotated_if_global(layers: Sequence[LayerSpec]) -> tuple[LayerSpec, ...]:
+def without_global_rope(layers: Sequence[LayerSpec]) -> tuple[LayerSpec, ...]:
     return tuple(
-        replace(own, frequencies=(), scale=own.head_size**-0.5) if own.window.is_global else own
-        for own in layers
+        replace(layer, frequencies=(), scale=layer.head_size**-0.5)
+        if layer.window.is_global
+        else layer
+        for layer in layers
     )
 
 
@@ -133,7 +132,7 @@ def decoder(
     norm: NormSpec | None = None,
     activation_key: str = "hidden_act",
 ) -> ModelSpec:
-    """With Llama's names for all that lies outside the layers."""
+    """Builds a spec that uses Llama's weight names for everything outside the layers."""
     return ModelSpec(
         vocabulary=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -157,7 +156,7 @@ def attention_biases(config: Config) -> Iterable[Role]:
     return ATTENTION if config.attention_bias else ()
 
 
-def inside_wrapper(spec: ModelSpec, config: Config, towers: str) -> ModelSpec:
+def multimodal_text_model(spec: ModelSpec, config: Config, towers: str) -> ModelSpec:
     """The text model of a multimodal checkpoint, whose other `towers` are left unread."""
     names = replace(
         spec.names,

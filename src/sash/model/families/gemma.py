@@ -9,21 +9,22 @@ from sash.model.spec import ModelSpec, NormSpec
 
 
 def gemma2(config: Config) -> ModelSpec:
-    return _spec(config, common.cap(config, "attn_logit_softcapping"), head_norms=False)
+    return _spec(config, common.read_softcap(config, "attn_logit_softcapping"), head_norms=False)
 
 
 def gemma3_text(config: Config) -> ModelSpec:
-    if stray := set(config.rope_parameters) - {common.LOCAL, common.GLOBAL}:
+    if unknown := set(config.rope_parameters) - {common.LOCAL, common.GLOBAL}:
         raise SashError(
-            f"Gemma 3's rope_parameters must be given by layer type, but have the key {min(stray)}"
+            f"Gemma 3's rope_parameters must be given by layer type, "
+            f"but have the key {min(unknown)}"
         )
-    # Its config may store a cap on the scores, which the model never applies.
+    # The config may set attn_logit_softcapping, but Gemma 3 never applies it.
     return _spec(config, None, head_norms=True)
 
 
 def gemma3(config: Config) -> ModelSpec:
     spec = gemma3_text(config.text_config)
-    return common.inside_wrapper(spec, config, "vision_tower|multi_modal_projector")
+    return common.multimodal_text_model(spec, config, "vision_tower|multi_modal_projector")
 
 
 def _spec(config: Config, softcap: float | None, head_norms: bool) -> ModelSpec:
@@ -36,5 +37,5 @@ def _spec(config: Config, softcap: float | None, head_norms: bool) -> ModelSpec:
         NormSpec(config.rms_norm_eps, gain_offset=1.0),
         "hidden_activation",
     )
-    cap = common.cap(config, "final_logit_softcapping")
+    cap = common.read_softcap(config, "final_logit_softcapping")
     return replace(spec, embedding_scale=config.hidden_size**0.5, logit_softcap=cap)

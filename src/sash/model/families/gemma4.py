@@ -29,15 +29,15 @@ _INPUTS: dict[Role, str] = {
 
 def gemma4(config: Config) -> ModelSpec:
     towers = "vision_tower|audio_tower|embed_vision|embed_audio"
-    return common.inside_wrapper(gemma4_text(config.text_config), config, towers)
+    return common.multimodal_text_model(gemma4_text(config.text_config), config, towers)
 
 
 def gemma4_text(config: Config) -> ModelSpec:
     if config.use_bidirectional_attention == "all":  # "vision" concerns only images
         raise SashError("the config key use_bidirectional_attention='all' is not supported")
     for changes in (config.to_dict().get("per_layer_config") or {}).values():
-        if stray := set(changes) - {"head_dim", "num_key_value_heads"}:
-            raise SashError(f"{min(stray)} is not supported in per_layer_config")
+        if unknown := set(changes) - {"head_dim", "num_key_value_heads"}:
+            raise SashError(f"{min(unknown)} is not supported in per_layer_config")
     roles: dict[Role, str] = {**common.LLAMA, **common.NORMS_AROUND, **common.QUERY_KEY_NORMS}
     roles["output_gain"] = "layer_scalar"
     experts, inputs = None, None
@@ -56,14 +56,14 @@ def gemma4_text(config: Config) -> ModelSpec:
     layers, norm = _layers(config), NormSpec(config.rms_norm_eps, of_values=True)
     biased = common.attention_biases(config)
     spec = common.decoder(config, layers, roles, biased, norm, "hidden_activation")
-    # Published checkpoints keep key weights for the layers that read another's, and never use them.
-    readers = "|".join(str(i) for i, layer in enumerate(layers) if layer.keys_from != i)
-    unused = rf"layers\.({readers})\.self_attn\.[kv]_(proj|norm)\.|{spec.names.ignored}"
+    # Published checkpoints have unused key and value weights in the layers that share KV.
+    shared_layers = "|".join(str(i) for i, layer in enumerate(layers) if layer.kv_source != i)
+    unused = rf"layers\.({shared_layers})\.self_attn\.[kv]_(proj|norm)\.|{spec.names.ignored}"
     return replace(
         spec,
         names=replace(spec.names, ignored=unused),
         embedding_scale=config.hidden_size**0.5,
-        logit_softcap=common.cap(config, "final_logit_softcapping"),
+        logit_softcap=common.read_softcap(config, "final_logit_softcapping"),
         experts=experts,
         layer_inputs=inputs,
     )
@@ -71,25 +71,27 @@ def gemma4_text(config: Config) -> ModelSpec:
 
 def _layers(config: Config) -> tuple[LayerSpec, ...]:
     kinds, layers = config.layer_types, []
-    writers = len(kinds) - config.num_kv_shared_layers
-    last_writer = {kind: index for index, kind in enumerate(kinds[: max(0, writers)])}
-    if last_writer.keys() != set(kinds):
+    first_shared = len(kinds) - config.num_kv_shared_layers
+    kv_source = {kind: index for index, kind in enumerate(kinds[: max(0, first_shared)])}
+    if kv_source.keys() != set(kinds):
         raise SashError("num_kv_shared_layers leaves a type of layer with no keys to read")
     for index, (kind, window) in enumerate(zip(kinds, common.windows(config, kinds), strict=True)):
-        own, reads = config.per_layer_config[index], index >= writers
-        rotary = read_rotary(config.rope_parameters[kind], common.checked_head_size(own.head_dim))
+        layer_config, shares_kv = config.per_layer_config[index], index >= first_shared
+        rotary = read_rotary(
+            config.rope_parameters[kind], common.checked_head_size(layer_config.head_dim)
+        )
         layers.append(
             LayerSpec(
                 window=window,
                 heads=config.num_attention_heads,
-                key_heads=own.num_key_value_heads,
-                head_size=own.head_dim,
+                key_heads=layer_config.num_key_value_heads,
+                head_size=layer_config.head_dim,
                 frequencies=rotary.frequencies,
-                scale=rotary.gain**2,
+                scale=rotary.attention_factor**2,
                 softcap=None,
                 mlp_size=config.intermediate_size
-                * (2 if reads and config.use_double_wide_mlp else 1),
-                keys_from=last_writer[kind] if reads else index,
+                * (2 if shares_kv and config.use_double_wide_mlp else 1),
+                kv_source=kv_source[kind] if shares_kv else index,
                 values_from_keys=config.attention_k_eq_v and kind == common.GLOBAL,
             )
         )

@@ -29,7 +29,7 @@ def gpt_neo(config: Config) -> ModelSpec:
             scale=1.0,
             softcap=None,
             mlp_size=config.intermediate_size or 4 * config.hidden_size,
-            keys_from=index,
+            kv_source=index,
         )
         for index, kind in enumerate(config.attention_layers)
     )

@@ -20,7 +20,7 @@ def llama(config: Config) -> ModelSpec:
 
 
 def mistral(config: Config) -> ModelSpec:
-    layer_types = getattr(config, "layer_types", None) or common.alike(config)
+    layer_types = getattr(config, "layer_types", None) or common.all_local(config)
     return common.decoder(config, common.rotary_layers(config, layer_types), common.LLAMA)
 
 

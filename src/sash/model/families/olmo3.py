@@ -8,7 +8,10 @@ from sash.model.spec import ModelSpec, NormSpec
 
 
 def respell(stored: dict[str, Any]) -> None:
-    """Given flat, transformers would lose YaRN, or the base of the local layers."""
+    """Splits flat RoPE parameters by layer type.
+
+    Otherwise transformers would lose YaRN, or the local layers' `rope_theta`.
+    """
     rope = stored.get("rope_parameters") or {}
     if isinstance(rope, dict) and not rope.keys() & {common.LOCAL, common.GLOBAL}:
         base = {"rope_theta": rope.get("rope_theta", stored.pop("rope_theta", 500_000.0))}

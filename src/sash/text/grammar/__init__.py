@@ -1,1 +1,1 @@
-"""Grammars that hold a reply to a request's schema and tools."""
+"""Grammars for constrained decoding, built from a request's JSON schema and tools."""

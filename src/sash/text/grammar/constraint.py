@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from sash.errors import SashError
@@ -48,25 +49,39 @@ def read_vocabulary(tokenizer: Tokenizer, size: int, ends: Collection[int]) -> L
     return LLTokenizer(TokenizerWrapper(_Vocabulary(tokenizer, size, ends)), eos_token=sorted(ends))
 
 
-def compile_grammar(vocabulary: LLTokenizer, lark: str) -> LLMatcher:
-    from llguidance import LLMatcher, LLParserLimits
+class Grammar:
+    """Its text, and its matcher once that is compiled. Only the text goes to another process."""
 
-    limits = LLParserLimits(
-        max_items_in_row=_MOST_PARSER_ITEMS, step_lexer_fuel=_LEXER_FUEL, verbose_errors=False
-    )
-    matcher = LLMatcher(vocabulary, lark, log_level=0, limits=limits)
-    matcher.compute_bitmask()  # some faults show only now
-    _check(matcher)
-    return matcher
+    def __init__(self, lark: str) -> None:
+        self._lark = lark
+        self._matcher: LLMatcher | None = None
+
+    def __reduce__(self) -> tuple[type[Grammar], tuple[str]]:
+        return Grammar, (self._lark,)
+
+    def matcher(self, vocabulary: LLTokenizer) -> LLMatcher:
+        """In its first state. Other threads run while it is compiled."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        if self._matcher is None:
+            limits = LLParserLimits(
+                max_items_in_row=_MOST_PARSER_ITEMS,
+                step_lexer_fuel=_LEXER_FUEL,
+                verbose_errors=False,
+            )
+            matcher = LLMatcher(vocabulary, self._lark, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # some faults show only now
+            _check(matcher)
+            self._matcher = matcher
+        return self._matcher
 
 
 @dataclass(frozen=True)
 class RequiredCall:
     """Where a preamble may precede a required call: the calls' grammar, and their first token."""
 
-    matcher: LLMatcher
+    grammar: Grammar
     opener: int
-    ends: Collection[int]
 
 
 class Constraint:
@@ -77,9 +92,20 @@ class Constraint:
     The call also starts once the preamble has taken half of `max_tokens`, so that it has room.
     """
 
-    def __init__(self, matcher: LLMatcher, required: RequiredCall | None, max_tokens: int) -> None:
-        self._matcher, self._required = matcher.deep_copy(), required
+    def __init__(
+        self,
+        vocabulary: LLTokenizer,
+        grammar: Grammar,
+        required: RequiredCall | None,
+        max_tokens: int,
+    ) -> None:
+        self._vocabulary, self._grammar, self._required = vocabulary, grammar, required
         self._preamble_left = min(MAX_PREAMBLE_TOKENS, max_tokens // 2)
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        """Copied only when the reply starts, so that a request that waits holds no copy."""
+        return self._grammar.matcher(self._vocabulary).deep_copy()
 
     def bitmask(self) -> bytes:
         """A bit for each token that may come next, the lowest bit first."""
@@ -93,9 +119,9 @@ class Constraint:
             self._required = None
         if (required := self._required) and self._matcher.is_accepting():
             self._preamble_left -= 1
-            if token in required.ends or self._preamble_left < 0:
-                self._matcher, self._required = required.matcher.deep_copy(), None
-                token = required.opener
+            if token in self._vocabulary.eos_tokens or self._preamble_left < 0:
+                self._matcher = required.grammar.matcher(self._vocabulary).deep_copy()
+                token, self._required = required.opener, None
         if not self._matcher.is_stopped():
             self._matcher.consume_token(token)
         _check(self._matcher)

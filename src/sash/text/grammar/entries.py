@@ -1,4 +1,4 @@
-"""Lark for arguments that are no object: `key=value`, or a tag for each parameter."""
+"""Lark for tool arguments written as `key=value` pairs or as one XML tag per parameter."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,15 +6,15 @@ from typing import Any
 
 from sash.errors import SashError
 from sash.text.grammar.lark import OPTIONAL_SPACE, Lark
-from sash.text.grammar.schema import Conjunction, Document, Schema
+from sash.text.grammar.schema import Conjunction, Schema, SchemaDocument
 from sash.text.grammar.values import ValueRules
-from sash.text.reply.syntax import Entries, Notation, escape
+from sash.text.reply.syntax import KeyValueSyntax, Notation, escape
 
 
-class EntryRules(ValueRules):
-    """For the top level alone, which is always an object."""
+class KeyValueRules(ValueRules):
+    """Compiles the top-level object of a tool's parameters. Nested values use other rules."""
 
-    def __init__(self, lark: Lark, document: Document, notation: Notation) -> None:
+    def __init__(self, lark: Lark, document: SchemaDocument, notation: Notation) -> None:
         super().__init__(lark, document, notation)
         assert notation.entries
         self._entries = notation.entries
@@ -22,11 +22,12 @@ class EntryRules(ValueRules):
             self._values = ValueRules(lark, document, replace(notation, entries=None))
         else:
             self._values = _UnquotedRules(lark, document, notation, notation.entries)
-        # Of the schema last compiled, for the parser. None is for the keys that have no name.
+        # The JSON types of each argument in the schema last compiled, which the parser needs. The
+        # key None stands for properties that the schema does not name.
         self.argument_types: dict[str | None, set[str]] = {}
 
     def constant(self, value: Any) -> str | None:
-        properties = {key: {"const": own} for key, own in value.items()}
+        properties = {key: {"const": item} for key, item in value.items()}
         closed = {"properties": properties, "required": list(value), "additionalProperties": False}
         return self.of([closed])
 
@@ -55,9 +56,14 @@ class EntryRules(ValueRules):
 
 
 class _UnquotedRules(ValueRules):
-    """For a value between tags, with its closing tag. A string is bare, and all else is JSON."""
+    """Compiles a value between tags, with its closing tag.
 
-    def __init__(self, lark: Lark, document: Document, notation: Notation, tags: Entries) -> None:
+    Strings are unquoted; the rest is JSON.
+    """
+
+    def __init__(
+        self, lark: Lark, document: SchemaDocument, notation: Notation, tags: KeyValueSyntax
+    ) -> None:
         super().__init__(lark, document, notation)
         self._json, self._closer = ValueRules(lark, document), lark.literal(tags.value_closer)
 
@@ -72,4 +78,4 @@ class _UnquotedRules(ValueRules):
         return rule if kind == "string" else self._closed(rule)
 
     def _closed(self, rule: str | None) -> str | None:
-        return rule and f"{OPTIONAL_SPACE} {rule} {OPTIONAL_SPACE} {self._closer}"
+        return f"{OPTIONAL_SPACE} {rule} {OPTIONAL_SPACE} {self._closer}" if rule else None

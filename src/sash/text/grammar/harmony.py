@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from sash.text.grammar.demands import Demands
+from sash.text.grammar.demands import ReplyConstraints
 from sash.text.grammar.lark import OPTIONAL_SPACE, Lark, either
 from sash.text.reply.harmony import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from sash.text.reply.syntax import escape
@@ -11,20 +11,20 @@ _CONTENT_TYPE = "[A-Za-z0-9_-]{1,32}"
 _RECIPIENT = r" {1,2}to=functions\."
 
 
-def harmony_reply(lark: Lark, demands: Demands) -> str:
-    """The body of a start rule."""
+def harmony_reply(lark: Lark, demands: ReplyConstraints) -> str:
+    """Returns the body of the start rule."""
     markers = map(lark.tokenizer.with_symbols, (CHANNEL, MESSAGE, CONSTRAIN, START, END))
     text = lark.rule(f"{lark.text_piece(markers)}*")
-    another = f"{_token(lark, END)} {_token(lark, START)} / ?assistant/"
+    next_message = f"{_token(lark, END)} {_token(lark, START)} / ?assistant/"
 
-    # The messages that another may follow, and those that may end the reply.
+    # `leading` holds messages that another may follow; `endings`, those that may end the reply.
     leading = [f"{_header(lark, 'analysis')} {text}"] if demands.may_reason else []
     endings = []
     if not demands.content:
         leading.append(f"{_header(lark, 'commentary')} {text}")
     if demands.arguments:
         call = lark.rule(f"{_call(lark, demands.arguments)} {OPTIONAL_SPACE}")
-        more = f"({another} {either([*leading, call])})*" if demands.several_calls else ""
+        more = f"({next_message} {either([*leading, call])})*" if demands.several_calls else ""
         endings.append(f"{call} {more}")
     if not demands.call_required:
         final = _header(lark, "final")
@@ -33,11 +33,11 @@ def harmony_reply(lark: Lark, demands: Demands) -> str:
         else:
             leading.append(f"{final} {text}")
             endings.append(f"{either(leading)} {_token(lark, END)}?")
-    return (f"({either(leading)} {another})* " if leading else "") + either(endings)
+    return (f"({either(leading)} {next_message})* " if leading else "") + either(endings)
 
 
 def _call(lark: Lark, arguments: Mapping[str, str]) -> str:
-    """The recipient comes before the channel or after it."""
+    """A tool call. Its recipient (`to=functions.NAME`) comes before or after the channel."""
     channels = "commentary|analysis"
     channel_last = lark.rule(f"/ /? {_channel(lark, channels)}")
     channel_first = lark.rule(_header_end(lark, ""))
@@ -64,8 +64,11 @@ def _channel(lark: Lark, names: str) -> str:
 
 
 def _header_end(lark: Lark, lead: str) -> str:
-    """A content type, if any, and the marker of the body. The text before it, `lead`, is in the
-    same lexeme, since the lexer cannot go back to tell a type from a recipient."""
+    """The end of a header: an optional content type, then `<|message|>`.
+
+    The preceding text, `lead`, goes in the same lexeme, because the lexer cannot backtrack to tell
+    a content type from a recipient.
+    """
     plain = f"/{lead}( {_CONTENT_TYPE})? ?/"
     constrained = f"/{lead} {{0,2}}/ {_token(lark, CONSTRAIN)} / ?{_CONTENT_TYPE}/"
     return f"{either([plain, constrained])} {_token(lark, MESSAGE)}"

@@ -6,14 +6,14 @@ from sash.text.reply.syntax import WHITESPACE, is_symbol, translate
 from sash.text.tokenizer import Tokenizer
 
 ANY = "/(?s:.*)/"
-# Rules and not expressions, since llguidance has room for only 65,000 of those.
+# Named rules, not inline expressions, because llguidance allows only 65,000 expressions.
 OPTIONAL_SPACE, COMMA = "space", "comma"
-ANY_SPACE = f"/{WHITESPACE}*/"  # for a lexeme, where the text is free in any case
+ANY_SPACE = f"/{WHITESPACE}*/"  # unbounded, for lexemes where any text is allowed anyway
 
 _PRELUDE = [
-    # Where the grammar leaves one way to go on, llguidance would choose the tokens too.
+    # Otherwise, where only one continuation is valid, llguidance would force its tokenization.
     '%llguidance {"no_forcing": true}',
-    # Bounded, or a model that has lost its way could write white space for ever.
+    # Bounded, or a confused model could write whitespace forever.
     r"SPACE: /[ \t]{0,4}(\r?\n){1,2}[ \t]{0,80}|[ \t]{1,4}/",
     "space: SPACE?",
     'comma: space "," space',
@@ -21,7 +21,7 @@ _PRELUDE = [
 
 
 class Lark:
-    """Equal definitions get one name."""
+    """Builds a grammar. Identical definitions are deduplicated and share one name."""
 
     def __init__(self, tokenizer: Tokenizer, ends: Collection[int]) -> None:
         self.tokenizer, self._ends = tokenizer, ends
@@ -33,7 +33,7 @@ class Lark:
         return "\n".join([*self._lines, f"start: {start}"])
 
     def new_name(self) -> str:
-        """For a rule that refers to itself, and is defined later."""
+        """Reserves a rule name to `define` later, as a recursive rule needs."""
         self._count += 1
         return f"r{self._count}"
 
@@ -47,25 +47,28 @@ class Lark:
         return self._names[attributes, body]
 
     def terminal(self, body: str) -> str:
-        """One lexeme, which may use `&` and `~` and cannot hold a control token."""
+        """Defines one lexeme. It may use `&` and `~`, but cannot contain a control token."""
         if ("terminal", body) not in self._names:
             name = self._names["terminal", body] = self.new_name().upper()
             self.define(name, body)
         return self._names["terminal", body]
 
     def literal(self, text: str, space: str = OPTIONAL_SPACE) -> str:
-        """A literal of the reply syntax."""
+        """Translates a literal of the reply syntax (see `reply/syntax.py`) to Lark."""
         return " ".join(translate(text, self._atom, space))
 
     def text_piece(self, markers: Iterable[str]) -> str:
-        """Any text, or a stray token."""
-        return self.rule(" | ".join(filter(None, ["/(?s:.+)/", self.stray_tokens(markers)])))
+        """A rule for any run of text, or one of `free_control_tokens`."""
+        return self.rule(" | ".join(filter(None, ["/(?s:.+)/", self.free_control_tokens(markers)])))
 
-    def stray_tokens(self, markers: Iterable[str]) -> str:
+    def free_control_tokens(self, markers: Iterable[str]) -> str:
         """Any control token that neither ends the reply nor starts one of `markers`."""
-        banned = {*self._ends, *(self.tokenizer.token_of_symbol.get(own[:1]) for own in markers)}
-        strays = [str(token) for token in self.tokenizer.control if token not in banned]
-        return f"<[{','.join(strays)}]>" if strays else ""
+        banned = {
+            *self._ends,
+            *(self.tokenizer.token_of_symbol.get(marker[:1]) for marker in markers),
+        }
+        allowed = [str(token) for token in self.tokenizer.control if token not in banned]
+        return f"<[{','.join(allowed)}]>" if allowed else ""
 
     def _atom(self, atom: str) -> str:
         if is_symbol(atom):

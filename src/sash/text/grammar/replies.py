@@ -1,26 +1,30 @@
-"""The grammar of a whole reply. It leaves free all that the request does not forbid."""
+"""The grammar of a whole reply. It allows everything that the request does not forbid."""
 
 import re
 from collections.abc import Callable
 from functools import partial
 
-from sash.text.grammar.demands import Demands
+from sash.text.grammar.demands import ReplyConstraints
 from sash.text.grammar.harmony import harmony_reply
 from sash.text.grammar.lark import ANY, ANY_SPACE, OPTIONAL_SPACE, Lark, either
 from sash.text.reply.syntax import SYMBOL, CallSyntax, ReplySyntax, Tags, is_symbol
 
-CALLED = "called"  # a capture, which is set once a call has begun
+CALLED = "called"  # the name of an llguidance capture that is set once a call has begun
 
 
 class ReplyGrammar:
-    """Its methods give the body of a start rule."""
+    """Each public method returns the body of a start rule."""
 
-    def __init__(self, lark: Lark, syntax: ReplySyntax, demands: Demands) -> None:
+    def __init__(self, lark: Lark, syntax: ReplySyntax, demands: ReplyConstraints) -> None:
         self._lark, self._syntax, self._demands = lark, syntax, demands
 
     @property
     def has_preamble(self) -> bool:
-        """Whether a required call may come after text, which `reply` then lets end without it."""
+        """Whether text may precede a required call.
+
+        The grammar from `reply` then lets that text end without the call, and `Constraint` switches
+        to `calls_after_preamble`.
+        """
         calls, demands = self._syntax.calls, self._demands
         return bool(demands.call_required and calls and calls.after_text and not demands.content)
 
@@ -58,8 +62,8 @@ class ReplyGrammar:
         """Calls that begin with `lead`, and all that may follow them."""
         head = partial(self._first_match, before=ANY_SPACE) if beside_text else self._lark.literal
         first = f"{OPTIONAL_SPACE} {self._call_list(calls, lead, head)}"
-        if not calls.after_text and (strays := self._lark.stray_tokens([])):
-            first = f"{strays}? {first}"  # as Llama's <|python_tag|>
+        if not calls.after_text and (control := self._lark.free_control_tokens([])):
+            first = f"{control}? {first}"  # such as Llama's <|python_tag|>
         if self._demands.several_calls and calls.after_text and not self._demands.content:
             return f"{first} {self._text_and_calls()}"
         return f"{first} {OPTIONAL_SPACE}"
@@ -89,7 +93,8 @@ class ReplyGrammar:
     def _text_and_calls(self) -> str:
         lark, tags, calls = self._lark, self._syntax.reasoning, self._syntax.calls
         markers, pieces = [calls.after_text or ""] if calls else [], []
-        if tags and lark.tokenizer.is_special(tags.opener[0]):  # then it may come anywhere
+        # A special token may open reasoning anywhere.
+        if tags and lark.tokenizer.is_special(tags.opener[0]):
             markers.append(tags.opener)
             pieces.append(f"{lark.literal(tags.opener)} {self._reasoning_text(tags)[1]}")
         pieces.append(lark.text_piece(markers))
@@ -107,13 +112,16 @@ class ReplyGrammar:
         return f"{OPTIONAL_SPACE} {self._lark.literal(tags.opener)}"
 
     def _reasoning_text(self, tags: Tags) -> tuple[str, str]:
-        """Without its closer, and with it."""
+        """Rules for the reasoning text without its closing tag, and with it."""
         text = self._lark.rule(f"{self._lark.text_piece([tags.closer])}*")
         return text, f"{text} {self._first_match(tags.closer)}"
 
     def _first_match(self, literal: str, before: str = ANY) -> str:
-        """A literal that ends free text. In ordinary tokens, the text would run on over it. Then
-        it is a lazy lexeme, which takes the text before it and wins as soon as it matches."""
+        """A literal that ends free text.
+
+        If it is written in ordinary tokens, the greedy text lexeme would consume it. It then
+        becomes a lazy lexeme, which includes the text before it and ends at the first match.
+        """
         plain = re.split(SYMBOL, literal)[0]
         if not plain:
             return self._lark.literal(literal)

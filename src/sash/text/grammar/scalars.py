@@ -6,9 +6,9 @@ from typing import Any
 
 from sash.errors import SashError
 from sash.text.grammar.lark import ANY, COMMA, OPTIONAL_SPACE, Lark, either
-from sash.text.grammar.schema import NUMBER_KEYWORDS, STRING_KEYWORDS, Conjunction, Document
+from sash.text.grammar.schema import NUMBER_KEYWORDS, STRING_KEYWORDS, Conjunction, SchemaDocument
 from sash.text.reply.arguments import CDATA, PYTHON_WORDS
-from sash.text.reply.syntax import JSON, Entries, Notation, escape, is_symbol
+from sash.text.reply.syntax import JSON, KeyValueSyntax, Notation, escape, is_symbol
 
 _PLAIN_CHARACTER = r'/[^"\\\x00-\x1f]/'
 _HEX = "[0-9a-fA-F]"
@@ -16,42 +16,44 @@ _CHARACTER = (
     rf'({_PLAIN_CHARACTER} | /\\["\\\/bfnrt]|\\u([0-9a-cA-CefEF]{_HEX}{{3}}|[dD][0-7]{_HEX}{{2}}'
     rf"|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})/)"
 )
-# With \u, a named key could be spelt as another and get around its schema.
+# No \u escapes: with them, a named key could pass as an additional one and evade its schema.
 _KEY_CHARACTER = rf'({_PLAIN_CHARACTER} | /\\["\\bfnrt]/)'
 _NOT_IN_BARE_KEY = '\n:,{}"'
 _SMALL_NUMBER = r"/[1-9](\.[0-9]+)?[eE]-0?[1-9][0-9]?/"  # above 0 and below 1
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _NUMBERS = {"integer": f"/{_INTEGER}/", "number": rf"/{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?/"}
-_ENDLESS = 1 << 24  # an upper bound from here on limits no reply
+_UNBOUNDED = 1 << 24  # no reply is this long, so larger upper bounds are dropped
 
 
 def repeated(expression: str, least: int, most: int | None) -> str:
-    if least >= _ENDLESS:
+    if least >= _UNBOUNDED:
         raise SashError(f"no reply can have {least:,} characters or items")
     if most == 0:
         return '""'
-    return f"({expression}){{{least},{'' if most is None or most >= _ENDLESS else most}}}"
+    return f"({expression}){{{least},{'' if most is None or most >= _UNBOUNDED else most}}}"
 
 
 class ScalarRules:
-    """Each method gives a Lark expression, or None if no value can fit."""
+    """Each method returns a Lark expression, or None if the schema is unsatisfiable."""
 
-    def __init__(self, lark: Lark, document: Document, notation: Notation) -> None:
+    def __init__(self, lark: Lark, document: SchemaDocument, notation: Notation) -> None:
         self._lark, self._document, self._notation = lark, document, notation
 
     def words(self, *words: str) -> str:
-        """Of true, false and null."""
+        """Any of `words` (true, false, null). Outside JSON, Python's spellings are allowed too."""
         if self._notation != JSON:
-            words += tuple(own for own, word in PYTHON_WORDS.items() if word in words)
+            words += tuple(
+                python_word for python_word, word in PYTHON_WORDS.items() if word in words
+            )
         return either(f'"{word}"' for word in words)
 
     def number(self, kind: str, schema: Conjunction) -> str | None:
         rule = self._by_llguidance(kind, schema, NUMBER_KEYWORDS, _NUMBERS[kind])
-        # llguidance's ranges have no exponents, and would cut a rate of 1e-05 down to 1.
+        # llguidance's numeric ranges allow no exponent, so a value of 1e-05 would be cut to 1.
         lows = schema.all_of("minimum") + schema.all_of("exclusiveMinimum")
         highs = schema.all_of("maximum") + schema.all_of("exclusiveMaximum")
-        has_all_small = max(lows, default=0) <= 0 and min(highs, default=1) >= 1
-        if rule and kind == "number" and has_all_small and not schema.all_of("multipleOf"):
+        covers_0_to_1 = max(lows, default=0) <= 0 and min(highs, default=1) >= 1
+        if rule and kind == "number" and covers_0_to_1 and not schema.all_of("multipleOf"):
             return either([rule, _SMALL_NUMBER])
         return rule
 
@@ -86,15 +88,15 @@ class ScalarRules:
             case list():
                 return self._bracketed("[", map(self.constant, value), "]")
             case dict():
-                entries = (f"{self.key(key)} {self.constant(own)}" for key, own in value.items())
+                entries = (f"{self.key(key)} {self.constant(item)}" for key, item in value.items())
                 return self._bracketed("{", entries, "}")
         spellings = {json.dumps(value)}
         if value % 1 == 0 and abs(value) < 1e15:
             spellings |= {f"{value:.0f}", f"{value:.1f}"}
-        return either(f'"{own}"' for own in sorted(spellings))
+        return either(f'"{spelling}"' for spelling in sorted(spellings))
 
     def key(self, key: str) -> str:
-        """Of an object, with its colon."""
+        """An object key, followed by its colon."""
         forms = [self.strings([key])]
         is_plain = key and key == key.strip() and ":" not in key and key[0] not in _NOT_IN_BARE_KEY
         if self._notation.bare_keys and is_plain and key[0] not in "[]":
@@ -102,7 +104,7 @@ class ScalarRules:
         return f'{either(forms)} {OPTIONAL_SPACE} ":" {OPTIONAL_SPACE}'
 
     def other_key(self, named: list[str], conditions: list[str]) -> str:
-        """One that is not `named`, and whose text meets the conditions. With its colon."""
+        """Any key that is not in `named` and that meets `conditions`, followed by its colon."""
         if self._notation.quote != '"':
             forms = [self._raw_string(_key_text(ANY, named, conditions))]
         else:
@@ -115,19 +117,24 @@ class ScalarRules:
         return f'{either(forms)} {OPTIONAL_SPACE} ":" {OPTIONAL_SPACE}'
 
     def bare_key(self, banned: str, named: list[str], conditions: list[str]) -> str:
-        """It has no space at its ends, or `"last "` could pass for a key beside `last`."""
+        """An unquoted key.
+
+        It has no outer spaces, or `last ` could pass as a key other than `last`.
+        """
         inner, edge = f"[^{escape(banned)}]", rf"[^{escape(banned)}\s]"
         text = rf"/[^{escape(banned + '[]')}\s]({inner}*{edge})?/"
         return self._lark.terminal(_key_text(text, named, conditions))
 
     def search(self, pattern: str) -> str | None:
-        """A lexeme for the texts in which the pattern is found. None if it is passed over."""
+        """A lexeme for any text that contains a match of `pattern`. None if it is unsupported."""
         from llguidance import LLMatcher, regex_to_lark
 
         alternatives = []
-        for own in _top_level_alternatives(pattern):
-            at_start, at_end = own.startswith("^"), own.endswith("$") and not own.endswith(r"\$")
-            body = regex_to_lark(own[at_start : len(own) - at_end], "dw")
+        for alternative in _top_level_alternatives(pattern):
+            at_start = alternative.startswith("^")
+            at_end = alternative.endswith("$") and not alternative.endswith(r"\$")
+            start, stop = 1 if at_start else 0, -1 if at_end else None
+            body = regex_to_lark(alternative[start:stop], "dw")
             found = f"/{body}/" if body else '""'
             alternatives.append(f"{'' if at_start else ANY} {found} {'' if at_end else ANY}")
         if error := LLMatcher.validate_grammar(f"start: A\nA: {either(alternatives)}"):
@@ -149,7 +156,7 @@ class ScalarRules:
     def _by_llguidance(
         self, kind: str, schema: Conjunction, keywords: tuple[str, ...], otherwise: str
     ) -> str | None:
-        """It knows the formats, and how to write a range of numbers as a regular expression."""
+        """Delegates to llguidance, which compiles string formats and numeric ranges to regexes."""
         if not any(map(schema.all_of, keywords)):
             return otherwise
         body, error = self._validate({"type": kind}, schema, keywords)
@@ -163,7 +170,7 @@ class ScalarRules:
     def _validate(
         self, base: Mapping[str, Any], schema: Conjunction, keywords: tuple[str, ...]
     ) -> tuple[str, str]:
-        """A rule's body, and what llguidance has against it."""
+        """Returns a `%json` rule body, and llguidance's error for it (empty if it is valid)."""
         from llguidance import LLMatcher
 
         parts = [{key: part[key] for key in keywords if key in part} for part in schema.parts]
@@ -172,7 +179,7 @@ class ScalarRules:
         return body, LLMatcher.validate_grammar(f"start: {body}")
 
     def _raw_string(self, body: str) -> str:
-        """One with no escapes, whose text matches `body` if that is given."""
+        """A string without escape sequences, whose text matches `body` if that is given."""
         notation, lark = self._notation, self._lark
         if notation.quote:
             quoted = self._closed_by(notation.quote, body or ANY)
@@ -180,8 +187,8 @@ class ScalarRules:
         assert notation.entries
         return lark.rule(" | ".join(self._unquoted(notation.entries, body)))
 
-    def _unquoted(self, entries: Entries, body: str) -> list[str]:
-        """With the value's closer."""
+    def _unquoted(self, entries: KeyValueSyntax, body: str) -> list[str]:
+        """The alternatives for a string between tags, each including the closing tag."""
         closer, text = entries.value_closer.strip(), ANY
         if body:
             before = r'"\n"' if entries.key_closer.endswith("\n") else ""
@@ -212,15 +219,16 @@ def first_line(error: str) -> str:
 
 
 def _top_level_alternatives(pattern: str) -> list[str]:
-    """Each may have anchors of its own."""
+    """Splits a regex at its top-level `|`, since each alternative has its own anchors."""
     alternatives, depth, in_class, escaped = [""], 0, False, False
-    for letter in pattern:
-        if letter == "|" and not (depth or in_class or escaped):
+    for char in pattern:
+        if char == "|" and not (depth or in_class or escaped):
             alternatives.append("")
             continue
-        alternatives[-1] += letter
+        alternatives[-1] += char
         if not escaped:
-            in_class = letter != "]" if in_class else letter == "["
-            depth += 0 if in_class else (letter == "(") - (letter == ")")
-        escaped = letter == "\\" and not escaped
+            in_class = char != "]" if in_class else char == "["
+            if not in_class and char in "()":
+                depth += 1 if char == "(" else -1
+        escaped = char == "\\" and not escaped
     return alternatives

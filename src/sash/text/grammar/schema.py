@@ -1,4 +1,4 @@
-"""What a JSON schema asks of a value, with references and `allOf` folded in."""
+"""Normalizes a JSON schema: resolves `$ref`, merges `allOf` and checks the keywords."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,10 +17,17 @@ TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-# The keywords that are enforced, and what each must hold.
-_SHAPES: dict[str, type | tuple[type, ...]] = {
-    **dict.fromkeys(_COUNTS, (int, float)),
+_COUNT_KEYWORDS = (
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+    "minProperties",
+    "maxProperties",
+)
+# The keywords that are enforced, and the Python types that their values must have.
+_KEYWORD_TYPES: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys(_COUNT_KEYWORDS, (int, float)),
     **dict.fromkeys(NUMBER_KEYWORDS, (int, float)),
     **dict.fromkeys(("pattern", "format"), str),
     **dict.fromkeys(("enum", "required", "prefixItems"), list),
@@ -33,14 +40,14 @@ _SHAPES: dict[str, type | tuple[type, ...]] = {
 _UNENFORCEABLE = """$dynamicRef $recursiveRef contains dependencies dependentRequired
     dependentSchemas if not propertyNames unevaluatedItems unevaluatedProperties
     uniqueItems""".split()
-_MOST_REFERENCES = 256  # followed for one value
-_MOST_EXCLUSIVE = 256  # options, which are compared in pairs
+_MAX_REFERENCES = 256  # followed for one value
+_MAX_ONE_OF_OPTIONS = 256  # bounded because the options are compared pairwise
 _MATCH_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class Conjunction:
-    """A value fits it if it fits all `parts`, and an option of each of `choices`."""
+    """A value is valid if it satisfies all `parts`, and one option from each of `choices`."""
 
     parts: tuple[Mapping[str, Any], ...] = ()
     choices: tuple[list[Schema], ...] = ()
@@ -54,7 +61,7 @@ class Conjunction:
         return [part[keyword] for part in self.parts if keyword in part]
 
     def bounds(self, what: str) -> tuple[int, int | None]:
-        """Of "Length", "Items" or "Properties"."""
+        """The tightest `min<what>` and `max<what>`, for "Length", "Items" or "Properties"."""
         least, most = (list(map(int, self.all_of(end + what))) for end in ("min", "max"))
         return max([0, *least]), min(most, default=None)
 
@@ -66,36 +73,38 @@ class Conjunction:
         return [name for name in TYPES if name in types]
 
     def constants(self) -> list[Any] | None:
-        """The values that `enum` and `const` leave, if there is either."""
+        """The values that `enum` and `const` allow, or None if neither keyword is present."""
         lists = [*self.all_of("enum"), *([value] for value in self.all_of("const"))]
         if not lists:
             return None
-        types, others = self.types(), [set(map(_canonical, own)) for own in lists[1:]]
+        types, others = self.types(), [set(map(_canonical, values)) for values in lists[1:]]
         return [
             value
             for value in lists[0]
-            if type_of(value) in types and all(_canonical(value) in own for own in others)
+            if type_of(value) in types and all(_canonical(value) in other for other in others)
         ]
 
     def keys(self) -> dict[str, bool]:
-        """Those that it names, in order, and whether each is required."""
-        named = [key for own in self.all_of("properties") for key in own]
-        required = [key for own in self.all_of("required") for key in own]
+        """The named properties, in order, and whether each is required."""
+        named = [key for properties in self.all_of("properties") for key in properties]
+        required = [key for names in self.all_of("required") for key in names]
         return dict.fromkeys(named, False) | dict.fromkeys(required, True)
 
     def key_patterns(self) -> list[str]:
-        return list(dict.fromkeys(key for own in self.all_of("patternProperties") for key in own))
+        return list(
+            dict.fromkeys(key for patterns in self.all_of("patternProperties") for key in patterns)
+        )
 
     def of_key(self, key: str) -> Iterator[Schema]:
         for part in self.parts:
             patterns = part.get("patternProperties", {})
-            schemas = [schema for own, schema in patterns.items() if _matches(own, key)]
+            schemas = [schema for pattern, schema in patterns.items() if _matches(pattern, key)]
             if key in part.get("properties", ()):
                 schemas.append(part["properties"][key])
             yield from schemas or [part.get("additionalProperties", True)]
 
     def of_other_keys(self, pattern: str | None = None) -> Iterator[Schema]:
-        """For keys that it does not name: those that match `pattern`, or those that match none."""
+        """The schemas for unnamed keys that match `pattern` or, given None, match no pattern."""
         for part in self.parts:
             additional = part.get("additionalProperties", True)
             yield part.get("patternProperties", {}).get(pattern, additional)
@@ -125,18 +134,18 @@ class _Outline:
         return all(self.required[key].may_overlap(other.required[key]) for key in shared)
 
 
-class Document:
-    """The whole schema that is being compiled. A request's schemas take their turns in one."""
+class SchemaDocument:
+    """The root schema being compiled. One instance is reused for a request's schemas in turn."""
 
     def __init__(self) -> None:
         self.strict = True
         self._anchors: dict[str, Any] = {}
-        self._one_ofs: set[int] = set()  # the ids of their lists
-        # By the id of a schema, which is kept too, so that no other takes its id.
+        self._one_ofs: set[int] = set()  # the id() of each oneOf's list of options
+        # Keyed by id(schema). The schema is kept alive too, so that its id is not reused.
         self._parts: dict[int, tuple[Schema, Mapping[str, Any]]] = {}
 
     def open(self, root: Mapping[str, Any], strict: bool) -> None:
-        """If it is not `strict`, what cannot be enforced is passed over."""
+        """Starts on a new root. Unless `strict`, keywords that cannot be enforced are ignored."""
         self.strict, self._anchors = strict, {"": root}
         self._find_anchors(root)
 
@@ -145,7 +154,7 @@ class Document:
             raise SashError(cause)
 
     def conjoin(self, schemas: Iterable[Schema], base: Conjunction) -> Conjunction | None:
-        """`base` and all the schemas. None if one of them is `false`."""
+        """The conjunction of `base` and `schemas`, or None if one of them is `false`."""
         parts, choices = list(base.parts), list(base.choices)
         pending, seen, references = list(schemas)[::-1], set(), 0
         while pending:
@@ -157,23 +166,25 @@ class Document:
                 self.cannot_enforce(f"{json.dumps(schema)[:40]} is not a schema")
                 continue
             seen.add(id(schema))
-            if (part := self._enforced_part(schema)) and not any(part is own for own in parts):
+            if (part := self._enforced_part(schema)) and not any(
+                part is existing for existing in parts
+            ):
                 parts.append(part)
             pending += self._options(schema, "allOf")[::-1]
             choices += filter(None, (self._options(schema, key) for key in ("anyOf", "oneOf")))
             self._one_ofs.add(id(schema.get("oneOf")))
             if "$ref" in schema:
-                if (references := references + 1) > _MOST_REFERENCES:
-                    raise SashError(f"a value has a chain of more than {_MOST_REFERENCES} $refs")
+                if (references := references + 1) > _MAX_REFERENCES:
+                    raise SashError(f"a value has a chain of more than {_MAX_REFERENCES} $refs")
                 pending.append(self._resolve(schema["$ref"]))
-        return Conjunction(tuple(parts), tuple({id(own): own for own in choices}.values()))
+        return Conjunction(tuple(parts), tuple({id(choice): choice for choice in choices}.values()))
 
     def check_exclusive(self, options: list[Schema], base: Conjunction) -> None:
         """`oneOf` is compiled as `anyOf`, which is the same only if no value fits two options."""
         if not self.strict or id(options) not in self._one_ofs:
             return
-        if len(options) > _MOST_EXCLUSIVE:
-            raise SashError(f"a strict oneOf may have {_MOST_EXCLUSIVE} options; use anyOf")
+        if len(options) > _MAX_ONE_OF_OPTIONS:
+            raise SashError(f"a strict oneOf may have {_MAX_ONE_OF_OPTIONS} options; use anyOf")
         outlines = [self._outline([option], base, depth=2) for option in options]
         if any(first.may_overlap(second) for first, second in combinations(outlines, 2)):
             raise SashError("the options of a oneOf may overlap; use anyOf")
@@ -202,7 +213,7 @@ class Document:
                 if keyword in schema and schema[keyword] != trivial.get(keyword, ...):
                     self.cannot_enforce(f"no grammar can express {keyword}")
             part = {}
-            for keyword in _SHAPES.keys() & schema.keys():
+            for keyword in _KEYWORD_TYPES.keys() & schema.keys():
                 if _is_valid(keyword, schema[keyword]):
                     part[keyword] = schema[keyword]
                 else:
@@ -250,18 +261,18 @@ def type_of(value: object) -> str:
 
 
 def _is_valid(keyword: str, value: Any) -> bool:
-    has_shape = isinstance(value, _SHAPES[keyword])
-    if not has_shape:
+    has_type = isinstance(value, _KEYWORD_TYPES[keyword])
+    if not has_type:
         return False
     if keyword == "type":
         return all(name in TYPES for name in ([value] if isinstance(value, str) else value))
     if keyword == "required":
         return all(isinstance(key, str) for key in value)
-    return keyword not in _COUNTS or value >= 0
+    return keyword not in _COUNT_KEYWORDS or value >= 0
 
 
 def _items(part: Mapping[str, Any]) -> tuple[list[Schema], Schema]:
-    """The schemas of the first items and of the rest, in either draft's spelling."""
+    """The schemas of the prefix items and of the rest, in new or old JSON Schema drafts."""
     if isinstance(items := part.get("items", True), list):
         return items, part.get("additionalItems", True)
     return part.get("prefixItems", []), items
@@ -271,7 +282,7 @@ def _matches(pattern: str, key: str) -> bool:
     try:
         return bool(regex.search(pattern, key, timeout=_MATCH_SECONDS))
     except regex.error:
-        return False  # it is refused or passed over when its lexeme is made
+        return False  # an invalid pattern is refused or ignored when its lexeme is built
     except TimeoutError as error:
         raise SashError(f"the pattern {pattern[:80]} takes too long to match") from error
 

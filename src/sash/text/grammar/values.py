@@ -11,26 +11,26 @@ from sash.errors import SashError
 from sash.text.grammar.lark import COMMA, OPTIONAL_SPACE, Lark, either
 from sash.text.grammar.members import Members
 from sash.text.grammar.scalars import ScalarRules, repeated
-from sash.text.grammar.schema import Conjunction, Document, Schema, type_of
+from sash.text.grammar.schema import Conjunction, Schema, SchemaDocument, type_of
 from sash.text.reply.syntax import JSON, Notation
 
 MAX_RULES = 20_000  # for a request's schemas, once their references and choices are expanded
 
 
 class ValueRules:
-    """Rules for values in one notation. A method gives None if no value can fit.
+    """Rules for values in one notation. A method returns None if the schema is unsatisfiable.
 
     One compiler serves all of a request's schemas, so that they share the rules for any value.
     """
 
-    def __init__(self, lark: Lark, document: Document, notation: Notation = JSON) -> None:
+    def __init__(self, lark: Lark, document: SchemaDocument, notation: Notation = JSON) -> None:
         self._lark, self._document, self._notation = lark, document, notation
         self._scalars = ScalarRules(lark, document, notation)
         self._rules: dict[tuple[int, ...], str | None] = {}
-        self.types: dict[str, set[str]] = {}  # that each rule admits
+        self.types: dict[str, set[str]] = {}  # the JSON types that each rule admits
 
     def of(self, schemas: Iterable[Schema], base: Conjunction | None = None) -> str | None:
-        """The name of the rule for values that fit all of these."""
+        """Returns the name of the rule for values that satisfy all of `schemas`."""
         if (schema := self._document.conjoin(schemas, base or Conjunction())) is None:
             return None
         if schema.identity in self._rules:
@@ -40,11 +40,11 @@ class ValueRules:
         name = self._rules[schema.identity] = self._lark.new_name()
         types = self.types[name] = set()
         alternatives = []
-        for own_types, alternative in self._alternatives(schema):
+        for alternative_types, alternative in self._alternatives(schema):
             if alternative is not None:
-                types |= own_types
+                types |= alternative_types
                 alternatives.append(alternative)
-        # A rule further in may already name this one, so it is defined even if nothing fits.
+        # A nested rule may already refer to this one, so define it even if it is unsatisfiable.
         self._lark.define(name, " | ".join(alternatives) or f'"!" {name}')
         self._rules[schema.identity] = name if alternatives else None
         return self._rules[schema.identity]
@@ -57,12 +57,12 @@ class ValueRules:
                 rule = self.of([option], rest)
                 yield self.types.get(rule or "", set()), rule
         elif (constants := schema.constants()) is not None:
-            constants = [own for own in constants if self._scalars.admits(own, schema)]
-            if strings := [own for own in constants if isinstance(own, str)]:
+            constants = [value for value in constants if self._scalars.admits(value, schema)]
+            if strings := [value for value in constants if isinstance(value, str)]:
                 yield {"string"}, self._scalars.strings(strings)
-            for own in constants:
-                if not isinstance(own, str):
-                    yield {type_of(own)}, self.constant(own)
+            for value in constants:
+                if not isinstance(value, str):
+                    yield {type_of(value)}, self.constant(value)
         else:
             for kind in schema.types():
                 yield {kind}, self.of_type(kind, schema)
@@ -88,7 +88,7 @@ class ValueRules:
 
     def _array(self, schema: Conjunction) -> str | None:
         least, most = schema.bounds("Items")
-        # The last one is for all the rest.
+        # The last rule covers every item after the prefix.
         items = [self.of(schema.of_item(i)) for i in range(max(schema.prefix_length(), 1) + 1)]
         if None in items:
             most = min(items.index(None), len(items) if most is None else most)
@@ -97,8 +97,8 @@ class ValueRules:
         *prefix, rest = items
         body = ""
         if most is None or most > len(prefix):
-            more = max(least - len(prefix), 0), most and most - len(prefix)
-            body = repeated(f"{COMMA} {rest}", *more)
+            max_rest = None if most is None else most - len(prefix)
+            body = repeated(f"{COMMA} {rest}", max(least - len(prefix), 0), max_rest)
         for index, item in reversed(list(enumerate(prefix[:most]))):
             body = self._lark.rule(f"{COMMA if index else ''} {item} {body}")
             if index >= least:
@@ -127,13 +127,13 @@ class ValueRules:
         members = Members(required, optional, others, separator, least, most)
         if not members.countable:
             self._document.cannot_enforce("minProperties and maxProperties have too many to count")
-            members = replace(members, least=0, most=None)
-        # Other notations are for tools, whose templates may show the keys in an order of their own.
-        any_order = self._notation != JSON and (members.least, members.most) == (0, None)
+            members = replace(members, min_extra=0, max_extra=None)
+        # Non-JSON notations are for tools, whose templates may reorder the keys in the prompt.
+        any_order = self._notation != JSON and (members.min_extra, members.max_extra) == (0, None)
         return members.rule(self._lark, any_order)
 
     def _member_value(self, key: str | None, schemas: Iterable[Schema]) -> str | None:
-        """`key` is None for the keys that have no name."""
+        """`key` is None for properties that the schema does not name."""
         return self.of(schemas)
 
     def _named_key(self, key: str) -> str:
@@ -142,11 +142,13 @@ class ValueRules:
     def _other_keys(
         self, named: list[str], patterns: list[str]
     ) -> Iterator[tuple[str | None, str]]:
-        """For the keys that match each pattern, and for those that match none."""
-        searches = {own: rule for own in patterns if (rule := self._scalars.search(own))}
+        """Yields a key rule for each of `patterns`, then one for the keys that match none."""
+        searches = {
+            pattern: rule for pattern in patterns if (rule := self._scalars.search(pattern))
+        }
         for pattern in (*searches, None):
             conditions = [] if pattern is None else [searches[pattern]]
-            if others := [rule for own, rule in searches.items() if own != pattern]:
+            if others := [rule for other, rule in searches.items() if other != pattern]:
                 conditions.append(f"~{either(others)}")
             yield pattern, self._other_key(named, conditions)
 

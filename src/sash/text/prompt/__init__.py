@@ -1,1 +1,1 @@
-"""From a conversation to a prompt that holds all of it."""
+"""Renders a conversation into a prompt, without losing any part of it."""

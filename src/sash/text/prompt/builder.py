@@ -22,7 +22,7 @@ _PRIVATE_USE = range(0x10FFFD, 0xFFFFF, -1)
 
 class ChatPrompt(NamedTuple):
     tokens: list[int]
-    in_reasoning: bool  # whether it ends by opening the model's reasoning
+    in_reasoning: bool  # whether the prompt ends inside an open reasoning block
 
 
 class PromptBuilder:
@@ -34,28 +34,41 @@ class PromptBuilder:
         self,
         turns: Sequence[Turn],
         tools: Sequence[Tool],
-        switches: Mapping[str, Any],
-        most: int | None,
+        template_kwargs: Mapping[str, Any],
+        max_tokens: int | None,
     ) -> ChatPrompt:
-        """Only the template makes control tokens. Their spellings in what it is given stay text."""
+        """Renders and tokenizes a conversation.
+
+        Only the template itself produces control tokens. A control token's string inside a message,
+        a tool or a template variable is encoded as ordinary text.
+        """
         tools = fit_tools(tools, self._can)
-        mark = _unused_character(repr((turns, tools, switches)) + self._probe.template.source)
-        text = self._render(turns, tools, switches, mark)
-        self._check_complete(turns, tools, switches, mark)
+        mark = _unused_character(
+            repr((turns, tools, template_kwargs)) + self._probe.template.source
+        )
+        text = self._render(turns, tools, template_kwargs, mark)
+        self._check_complete(turns, tools, template_kwargs, mark)
 
         in_reasoning = bool(self._tags and text.rstrip().endswith(self._tags.opener))
-        if self._tags and in_reasoning and switches.get("enable_thinking") is False:
+        if self._tags and in_reasoning and template_kwargs.get("enable_thinking") is False:
             text, in_reasoning = f"{text}{self._tags.closer}\n\n", False
         # A template may have escaped the mark, as JSON or as Python does.
         parts = any_of([mark, json.dumps(mark)[1:-1], ascii(mark)[1:-1]]).split(text)
         escaped = set(accumulate(map(len, parts[:-1])))
-        tokens = self._tokenizer.encode_escaped("".join(parts), escaped, most)
+        tokens = self._tokenizer.encode_escaped("".join(parts), escaped, max_tokens)
         return ChatPrompt(tokens, in_reasoning)
 
     def _render(
-        self, turns: Sequence[Turn], tools: Sequence[Tool], switches: Mapping[str, Any], mark: str
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Tool],
+        template_kwargs: Mapping[str, Any],
+        mark: str,
     ) -> str:
-        """The `mark` goes inside each spelling, and so also hides it from the template."""
+        """Renders with `mark` inserted into each control token's string in the inputs.
+
+        The mark tells the encoder to keep that string as text, and also hides it from the template.
+        """
 
         def escape(text: str, spellings: re.Pattern[str] = self._any_spelling) -> str:
             return spellings.sub(lambda found: found[0][0] + mark + found[0][1:], text)
@@ -64,20 +77,30 @@ class PromptBuilder:
             fields = _map_text(asdict(turn), escape)
             fields["calls"] = tuple(Call(**call) for call in fields["calls"])
             if turn.role == "assistant":
-                # The model's own turn may start with its reasoning, and hold its own tool tags.
+                # An assistant turn may start with reasoning tags, and may contain tool-call tags.
                 reasoning, rest = self._split_reasoning(turn.content)
                 start = "" if reasoning is None else self._can.tagged(escape(reasoning))
                 fields["content"] = start + escape(rest, self._answer_spelling)
             return Turn(**fields)
 
         fitted = [escaped(turn) for turn in fit_turns(turns, tools, self._can)]
-        return self._probe.render(fitted, _map_text(tools, escape), **_map_text(switches, escape))
+        return self._probe.render(
+            fitted, _map_text(tools, escape), **_map_text(template_kwargs, escape)
+        )
 
     def _check_complete(
-        self, turns: Sequence[Turn], tools: Sequence[Tool], switches: Mapping[str, Any], mark: str
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Tool],
+        template_kwargs: Mapping[str, Any],
+        mark: str,
     ) -> None:
-        """Renders the conversation with a label on each part. A part's own text would not do, since
-        it may be short, repeated or respelt. Reasoning has none: templates drop it on purpose."""
+        """Raises an error if the template drops a message, a call or a tool.
+
+        Renders the conversation again with unique labels around each part, and looks for the
+        labels. Searching for the part's text would be unreliable: it may be short, repeated or
+        reformatted. Reasoning is not labelled, because templates drop it on purpose.
+        """
         labels: dict[str, str] = {}
         prefix = f"sash{secrets.token_hex(4)}x"
 
@@ -92,9 +115,9 @@ class PromptBuilder:
             content = start + labelled(rest, what) if rest.strip() else turn.content
             calls = tuple(
                 replace(
-                    own, arguments={**own.arguments, prefix: labelled("", f"call {i} of {what}")}
+                    call, arguments={**call.arguments, prefix: labelled("", f"call {i} of {what}")}
                 )
-                for i, own in enumerate(turn.calls)
+                for i, call in enumerate(turn.calls)
             )
             return replace(turn, content=content, calls=calls)
 
@@ -106,7 +129,7 @@ class PromptBuilder:
         text = self._render(
             [labelled_turn(turn, f"message {i} ({turn.role})") for i, turn in enumerate(turns)],
             [labelled_tool(tool) for tool in tools],
-            switches,
+            template_kwargs,
             mark,
         )
         found = set(re.findall(f"{prefix}[0-9]+x", text))
@@ -117,7 +140,7 @@ class PromptBuilder:
             )
 
     def _split_reasoning(self, content: str) -> tuple[str | None, str]:
-        """What lies between the tags at its start, if it starts with them, and the rest."""
+        """Returns the reasoning block that `content` starts with (or None), and the rest."""
         if (tags := self._tags) and content.lstrip().startswith(tags.opener):
             reasoning, closed, rest = content.partition(tags.opener)[2].partition(tags.closer)
             if closed:
@@ -134,10 +157,13 @@ class PromptBuilder:
 
 
 def _unused_character(text: str) -> str:
-    """A private-use character that `text` holds neither as it is nor as Python's or JSON's escape,
-    since all three are later taken for the mark and removed."""
+    """A private-use character that does not occur in `text`.
+
+    It must not occur as a Python or JSON escape either, since all three forms are later treated as
+    the mark and removed.
+    """
     used = {int(code, 16) for code in re.findall(r"\\U(0010[0-9a-f]{4})", text)}
-    used |= {ord(own) for own in re.findall("[\U00100000-\U0010fffd]", text)}
+    used |= {ord(char) for char in re.findall("[\U00100000-\U0010fffd]", text)}
     for high, low in re.findall(r"\\u(db[c-f][0-9a-f])\\+u(d[c-f][0-9a-f]{2})", text):
         used.add(ord(json.loads(f'"\\u{high}\\u{low}"')))
     if (code := next((code for code in _PRIVATE_USE if code not in used), None)) is None:

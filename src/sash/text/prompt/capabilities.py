@@ -1,4 +1,4 @@
-"""What a template can take. Each answer comes from probes, when a conversation first needs it."""
+"""What a chat template supports. Each property is probed the first time that it is needed."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,36 +8,38 @@ from typing import Any, Literal
 
 from sash.errors import SashError
 from sash.text.prompt.messages import Turn
-from sash.text.prompt.probe import KEY, TOOL_NAME, Probe, common_prefix, conversation, word
+from sash.text.prompt.probe import KEY, TOOL_NAME, Probe, common_prefix, conversation, sentinel
 from sash.text.reply.syntax import Tags
 
 
 class Capabilities:
-    """`reasoning_tags` are what the model puts around its reasoning, spelt out."""
+    """`reasoning_tags` are the strings that the model puts around its reasoning."""
 
     def __init__(self, probe: Probe, reasoning_tags: Tags | None) -> None:
-        self._probe, self._takes, self._text = probe, probe.takes, probe.text
+        self._probe, self._preserves, self._text = probe, probe.preserves, probe.text
         self.reasoning_tags = reasoning_tags
 
     @cached_property
     def developer_role(self) -> bool:
         """Many templates print any role that they are given, and their models know only a few."""
         unknown = self._text("sashrole user").replace("sashrole", "developer")
-        return self._takes("developer user") and self._text("developer user") != unknown
+        return self._preserves("developer user") and self._text("developer user") != unknown
 
     @cached_property
     def system_first(self) -> bool:
-        return self._takes("system user", "system user answer user")
+        return self._preserves("system user", "system user answer user")
 
     @cached_property
     def system_without_question(self) -> bool:
         """Whether the system message is kept when the last turn is not the user's."""
-        after_result = not self.calls or self._takes("system user call tool")
-        return after_result and self._takes("system user answer")
+        after_result = not self.calls or self._preserves("system user call tool")
+        return after_result and self._preserves("system user answer")
 
     @cached_property
     def system_alone(self) -> bool:
-        return self._takes("system") and (not self.lists_tools or TOOL_NAME in self._text("system"))
+        return self._preserves("system") and (
+            not self.lists_tools or TOOL_NAME in self._text("system")
+        )
 
     @cached_property
     def system_twice(self) -> bool:
@@ -45,61 +47,66 @@ class Capabilities:
 
     @cached_property
     def system_later(self) -> bool:
-        return self._takes("user answer system user", "system user system answer user")
+        return self._preserves("user answer system user", "system user system answer user")
 
     @cached_property
     def user_twice(self) -> bool:
-        return self._takes("user user")
+        return self._preserves("user user")
 
     @cached_property
     def assistant_twice(self) -> bool:
-        """The second turn must have its header too, or the model could not tell whose it is."""
-        if not self._takes(shape := "user answer answer user"):
+        """Whether assistant turns may be adjacent. The second must get its own role header."""
+        if not self._preserves(shape := "user answer answer user"):
             return False
         text = self._text(shape)
-        headers = [text[: text.index(word("content", index))][::-1] for index in (1, 2)]
+        headers = [text[: text.index(sentinel("content", index))][::-1] for index in (1, 2)]
         return bool(common_prefix(*headers).strip())
 
     @cached_property
     def assistant_first(self) -> bool:
-        return self._keeps_roles("answer user", "user user") and self._takes("answer")
+        return self._keeps_roles("answer user", "user user") and self._preserves("answer")
 
     @cached_property
     def empty_turns(self) -> bool:
-        return self._takes("user empty user", [Turn("user"), *conversation("answer user")])
+        return self._preserves("user empty user", [Turn("user"), *conversation("answer user")])
 
     @cached_property
     def speaker_names(self) -> bool:
-        return word("name", 0) in self._text([Turn("user", "a", name=word("name", 0))])
+        return sentinel("name", 0) in self._text([Turn("user", "a", name=sentinel("name", 0))])
 
     @cached_property
     def reasoning(self) -> Literal["field", "content", "dropped"]:
-        """Where past reasoning goes. A template may still drop the old, wherever it is."""
+        """Where past reasoning goes in a message.
+
+        The template may still drop it from older turns.
+        """
         answer = self._text("user reasoning+answer", add_generation_prompt=False)
-        if self.reasoning_before_calls or word("reasoning", 1) in answer:
+        if self.reasoning_before_calls or sentinel("reasoning", 1) in answer:
             return "field"
         turns = conversation("user answer answer")
-        turns[1] = replace(turns[1], content=self.tagged(word("reasoning", 1)) + turns[1].content)
+        turns[1] = replace(
+            turns[1], content=self.tagged(sentinel("reasoning", 1)) + turns[1].content
+        )
         text = self._text(turns)
-        stripped = word("content", 1) in text and word("reasoning", 1) not in text
+        stripped = sentinel("content", 1) in text and sentinel("reasoning", 1) not in text
         return "dropped" if stripped else "content"
 
     def tagged(self, reasoning: str) -> str:
-        """As the start of a turn's content."""
+        """Formats reasoning as a prefix for a turn's content."""
         if not self.reasoning_tags:
             return f"{reasoning}\n\n"
         return reasoning.join(self.reasoning_tags)
 
     @cached_property
     def reasoning_before_calls(self) -> bool:
-        return word("reasoning", 1) in self._text("user reasoning+call tool")
+        return sentinel("reasoning", 1) in self._text("user reasoning+call tool")
 
     @cached_property
     def lists_tools(self) -> bool:
         return TOOL_NAME in self._text("user")
 
     def renders(self, tools: Sequence[Mapping[str, Any]]) -> str:
-        """A prompt with these tools. It is empty if the template fails on one."""
+        """Renders a prompt with these tools. Returns "" if the template fails on one."""
         with suppress(SashError):
             return self._probe.render(conversation("user"), tools)
         return ""
@@ -108,26 +115,26 @@ class Capabilities:
     def hidden_parameters(self) -> set[str]:
         """Gemma 4's template mistakes parameters with these names for keywords, and omits them."""
         names = ("description", "nullable", "properties", "required", "type")
-        properties = {name: {"type": "string", "description": word(name, 0)} for name in names}
+        properties = {name: {"type": "string", "description": sentinel(name, 0)} for name in names}
         parameters = {"type": "object", "properties": properties | {KEY: {"description": KEY * 2}}}
         function = {"name": TOOL_NAME, "description": "", "parameters": parameters}
         text = self.renders([{"type": "function", "function": function}])
-        return {name for name in names if KEY * 2 in text and word(name, 0) not in text}
+        return {name for name in names if KEY * 2 in text and sentinel(name, 0) not in text}
 
     @cached_property
     def calls(self) -> bool:
-        return self._takes("user call tool", "user call tool call tool answer user")
+        return self._preserves("user call tool", "user call tool call tool answer user")
 
     @cached_property
     def any_call_id(self) -> bool:
         user, turn, result = conversation("user call tool")
         calls = (replace(turn.calls[0], id=(other := "call_a-0123456789")),)
         renamed = [user, replace(turn, calls=calls), replace(result, call_id=other)]
-        return not self.calls or self._takes(renamed)
+        return not self.calls or self._preserves(renamed)
 
     @cached_property
     def several_calls(self) -> bool:
-        return self._takes("user call+call tool tool")
+        return self._preserves("user call+call tool tool")
 
     @cached_property
     def results_by_id(self) -> bool:
@@ -139,22 +146,27 @@ class Capabilities:
     @cached_property
     def results_without_calls(self) -> bool:
         shapes = map(conversation, ("user tool", "user answer tool answer user"))
-        return self._takes(*([replace(turn, name="") for turn in turns] for turns in shapes))
+        return self._preserves(*([replace(turn, name="") for turn in turns] for turns in shapes))
 
     @cached_property
     def text_beside_calls(self) -> bool:
-        return self._takes("user reasoning+answer+call tool", "user answer+call tool answer user")
+        return self._preserves(
+            "user reasoning+answer+call tool", "user answer+call tool answer user"
+        )
 
     @cached_property
     def calls_after_answer(self) -> bool:
-        return self.assistant_twice and self._takes("user answer call tool answer user")
+        return self.assistant_twice and self._preserves("user answer call tool answer user")
 
     @cached_property
     def user_after_calls(self) -> bool:
         if not self.calls:
-            return self._takes("user tool user")
-        return self._takes("user call tool user", "user call user")
+            return self._preserves("user tool user")
+        return self._preserves("user call tool user", "user call user")
 
     def _keeps_roles(self, shape: str, mistaken_for: str) -> bool:
-        """Llama's templates take whatever comes first for the user's question."""
-        return self._takes(shape) and self._text(shape) != self._text(mistaken_for)
+        """Whether `shape` renders differently from `mistaken_for`.
+
+        Llama's templates treat the first message as the user's, whatever its role.
+        """
+        return self._preserves(shape) and self._text(shape) != self._text(mistaken_for)

@@ -1,7 +1,7 @@
-"""Reshapes a conversation into one that the template takes. docs/chat.md lists the fittings.
+"""Rewrites a conversation into a form that the template supports. docs/chat.md lists the rewrites.
 
-A fitting changes nothing unless the conversation has what the template cannot take, so an ordinary
-conversation gets the prompt that transformers would give it.
+Each rewrite applies only if the conversation uses something that the template does not support, so
+an ordinary conversation gets the same prompt as in transformers.
 """
 
 import hashlib
@@ -16,16 +16,16 @@ from sash.text.prompt.messages import Call, Turn, joined
 from sash.text.prompt.tool_fitting import Tool
 
 _SYSTEM_ROLES = ("system", "developer")
-_LOOK_AHEAD = 128  # calls among which a result without an id finds its own
+_LOOK_AHEAD = 128  # how many unanswered calls are searched to match a result with no id
 
 
 def fit_turns(turns: Sequence[Turn], tools: Sequence[Tool], can: Capabilities) -> list[Turn]:
     fitted = list(turns)
     if tools and not can.lists_tools:
         fitted = _with_tool_list(fitted, tools)
-    for fitting in (
+    for rewrite in (
         _name_speakers,
-        _spell_out_calls,
+        _calls_as_text,
         _gather_calls,
         _pair_results,
         _place_system_messages,
@@ -33,9 +33,9 @@ def fit_turns(turns: Sequence[Turn], tools: Sequence[Tool], can: Capabilities) -
         _merge_neighbours,
         _order_results,
         _move_text_from_calls,
-        _bridge_gaps,
+        _insert_empty_turns,
     ):
-        fitted = list(fitting(fitted, can))
+        fitted = list(rewrite(fitted, can))
     return fitted
 
 
@@ -48,7 +48,10 @@ def _with_tool_list(turns: list[Turn], tools: Sequence[Tool]) -> list[Turn]:
 
 
 def _name_speakers(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
-    """Only where names tell speakers apart. Many clients send one fixed name for each role."""
+    """Prefixes content with the speaker's name, if a role has several speakers.
+
+    Many clients send one fixed name for each role, which is left out.
+    """
     speakers: dict[str, set[str]] = {}
     for turn in turns:
         if turn.name and turn.role != "tool":
@@ -60,7 +63,7 @@ def _name_speakers(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
         yield turn
 
 
-def _spell_out_calls(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+def _calls_as_text(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
     for turn in turns:
         if turn.calls and not can.calls:
             calls = [{"name": call.name, "arguments": call.arguments} for call in turn.calls]
@@ -84,34 +87,34 @@ def _gather_calls(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
 
 
 def _pair_results(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
-    """Gives each call an id of its own, and each result the id and the name of its call."""
+    """Gives each call a unique id, and each result the id and the name of its call."""
     used: set[str] = set()
 
     def fitted_id(given: str) -> str:
         if not given or given in used or not (_is_short_id(given) or can.any_call_id):
-            # From what came before alone, so that a longer conversation starts with this prompt.
+            # Derived only from earlier turns, so the prompt's prefix is stable as turns are added.
             given = hashlib.sha256(f"{len(used)} {given}".encode()).hexdigest()[:9]
         used.add(given)
         return given
 
-    names: dict[str, str] = {}  # of every call so far, by the id that the client gave
+    names: dict[str, str] = {}  # the tool name of every call so far, by the client's id
     for turn, results in _with_following_results(turns):
         calls = tuple(replace(call, id=fitted_id(call.id)) for call in turn.calls)
         unanswered: dict[str, deque[Call]] = {}
         for given, call in zip(turn.calls, calls, strict=True):
             unanswered.setdefault(given.id, deque()).append(call)
             names[given.id] = call.name
-        if turn.role == "tool":  # the conversation starts with it
+        if turn.role == "tool":  # the conversation starts with a tool result
             results = [turn, *results]
         else:
             yield replace(turn, calls=calls)
-        strays = []
+        orphans = []
         for result in results:
             if answered := _take_call(result, unanswered):
                 yield replace(result, call_id=answered.id, name=answered.name)
             else:
-                strays.append(result)
-        for result in strays:
+                orphans.append(result)
+        for result in orphans:
             if (turn.role == "user" or turn.is_answer) and can.results_without_calls:
                 yield replace(result, call_id=fitted_id(result.call_id))
             else:
@@ -135,7 +138,11 @@ def _is_short_id(given: str) -> bool:
 
 
 def _take_call(result: Turn, unanswered: dict[str, deque[Call]]) -> Call | None:
-    """By id. Where either side gave none, the first open call of that tool, or of any."""
+    """Removes and returns the call that `result` answers.
+
+    Matches by id. If either side has no id, takes the first unanswered call of the same tool, or of
+    any tool if the result names none.
+    """
     if result.call_id in unanswered and result.call_id:
         return _take(unanswered, result.call_id, 0)
     for key in [""] if result.call_id else islice(unanswered, _LOOK_AHEAD):
@@ -154,7 +161,7 @@ def _take(unanswered: dict[str, deque[Call]], key: str, index: int) -> Call:
 
 
 def _place_system_messages(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
-    """Those that the template would refuse or drop go before the user's next words."""
+    """Moves system messages that the template would refuse or drop into the next user turn."""
     turns = [
         replace(turn, role="system")
         if turn.role == "developer" and not can.developer_role
@@ -219,11 +226,11 @@ def _merge_neighbours(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
 
 def _merged(turns: Sequence[Turn]) -> Turn:
     content = joined([turn.content for turn in turns])
-    return replace(turns[-1], content=content, reasoning=joined([own.reasoning for own in turns]))
+    return replace(turns[-1], content=content, reasoning=joined([turn.reasoning for turn in turns]))
 
 
 def _order_results(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
-    """So that no result is credited to another call."""
+    """Orders the results of parallel calls, so that none is attributed to the wrong call."""
     for turn, results in _with_following_results(turns):
         yield from _with_results(turn, results, can) if len(turn.calls) > 1 else (turn, *results)
 
@@ -247,8 +254,12 @@ def _with_results(turn: Turn, results: list[Turn], can: Capabilities) -> Iterato
 
 
 def _move_text_from_calls(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
-    """A turn of its own would end the tool loop, and the template would drop the loop's reasoning.
-    So in the loop that is still open, the text joins the reasoning."""
+    """Moves text out of a turn with calls, if the template cannot render both.
+
+    Normally the text becomes a separate turn. In the tool loop that is still open, it joins the
+    reasoning instead: a separate turn would end the loop, and the template would drop the loop's
+    reasoning.
+    """
     closing = [index for index, turn in enumerate(turns) if turn.role == "user" or turn.is_answer]
     open_from = max(closing, default=-1) + 1
     for index, turn in enumerate(turns):
@@ -261,8 +272,8 @@ def _move_text_from_calls(turns: list[Turn], can: Capabilities) -> Iterator[Turn
             yield Turn("assistant", calls=turn.calls)
 
 
-def _bridge_gaps(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
-    """Puts an empty turn between two that the template does not take side by side."""
+def _insert_empty_turns(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    """Inserts an empty turn between two turns that the template does not allow to be adjacent."""
 
     def missing_role(previous: Turn | None, turn: Turn) -> str | None:
         if turn.role == "user" and previous and (previous.calls or previous.role == "tool"):

@@ -1,4 +1,4 @@
-"""Messages, in any of the spellings that clients use, as checked turns."""
+"""Validates messages, in any of the formats that clients send, and converts them to `Turn`s."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from sash.text.tokenizer import check_unicode
 Message = Mapping[str, Any]
 
 MAX_DEPTH = 64
-_MOST_INTEGER_BITS = 8192  # Python will not print one that is much longer
+_MAX_INTEGER_BITS = 8192  # Python will not print one that is much longer
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "tool_plan")
 _KEYS = {"role", "content", "refusal", "name", "tool_calls", "function_call", "tool_call_id"}
@@ -33,7 +33,7 @@ class Turn:
     calls: tuple[Call, ...] = ()
     name: str = ""  # of the speaker or, for a result, of the tool
     call_id: str = ""  # of the call that a result answers
-    # What else the message and its text parts hold, which only some template may know.
+    # Unrecognized keys of the message and of its text parts, passed on for templates that use them.
     extra: Mapping[str, Any] = field(default_factory=dict)
     part_extra: Mapping[str, Any] = field(default_factory=dict)
 
@@ -49,7 +49,7 @@ def read_messages(messages: object) -> list[Turn]:
 
 
 def plain_data(value: object, what: str, depth: int = 0) -> Any:
-    """A copy in JSON's own types, so that no object with methods reaches a template."""
+    """A deep copy in plain JSON types, so that no object with custom methods reaches a template."""
     if depth > MAX_DEPTH:
         raise SashError(f"{what} is nested more than {MAX_DEPTH} deep")
     match value:
@@ -58,8 +58,8 @@ def plain_data(value: object, what: str, depth: int = 0) -> Any:
             return str.__str__(value)
         case None | bool():
             return value
-        case int() if value.bit_length() > _MOST_INTEGER_BITS:
-            raise SashError(f"{what} holds an integer of more than {_MOST_INTEGER_BITS:,} bits")
+        case int() if value.bit_length() > _MAX_INTEGER_BITS:
+            raise SashError(f"{what} holds an integer of more than {_MAX_INTEGER_BITS:,} bits")
         case int() | float():
             return int(value) if isinstance(value, int) else float(value)
         case ToolCall():
@@ -100,7 +100,9 @@ def _read_message(given: object, what: str) -> Turn:
         calls=tuple(_read_call(call, f"call {i} of {what}") for i, call in enumerate(calls)),
         name=text("name"),
         call_id=text("tool_call_id"),
-        extra={key: own for key, own in message.items() if key not in {*_KEYS, *REASONING_KEYS}},
+        extra={
+            key: value for key, value in message.items() if key not in {*_KEYS, *REASONING_KEYS}
+        },
         part_extra=part_extra,
     )
 
@@ -141,7 +143,7 @@ def _read_call(call: Any, what: str) -> Call:
 
 
 def _read_arguments(arguments: object) -> Any:
-    """Templates take only an object. Anything else, such as a cut call's text, goes into one."""
+    """Templates need an object, so anything else, such as truncated JSON, is wrapped in one."""
     parsed = arguments
     if isinstance(arguments, str):
         try:

@@ -12,7 +12,7 @@ from sash.errors import SashError
 from sash.text.prompt.messages import REASONING_KEYS, Call, Turn
 from sash.text.prompt.template import ChatTemplate
 
-# Each is told from a template's own text by its spelling.
+# Sentinels: strings that cannot be confused with a template's own text.
 TOOL_NAME, KEY = "sash_tool", "sash_key"
 PROBE_TOOL = {
     "type": "function",
@@ -24,8 +24,8 @@ PROBE_TOOL = {
 }
 
 
-def word(kind: str, index: int) -> str:
-    """What the probe's turn at `index` has as its content, reasoning or argument."""
+def sentinel(kind: str, index: int) -> str:
+    """The sentinel for the content, reasoning or argument of the probe turn at `index`."""
     return f"Sash{kind}{index}word"
 
 
@@ -48,7 +48,7 @@ def conversation(shape: str) -> list[Turn]:
     turns: list[Turn] = []
     calls = results = 0
     for index, kind in enumerate(shape.split()):
-        parts, content = kind.split("+"), word("content", index)
+        parts, content = kind.split("+"), sentinel("content", index)
         if kind == "tool":
             turns.append(Turn(kind, content, name=TOOL_NAME, call_id=call_id(results)))
             results += 1
@@ -59,8 +59,10 @@ def conversation(shape: str) -> list[Turn]:
                 Turn(
                     "assistant",
                     content if "answer" in parts else "",
-                    word("reasoning", index) if "reasoning" in parts else "",
-                    tuple(Call(call_id(n), TOOL_NAME, {KEY: word("argument", n)}) for n in numbers),
+                    sentinel("reasoning", index) if "reasoning" in parts else "",
+                    tuple(
+                        Call(call_id(n), TOOL_NAME, {KEY: sentinel("argument", n)}) for n in numbers
+                    ),
                 )
             )
         else:
@@ -69,17 +71,20 @@ def conversation(shape: str) -> list[Turn]:
 
 
 @dataclass(frozen=True)
-class Spelling:
-    """How a template wants its variables, where templates differ. The defaults are the usual."""
+class MessageFormat:
+    """How a template expects its inputs, where templates differ.
+
+    The defaults are the common case.
+    """
 
     no_tools_as_list: bool = False
     content_as_parts: bool = False
     arguments_as_text: bool = False
-    no_content_as_null: bool = False  # beside calls
+    no_content_as_null: bool = False  # in a message that has tool calls
 
 
 class Probe:
-    """Templates change with tools, so a probe is for requests that have some, or have none."""
+    """Templates render differently with tools, so each probe is either with tools or without."""
 
     def __init__(self, template: ChatTemplate, with_tools: bool) -> None:
         self.template = template
@@ -89,77 +94,90 @@ class Probe:
         self,
         turns: Sequence[Turn],
         tools: Sequence[Mapping[str, Any]],
-        spelling: Spelling | None = None,
+        message_format: MessageFormat | None = None,
         **variables: Any,
     ) -> str:
-        """Renders real conversations too, so that they are spelt as the probes were."""
-        spelling = spelling or self._spelling
-        messages = [self._message(turn, spelling) for turn in turns]
-        given = list(tools) if tools or spelling.no_tools_as_list else None
+        """Also used for real conversations, so that they get the message format that was probed."""
+        message_format = message_format or self._format
+        messages = [self._message(turn, message_format) for turn in turns]
+        given = list(tools) if tools or message_format.no_tools_as_list else None
         return self.template.render(messages, given, **variables)
 
     def text(
-        self, turns: str | Sequence[Turn], spelling: Spelling | None = None, **variables: Any
+        self,
+        turns: str | Sequence[Turn],
+        message_format: MessageFormat | None = None,
+        **variables: Any,
     ) -> str:
-        """The rendering of turns or of a shape. It is empty if the template refuses them."""
+        """Renders turns, or a shape as for `conversation`.
+
+        Returns "" if the template refuses them.
+        """
         with suppress(SashError):
-            own = conversation(turns) if isinstance(turns, str) else turns
-            return self.render(own, self.tools, spelling, **variables)
+            parsed = conversation(turns) if isinstance(turns, str) else turns
+            return self.render(parsed, self.tools, message_format, **variables)
         return ""
 
-    def takes(self, *shapes: str | Sequence[Turn], spelling: Spelling | None = None) -> bool:
+    def preserves(
+        self, *shapes: str | Sequence[Turn], message_format: MessageFormat | None = None
+    ) -> bool:
         """Whether each rendering holds all content and all arguments, in order."""
         for shape in shapes:
             turns = conversation(shape) if isinstance(shape, str) else shape
-            text, places = self.text(turns, spelling), []
+            text, positions = self.text(turns, message_format), []
             for turn in turns:
                 words = [turn.content, *(str(call.arguments[KEY]) for call in turn.calls)]
-                places += [text.find(own) for own in words if own.strip()]
+                positions += [text.find(value) for value in words if value.strip()]
             # Some templates move the system message to the last question, on purpose.
-            ordered = places[1:] if turns[0].role == "system" else places
-            if not text or -1 in places or ordered != sorted(ordered):
+            ordered = positions[1:] if turns[0].role == "system" else positions
+            if not text or -1 in positions or ordered != sorted(ordered):
                 return False
         return True
 
     @cached_property
-    def _plain_spelling(self) -> Spelling | None:
-        """None if the template wants more of a message than its text, as TranslateGemma's does."""
-        plain = (Spelling(no_tools, parts) for parts in (False, True) for no_tools in (False, True))
-        return next((own for own in plain if self.takes("user", spelling=own)), None)
+    def _plain_format(self) -> MessageFormat | None:
+        """The format for text messages.
+
+        None if the template needs more keys, as TranslateGemma's does.
+        """
+        plain = (
+            MessageFormat(no_tools, parts) for parts in (False, True) for no_tools in (False, True)
+        )
+        return next((form for form in plain if self.preserves("user", message_format=form)), None)
 
     @cached_property
-    def _spelling(self) -> Spelling:
-        chosen = self._plain_spelling or Spelling()
+    def _format(self) -> MessageFormat:
+        chosen = self._plain_format or MessageFormat()
         with_calls = [
             replace(chosen, arguments_as_text=text, no_content_as_null=null)
             for text in (False, True)
             for null in (False, True)
         ]
 
-        def faults(spelling: Spelling) -> tuple[bool, bool, bool, int]:
-            """A wrong spelling loses the call, or adds Python's quotes, "None" or a turn."""
-            text = self.text(shape := "user call tool", spelling)
-            lost = not self.takes(shape, spelling=spelling)
-            return lost, f"'{KEY}'" in text, spelling.arguments_as_text, len(text)
+        def faults(message_format: MessageFormat) -> tuple[bool, bool, bool, int]:
+            """A wrong format loses the call, or adds Python's quotes, "None" or an extra turn."""
+            text = self.text(shape := "user call tool", message_format)
+            lost = not self.preserves(shape, message_format=message_format)
+            return lost, f"'{KEY}'" in text, message_format.arguments_as_text, len(text)
 
         return min(with_calls, key=faults)
 
-    def _message(self, turn: Turn, spelling: Spelling) -> dict[str, Any]:
+    def _message(self, turn: Turn, message_format: MessageFormat) -> dict[str, Any]:
         message = {**turn.extra, "role": turn.role, "content": turn.content}
-        if spelling.content_as_parts or (turn.part_extra and not self._plain_spelling):
+        if message_format.content_as_parts or (turn.part_extra and not self._plain_format):
             message["content"] = [{**turn.part_extra, "type": "text", "text": turn.content}]
         if turn.calls:
-            message["tool_calls"] = [_tool_call(call, spelling) for call in turn.calls]
-            if spelling.no_content_as_null and not turn.content:
+            message["tool_calls"] = [_tool_call(call, message_format) for call in turn.calls]
+            if message_format.no_content_as_null and not turn.content:
                 message["content"] = None
         optional = dict.fromkeys(REASONING_KEYS, turn.reasoning)
         optional |= {"name": turn.name, "tool_call_id": turn.call_id}
         return message | {key: value for key, value in optional.items() if value}
 
 
-def _tool_call(call: Call, spelling: Spelling) -> dict[str, Any]:
+def _tool_call(call: Call, message_format: MessageFormat) -> dict[str, Any]:
     arguments: object = call.arguments
-    if spelling.arguments_as_text:
+    if message_format.arguments_as_text:
         arguments = json.dumps(arguments, ensure_ascii=False)
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}

@@ -1,4 +1,4 @@
-"""Renders a chat template in Jinja's sandbox, with the names that transformers gives it."""
+"""Renders a chat template in Jinja's sandbox, with the globals and filters of transformers."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -26,16 +26,18 @@ class ChatTemplate:
         except (TemplateSyntaxError, SyntaxError, RecursionError) as error:
             line = f" at line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
             raise SashError(f"the chat template is not valid Jinja{line}: {error}") from error
-        # Those that it reads and never sets.
+        # The variables that the template reads and never sets.
         self._variables = {name for name, _ in names} - {n for n, use in names if use != "load"}
 
     def render(self, messages: list[Any], tools: list[Any] | None, **variables: Any) -> str:
         variables = {"add_generation_prompt": True, "documents": None, **variables}
-        if {"functions", "datetime"} <= self._variables:  # as FireFunction's
+        if {"functions", "datetime"} <= self._variables:  # FireFunction's template
             variables["functions"] = _to_json([tool["function"] for tool in tools or ()], indent=4)
             variables["datetime"] = _format_now("%b %d %Y")
         try:
             return self._compiled.render(messages=messages, tools=tools, **variables)
+        except MemoryError:
+            raise
         except Exception as error:  # a template is a program, and may fail in any way
             raise SashError(f"the chat template refused the messages: {error}") from error
 
@@ -57,14 +59,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         }
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        """Templates add a value to text as if it were a string, as with an enum's default."""
+        """Lets `+` join a string and a non-string, as some templates do with an enum's default."""
         if isinstance(left, str) or isinstance(right, str):
             left, right = _as_text(left), _as_text(right)
         return left + right
 
 
 class _Namespace(Namespace):
-    """Python looks up underscore names on any object, so a template may not define them."""
+    """Refuses names that start with an underscore, since Python treats some as special methods."""
 
     def __init__(self, /, *pairs: Any, **items: Any) -> None:
         super().__init__()
@@ -99,7 +101,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Unlike Jinja's own filter, it escapes no HTML and keeps the order of keys."""
-    if isinstance(value, Iterator):  # as `map` and `select` give
+    if isinstance(value, Iterator):  # the result of Jinja's `map` or `select`
         value = list(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys

@@ -1,4 +1,4 @@
-"""Respells tools so that the template takes them, and shows the model all of their parameters."""
+"""Rewrites tool definitions so that the template renders them with all of their parameters."""
 
 import json
 import re
@@ -19,7 +19,8 @@ def fit_tools(tools: Sequence[Tool], can: Capabilities) -> list[Tool]:
         return fitted
     if not can.renders(fitted):
         fitted = [
-            next((own for own in _plainer(tool) if can.renders([own])), tool) for tool in fitted
+            next((form for form in _simpler_forms(tool) if can.renders([form])), tool)
+            for tool in fitted
         ]
     return list(_with_lost_parameters(fitted, can))
 
@@ -28,8 +29,8 @@ def _without_nulls(function: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in function.items() if value is not None}
 
 
-def _plainer(tool: Tool) -> Iterator[Tool]:
-    """The tool, and then forms of it that ask less and less of a template."""
+def _simpler_forms(tool: Tool) -> Iterator[Tool]:
+    """Yields the tool, then ever simpler forms of it for templates that fail on the original."""
     yield tool
     function = {"name": "", "description": "", "parameters": _NO_PARAMETERS, **tool["function"]}
     yield _with_function(tool, function)
@@ -37,9 +38,12 @@ def _plainer(tool: Tool) -> Iterator[Tool]:
 
 
 def _with_lost_parameters(tools: list[Tool], can: Capabilities) -> Iterator[Tool]:
-    """Templates that write schemas in a notation of their own follow no `$ref` or `anyOf`. The
-    grammar would then demand keys that the model has never seen."""
-    owners: list[int] = []  # the tool of each label, which stands for a key or a choice
+    """Appends a tool's JSON schema to its description if the template drops part of it.
+
+    Templates that print schemas in a custom notation do not follow `$ref` or `anyOf`. The grammar
+    would then require keys that the model has never seen.
+    """
+    owners: list[int] = []  # for each label (a key or an enum value), the index of its tool
 
     def label(index: int) -> str:
         owners.append(index)
@@ -52,9 +56,11 @@ def _with_lost_parameters(tools: list[Tool], can: Capabilities) -> Iterator[Tool
             return value
         schema = dict(value)
         if isinstance(choices := schema.get("enum"), list):
-            schema["enum"] = [label(index) if isinstance(own, str) else own for own in choices]
+            schema["enum"] = [
+                label(index) if isinstance(choice, str) else choice for choice in choices
+            ]
         named = schema.pop("properties") if isinstance(schema.get("properties"), dict) else None
-        schema = {key: labelled(own, index) for key, own in schema.items()}
+        schema = {key: labelled(item, index) for key, item in schema.items()}
         if named is not None:
             # A name that the template omits is dropped here, so that its label is missed too.
             labels = {key: label(index) for key in named}

@@ -1,1 +1,1 @@
-"""From a reply's text to its reasoning, content and tool calls."""
+"""Parses a reply's text into reasoning, content and tool calls."""

@@ -1,10 +1,10 @@
-"""Reads a call's arguments in the model's notation, and writes them as JSON while they come."""
+"""Parses a call's arguments in the model's notation, and streams them out as JSON."""
 
 import json
 from collections.abc import Callable, Collection
 
 from sash.text.reply.scanner import Parsing, Scanner
-from sash.text.reply.syntax import Entries, Notation, escape, pattern
+from sash.text.reply.syntax import KeyValueSyntax, Notation, escape, pattern
 from sash.text.tokenizer import SYMBOL_RANGE, Tokenizer
 
 # The JSON types that an argument may have, by its key.
@@ -25,7 +25,7 @@ _JSON_TYPES = {
 
 
 class ArgumentReader:
-    """Each method tells whether it read its part to the end."""
+    """Each method returns whether its part was complete, and not truncated or malformed."""
 
     def __init__(
         self,
@@ -39,13 +39,15 @@ class ArgumentReader:
         self._quote = notation.quote or '"'  # a list or an object between tags is JSON
 
     def read(self, types: ArgumentTypes, follower: str = "") -> Parsing[bool]:
-        """`follower` is a pattern for what comes next. Entries have no other sign of their end."""
+        """`follower` is a regex for the text that comes next, since entries have no closer."""
         if entries := self._notation.entries:
             return (yield from self._entries(entries, types, follower))
         yield from self._scanner.skip_space()
         return self._scanner.text.startswith("{") and (yield from self._value())
 
-    def _entries(self, entries: Entries, types: ArgumentTypes, follower: str) -> Parsing[bool]:
+    def _entries(
+        self, entries: KeyValueSyntax, types: ArgumentTypes, follower: str
+    ) -> Parsing[bool]:
         scanner, separator, comma = self._scanner, "", ""
         key = f"(?P<key>[^{escape(entries.not_in_key)}{SYMBOL_RANGE}]+?)"
         self._write("{")
@@ -58,10 +60,10 @@ class ArgumentReader:
             separator, comma = entries.separator, ", "
             if self._notation.quote:
                 yield from scanner.skip_space()
-                whole = yield from self._value()
+                complete = yield from self._value()
             else:
-                whole = yield from self._unquoted(entries, types(found["key"]))
-            if not whole:
+                complete = yield from self._unquoted(entries, types(found["key"]))
+            if not complete:
                 return False
         if not (found := (yield from scanner.peek(follower))) or found.partial:
             return False
@@ -69,7 +71,7 @@ class ArgumentReader:
         return True
 
     def _value(self) -> Parsing[bool]:
-        """With a stack and no recursion, since a model may nest without end."""
+        """Reads one value. Uses a stack and not recursion, since a model may nest without limit."""
         scanner, quote = self._scanner, self._quote
         open_brackets: list[str] = []
         previous = ""
@@ -88,7 +90,7 @@ class ArgumentReader:
             else:
                 is_key = open_brackets[-1:] == ["{"] and previous in ("{", ",")
                 previous = yield from scanner.before(":" if is_key else r"[^\w.+-]")
-                previous = self._tokenizer.spelt(previous).rstrip()
+                previous = self._tokenizer.expand_symbols(previous).rstrip()
                 self._write(_json(previous) if is_key else PYTHON_WORDS.get(previous, previous))
                 if not (previous and scanner.text):
                     return False
@@ -96,12 +98,12 @@ class ArgumentReader:
                 return True
 
     def _string(self) -> Parsing[bool]:
-        """After its opening quote."""
+        """Reads a string whose opening quote has been consumed."""
         if (quote := self._quote) != '"':
             return (yield from self._raw_string(escape(quote)))
 
         def write(text: str) -> None:
-            self._write(self._tokenizer.spelt(text))
+            self._write(self._tokenizer.expand_symbols(text))
 
         write('"')
         while found := (yield from self._scanner.until(r'"|\\(?s:.)', write)):
@@ -112,15 +114,15 @@ class ArgumentReader:
 
     def _raw_string(self, closer: str) -> Parsing[bool]:
         def write(text: str) -> None:
-            self._write(_json(self._tokenizer.spelt(text))[1:-1])
+            self._write(_json(self._tokenizer.expand_symbols(text))[1:-1])
 
         self._write('"')
         if closed := (yield from self._scanner.until(closer, write)):
             self._write('"')
         return bool(closed)
 
-    def _unquoted(self, entries: Entries, types: Collection[str]) -> Parsing[bool]:
-        """Only its schema tells whether `12` or `null` is a string."""
+    def _unquoted(self, entries: KeyValueSyntax, types: Collection[str]) -> Parsing[bool]:
+        """Reads a value between tags. Only `types` tells whether `12` or `null` is a string."""
         scanner = self._scanner
         # A line break that the template puts on either side is no part of the value.
         if entries.key_closer.endswith("\n"):
@@ -137,7 +139,7 @@ class ArgumentReader:
             return (yield from self._raw_string(closer))
         parts: list[str] = []
         closed = yield from scanner.until(closer, parts.append)
-        text = self._tokenizer.spelt("".join(parts))
+        text = self._tokenizer.expand_symbols("".join(parts))
         as_json = PYTHON_WORDS.get(text.strip(), text.strip())
         if _type_of(as_json) not in types:
             as_json = _json(text) if closed else _json(text)[:-1]

@@ -20,7 +20,7 @@ class HarmonyParser(ReplyParser):
     def _reply(self) -> Parsing[None]:
         scanner = self._scanner
         channel, message, start, end = (
-            escape(self._tokenizer.with_symbols(own)) for own in (CHANNEL, MESSAGE, START, END)
+            escape(self._tokenizer.with_symbols(token)) for token in (CHANNEL, MESSAGE, START, END)
         )
         header_start = rf"\s*(?:{start}|{channel}|{message}|to=)"
         while scanner.text or not scanner.ended:
@@ -28,7 +28,7 @@ class HarmonyParser(ReplyParser):
             if (found := (yield from scanner.peek(header_start))) and not found.partial:
                 parts: list[str] = []
                 has_body = yield from scanner.until(f"{message}|(?={end})", parts.append)
-                header = self._tokenizer.spelt("".join(parts))
+                header = self._tokenizer.expand_symbols("".join(parts))
                 if not (has_body and has_body[0]):
                     scanner.text = _stray_body(header) + scanner.text
 

@@ -1,7 +1,7 @@
 """Learns a model's reply syntax from how its template writes past replies.
 
-The template is given turns with telltale words, and what it puts around them is the syntax. So no
-family has a parser of its own, except for Harmony, whose templates show little of its grammar.
+The template renders turns that hold sentinel strings, and the text around those is the syntax. So
+no family needs a dedicated parser, except Harmony, whose templates show little of its grammar.
 """
 
 import re
@@ -10,13 +10,21 @@ from dataclasses import replace
 from typing import Any
 
 from sash.text.prompt.messages import Call, Turn
-from sash.text.prompt.probe import KEY, TOOL_NAME, Probe, call_id, common_prefix, conversation, word
+from sash.text.prompt.probe import (
+    KEY,
+    TOOL_NAME,
+    Probe,
+    call_id,
+    common_prefix,
+    conversation,
+    sentinel,
+)
 from sash.text.reply.syntax import (
     ID,
     SYMBOL,
     TYPE_FIELD,
     CallSyntax,
-    Entries,
+    KeyValueSyntax,
     Notation,
     ReplySyntax,
     Tags,
@@ -26,7 +34,11 @@ from sash.text.tokenizer import Tokenizer
 
 _TAG = rf"{SYMBOL}|<[^<>\s]+>|\[[^][\s]+\]"
 _NAMED_REASONING_TAG = r"<(?:/?)(think|thinking|thought|reasoning)>|\[/?(THINK)\]"
-_QUESTION, _ANSWER, _REASONING = word("content", 0), word("content", 1), word("reasoning", 1)
+_QUESTION, _ANSWER, _REASONING = (
+    sentinel("content", 0),
+    sentinel("content", 1),
+    sentinel("reasoning", 1),
+)
 _OTHER_KEY, _NUMBER, _TEXT = "sash_other_key", 7357, "Sash text"
 
 
@@ -54,7 +66,7 @@ class _Learner:
             found := re.match(rf"\s*({SYMBOL})\s*{SYMBOL}", last_tail)
         ):
             closer = found[1]
-        # A turn that another follows may end in another token than the last turn does.
+        # The last turn may end with a different token than earlier turns do.
         middle_tail = self._after_question("user answer user").partition(_ANSWER)[2]
         for tail in (last_tail, middle_tail):
             if found := re.match(rf"\s*{closer}\s*({SYMBOL})", tail):
@@ -72,7 +84,7 @@ class _Learner:
         return self._tokenizer.with_symbols(text.partition(_QUESTION)[2])
 
     def _without_header(self, text: str) -> str:
-        """What the model itself writes of a turn, apart from its reasoning."""
+        """Strips the generation prompt and reasoning tags, leaving what the model generates."""
         prompt = self._prompt
         if self._reasoning:
             tags = re.compile(rf"(?:{'|'.join(map(re.escape, self._reasoning))})\s*")
@@ -94,7 +106,7 @@ class _Learner:
 
     def _calls(self, *arguments: Mapping[str, Any], content: str = "") -> str:
         """The rendering of a turn with a call for each of `arguments`."""
-        calls = tuple(Call(call_id(n), TOOL_NAME, own) for n, own in enumerate(arguments))
+        calls = tuple(Call(call_id(n), TOOL_NAME, values) for n, values in enumerate(arguments))
         text = self._after_question(
             [*conversation("user"), Turn("assistant", content, calls=calls)]
         )
@@ -126,7 +138,11 @@ class _Learner:
         return CallSyntax(before, middle, between, after, after_text or None, notation)
 
     def _before_turn_end(self, tail: str, opened_with: str) -> str:
-        """A turn with calls may have an end token of its own: one more than the calls opened."""
+        """Cuts `tail` at the end-of-turn token.
+
+        A turn with calls may use a special end token. It is recognized when `tail` has more control
+        tokens than `opened_with`, and is added to the end tokens.
+        """
         ends = [at for at, symbol in enumerate(tail) if symbol in self._ends]
         symbols = [found.start() for found in re.finditer(SYMBOL, tail)]
         if not ends and len(symbols) > len(re.findall(SYMBOL, opened_with)):
@@ -135,7 +151,9 @@ class _Learner:
         return tail[: min(ends, default=len(tail))].rstrip()
 
     def _notation(self, one: str) -> tuple[Notation, str, str] | None:
-        """From what follows the name in a call with one number. Also gives the texts around.
+        """Infers the notation from `one`: the text after the name, in a call with one number.
+
+        Also returns the text before the arguments and the text after them. For example:
 
         `", "arguments": {"KEY": 7357}}` is JSON, between `", "arguments": ` and `}`.
         `{KEY:7357}<end>` has bare keys, between nothing and `<end>`.
@@ -163,8 +181,8 @@ class _Learner:
                 return None
             key_opener, value_closer = opener[0], closer[0]
         separator = gap.removeprefix(value_closer).removesuffix(key_opener)
-        entries = Entries(key_opener, key_closer, value_closer, separator)
-        if "<![CDATA[" in self._tokenizer.spelt(self._calls({KEY: "<&\n"})):
+        entries = KeyValueSyntax(key_opener, key_closer, value_closer, separator)
+        if "<![CDATA[" in self._tokenizer.expand_symbols(self._calls({KEY: "<&\n"})):
             entries = replace(entries, cdata=True)
         middle = lead.removesuffix(key_opener)
         return Notation(quote, entries=entries), middle, tail.removeprefix(value_closer)

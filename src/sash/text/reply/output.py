@@ -1,4 +1,4 @@
-"""What a parser makes of a reply."""
+"""The output of a reply parser: deltas of content, reasoning and tool calls."""
 
 import secrets
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ class ToolCall:
 
 
 class CallDelta(NamedTuple):
-    """More of a call. Its first delta has the id and the name, and the others have neither."""
+    """A streamed piece of a tool call. Only a call's first delta has the id and the name."""
 
     index: int  # type: ignore[assignment]  # OpenAI's name for it, in place of tuple.index
     id: str = ""
@@ -39,7 +39,7 @@ def joined_deltas(deltas: Sequence[ReplyDelta]) -> ReplyDelta:
     )
 
 
-def whole_calls(deltas: Iterable[CallDelta]) -> list[ToolCall]:
+def merge_call_deltas(deltas: Iterable[CallDelta]) -> list[ToolCall]:
     by_index: dict[int, list[CallDelta]] = {}
     for delta in deltas:
         by_index.setdefault(delta.index, []).append(delta)
@@ -50,7 +50,7 @@ def whole_calls(deltas: Iterable[CallDelta]) -> list[ToolCall]:
 
 
 class ReplyWriter:
-    """Collects a parser's findings until they are taken."""
+    """Accumulates a parser's output into a delta, until `take` is called."""
 
     def __init__(self) -> None:
         self._delta = ReplyDelta()
@@ -63,7 +63,11 @@ class ReplyWriter:
         return delta
 
     def marker(self) -> None:
-        """Line breaks after a marker belong to it. One is put between a channel's stretches."""
+        """Records that a marker, such as a reasoning tag, was parsed.
+
+        Newlines right after it are dropped. If a channel already has text, one newline separates
+        that from what follows.
+        """
         self._after_marker = {"content", "reasoning"}
 
     def write(self, channel: Channel, text: str) -> None:
@@ -75,7 +79,7 @@ class ReplyWriter:
             setattr(self._delta, channel, getattr(self._delta, channel) + text)
 
     def start_call(self, name: str) -> None:
-        # Nine letters and digits, which every template takes back.
+        # Nine letters and digits: an id that every template accepts in a later request.
         self._delta.calls.append(CallDelta(self.calls, secrets.token_hex(5)[:9], name))
         self.calls += 1
 

@@ -1,4 +1,4 @@
-"""Parts a reply into reasoning, content and tool calls, as it is written."""
+"""A streaming parser that splits a reply into reasoning, content and tool calls."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -25,10 +25,12 @@ _LINE_BREAKS = r"\n{0,4}"  # before a marker, they are part of it
 
 
 class ReplyParser:
-    """Takes text with symbols. Content keeps them, for the stop strings; the other parts do not.
+    """Parses text in which control tokens are symbols (see `tokenizer.py`).
 
-    Only the `tools` that may be called are recognised. Any other call stays text, as does one that
-    goes wrong before its arguments. One that goes wrong later is a cut call.
+    Content keeps the symbols, for stop-string matching; reasoning and arguments do not.
+
+    Only calls of `tools` are recognised. Any other call stays text, as does one that is malformed
+    before its arguments. One that is malformed later is reported as an unfinished call.
     """
 
     def __init__(
@@ -53,7 +55,7 @@ class ReplyParser:
 
     @property
     def made_calls(self) -> bool:
-        """Whether there are some, and none is cut."""
+        """Whether the reply has tool calls, and all of them are complete."""
         return 0 < self._writer.calls == self._writer.finished_calls
 
     def _reply(self) -> Parsing[None]:
@@ -75,7 +77,7 @@ class ReplyParser:
         markers = []
         if calls and calls.after_text and self._calls_follow_text:
             markers.append(self._head(calls.after_text))
-        # A tag that has a text counts only at the start, since content may well mention it.
+        # A tag that is not a special token counts only at the start, since content may mention it.
         if reasoning and self._tokenizer.is_special(reasoning.opener[0]):
             markers.append(f"(?P<reasoning>{pattern(reasoning.opener)})")
         markers += filter(is_symbol, map(str.strip, content or ()))
@@ -94,9 +96,9 @@ class ReplyParser:
         yield from self._scanner.until(closer, self._write_reasoning)
 
     def _head(self, lead: str) -> str:
-        """A pattern for all of a call before its arguments."""
+        """A regex for the part of a call before its arguments."""
         assert self._calls
-        # The name must be seen to end, since one may be the start of another.
+        # Look past the end of the name, since one tool's name may be a prefix of another's.
         names = f"(?P<name>{'|'.join(map(escape, self._tools))})(?=[^{NAME_CHARACTERS}])"
         return pattern(lead + NAME + self._calls.middle).replace(escape(NAME), names)
 
@@ -107,7 +109,7 @@ class ReplyParser:
             if not (yield from self._call(head["name"], f"{after}|{next_head}")):
                 return
             head = yield from scanner.accept(next_head)
-        if found := (yield from scanner.peek(after)):  # a cut one is no content either
+        if found := (yield from scanner.peek(after)):  # a truncated closer is not content either
             scanner.text = scanner.text[found.end() :]
         yield from scanner.skip_space()
         self._writer.marker()
@@ -118,13 +120,13 @@ class ReplyParser:
         reader = ArgumentReader(
             self._scanner, self._tokenizer, notation, self._writer.write_arguments
         )
-        if whole := (yield from reader.read(self._tools[name], follower)):
+        if complete := (yield from reader.read(self._tools[name], follower)):
             self._writer.finish_call()
-        return whole
+        return complete
 
     @property
     def _write_content(self) -> Callable[[str], None]:
         return partial(self._writer.write, "content")
 
     def _write_reasoning(self, text: str) -> None:
-        self._writer.write("reasoning", self._tokenizer.shown(text))
+        self._writer.write("reasoning", self._tokenizer.visible_text(text))

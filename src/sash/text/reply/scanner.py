@@ -15,7 +15,7 @@ Match: TypeAlias = regex.Match[str]
 
 
 class Scanner:
-    """No pattern may end in something optional: the first match is taken, though it could grow."""
+    """No pattern may have an optional end: a match is taken even if more text could extend it."""
 
     def __init__(self) -> None:
         self.text = ""  # not yet consumed
@@ -37,7 +37,10 @@ class Scanner:
         return found
 
     def until(self, pattern: str, write: Callable[[str], object]) -> Parsing[Match | None]:
-        """Writes all before the next match, and consumes that. None if the reply ends first."""
+        """Writes the text before the next match and consumes the match.
+
+        None if the reply ends first.
+        """
         compiled = regex.compile(pattern)
         while True:
             found = compiled.search(self.text, partial=not self.ended)
@@ -52,7 +55,7 @@ class Scanner:
             yield
 
     def before(self, character: str) -> Parsing[str]:
-        """Consumes and gives all before the next character that matches."""
+        """Consumes and returns the text before the next character that matches."""
         parts: list[str] = []
         if found := (yield from self.until(character, parts.append)):
             self.text = found[0] + self.text

@@ -1,8 +1,8 @@
 """How a model lays out its replies. The parser and the grammar are both made from this.
 
-Each text here is a literal: a stretch of the template's output, with control tokens as symbols.
-A literal matches with any white space where it has some, around JSON's punctuation and after a
-symbol. A call's id in it may be anything or be left out.
+Each string here is a "literal": a piece of the template's output, with control tokens as symbols
+(see `tokenizer.py`). Matching is loose. Any whitespace is allowed where the literal has some,
+around JSON punctuation and after a symbol. A call id in it may have any value, or be absent.
 """
 
 import re
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from sash.text.tokenizer import SYMBOL_RANGE
 
 ID, NAME = "\x00", "\x01"  # placeholders in a literal
-NAME_CHARACTERS = "A-Za-z0-9_.-"  # of a tool
+NAME_CHARACTERS = "A-Za-z0-9_.-"  # allowed in a tool's name
 SYMBOL = f"[{SYMBOL_RANGE}]"
 WHITESPACE = r"[ \t\r\n]"
 # Llama often starts a call with this, though its template never does.
@@ -30,8 +30,8 @@ class Tags(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entries:
-    """Arguments that are no object: `key_opener KEY key_closer VALUE value_closer`, separated."""
+class KeyValueSyntax:
+    """Non-JSON arguments: a list of `key_opener KEY key_closer VALUE value_closer`."""
 
     key_opener: str
     key_closer: str
@@ -53,7 +53,7 @@ class Notation:
 
     quote: str = '"'
     bare_keys: bool = False
-    entries: Entries | None = None  # for the top level; nested values are then JSON
+    entries: KeyValueSyntax | None = None  # for the top level; nested values are then JSON
 
 
 JSON = Notation()
@@ -67,14 +67,14 @@ class CallSyntax:
     middle: str
     between: str | None
     after: str
-    after_text: str | None  # `before`, when content precedes. None if calls must come first
+    after_text: str | None  # replaces `before` after content; None if calls must come first
     notation: Notation = JSON
 
 
 @dataclass(frozen=True)
 class ReplySyntax:
     reasoning: Tags | None = None
-    content: Tags | None = None  # some models announce their content too
+    content: Tags | None = None  # some models wrap their content in tags too
     calls: CallSyntax | None = None
     harmony: bool = False  # gpt-oss's format, which has its own grammar in place of the above
     end_tokens: frozenset[int] = frozenset()
@@ -85,14 +85,14 @@ def is_symbol(text: str) -> bool:
 
 
 def escape(text: str) -> str:
-    """As a regular expression that Python and llguidance read alike."""
+    """Escapes `text` into a regular expression that Python and llguidance read alike."""
     return re.sub(r"[\x00-/:-@\[-^`{-\x7f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def translate(literal: str, atom: Callable[[str], str], space: str) -> list[str]:
-    """The literal as a sequence in some notation for patterns, with no `space` at either end.
+    """Translates a literal into the parts of a regex or a Lark rule, with no `space` at either end.
 
-    `atom` is given a symbol, or a regular expression for a stretch without white space.
+    `atom` formats one part. It is given a symbol, or a regex for a run of text without whitespace.
     """
     parts: list[str] = []
 
@@ -115,11 +115,11 @@ def translate(literal: str, atom: Callable[[str], str], space: str) -> list[str]
             parts.append(")?")
     if parts[-1:] == [space]:
         parts.pop()
-    if re.search(rf"[\w{NAME}]\s+\Z", literal):  # only this tells where the word ends
+    if re.search(rf"[\w{NAME}]\s+\Z", literal):  # trailing whitespace is required to end a word
         parts.append(atom(r"[ \n]"))
     return parts
 
 
 def pattern(literal: str) -> str:
-    """As a Python regular expression."""
+    """Translates a literal into a Python regular expression."""
     return "".join(translate(literal, str, f"{WHITESPACE}*"))

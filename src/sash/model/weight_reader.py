@@ -1,4 +1,4 @@
-"""Reads one matrix or norm, however the checkpoint arranges it, into a kernel path's form."""
+"""Reads a matrix or a norm from any checkpoint layout, and packs it for the kernels."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -20,7 +20,7 @@ class Weights(Protocol):
     def part(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor: ...
 
 
-class Parts:
+class WeightReader:
     def __init__(
         self, spec: ModelSpec, checkpoint: Weights, kernels: AnyKernels, dtype: torch.dtype
     ) -> None:
@@ -29,11 +29,14 @@ class Parts:
     def slabs(
         self, module: str, shape: tuple[int, int], rows: range | None = None, unit: int = 1
     ) -> Iterator[Tensor]:
-        """A few rows at a time, in multiples of `unit`."""
+        """Yields a matrix in chunks of rows, to bound peak memory.
+
+        Chunks are multiples of `unit` rows.
+        """
         rows, step = rows or range(shape[0]), max(1, _SLAB_ELEMENTS // shape[1] // unit) * unit
         for start in rows[::step]:
-            own = slice(start, min(start + step, rows.stop))
-            yield self._checkpoint.part(f"{module}.weight", shape, own)
+            chunk = slice(start, min(start + step, rows.stop))
+            yield self._checkpoint.part(f"{module}.weight", shape, chunk)
 
     def matrix(
         self,
@@ -45,7 +48,10 @@ class Parts:
         biased: bool = False,
         plain: bool = False,
     ) -> object:
-        """Some `rows` of it, with those of each head put in `order`. Quantised unless `plain`."""
+        """Loads `rows` of a matrix, permuting each head's rows by `order`.
+
+        It is quantized to the spec's `quant_type`, if there is one, unless `plain` is set.
+        """
 
         def ordered(x: Tensor) -> Tensor:
             return x.unflatten(0, (-1, len(order)))[:, list(order)].flatten(0, 1) if order else x
@@ -84,10 +90,8 @@ class Parts:
             if experts.mxfp4:
                 codes = read(f"{name}_blocks", outputs, inputs // GROUP, GROUP // 2)[rows]
                 scales = read(f"{name}_scales", outputs, inputs // GROUP)[rows]
-                weight, quant_type = (
-                    torch.cat([codes, scales[..., None]], dim=2).flatten(1),
-                    "mxfp4",
-                )
+                weight = torch.cat([codes, scales[..., None]], dim=2).flatten(1)
+                quant_type = "mxfp4"
             else:
                 weight = (
                     read(name, inputs, outputs).T if interleaved else read(name, outputs, inputs)
@@ -98,6 +102,6 @@ class Parts:
 
     def norm(self, module: str, size: int, gain: float = 1.0) -> Norm:
         spec = self._spec.norm
-        own = (self._checkpoint.vector(f"{module}.weight", size) + spec.gain_offset) * gain
+        weight = (self._checkpoint.vector(f"{module}.weight", size) + spec.gain_offset) * gain
         bias = self._checkpoint.vector(f"{module}.bias", size) * gain if spec.biased else None
-        return Norm(own, bias, spec.epsilon, spec.centered)
+        return Norm(weight, bias, spec.epsilon, spec.centered)

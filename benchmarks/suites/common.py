@@ -33,11 +33,13 @@ def peer_engine(name: str, kind: str, model: Path | str, **options: object) -> C
 
 
 def peers(model: Path, sequences: int = 1) -> list[Contender]:
-    field = [
+    contenders = [
         peer_engine("vLLM", "vllm", model, sequences=sequences),
         peer_engine("llama.cpp", "llama", model, build="native", sequences=sequences),
         peer_engine("transformers", "transformers", model),
     ]
     if "avx512_bf16" not in available_paths():  # then torch is far faster in float32
-        field.append(peer_engine("transformers, float32", "transformers", model, dtype="float32"))
-    return field
+        contenders.append(
+            peer_engine("transformers, float32", "transformers", model, dtype="float32")
+        )
+    return contenders

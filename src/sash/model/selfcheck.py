@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from sash.cache.paged import PagedCache
-from sash.engine.runner import Runner
 from sash.errors import SashError
 from sash.kernels.interface import CPU, AnyKernels
 from sash.kernels.reference import ReferenceKernels
 from sash.model.load import load_decoder
+from sash.model.runner import ModelRunner
 from sash.model.spec import ExpertSpec, ModelSpec
-from sash.model.step import Piece
+from sash.model.step import Chunk
 from sash.paging import page_shape, pages_of
 from sash.window import Window
 
@@ -29,7 +29,7 @@ def check_kernels(kernels: AnyKernels, spec: ModelSpec, dtype: torch.dtype) -> N
     first = min(2, max(layer.window.first for layer in spec.layers))
     # In a window this narrow, one key too many or too few is far outside the tolerance.
     layers = tuple(
-        replace(spec.layers[0], window=window, mlp_size=_SMALL, keys_from=index)
+        replace(spec.layers[0], window=window, mlp_size=_SMALL, kv_source=index)
         for index, window in enumerate((Window(3, first=first), Window.of(None)))
     )
     # Some families leave their scores unscaled, which random weights would make too sharp.
@@ -64,15 +64,16 @@ def _logits(kernels: AnyKernels, spec: ModelSpec, dtype: torch.dtype) -> Tensor:
     decoder = load_decoder(spec, _RandomWeights(spec.norm.gain_offset), kernels, dtype)
     page = page_shape(spec.layers[0].key_heads, spec.layers[0].head_size, dtype)
     budget = len(spec.layers) * len(pages_of(0, spec.positions)) * math.prod(page) * dtype.itemsize
-    runner = Runner(decoder, PagedCache(kernels, spec.topology, dtype, budget), _PROMPT)
-    tokens = random.Random(0).choices(range(_SMALL), k=_PROMPT + _DECODED)
-    lease, rows = runner.cache.cold_lease(_PROMPT, len(tokens), all_rows=True), []
-    lease.open()
+    cache = PagedCache(kernels, spec.topology, dtype, budget, _PROMPT)
+    runner, sequence = ModelRunner(decoder, cache), cache.cold(_PROMPT, all_rows=True)
+    tokens, rows = random.Random(0).choices(range(_SMALL), k=_PROMPT + _DECODED), list[Tensor]()
     for stop in range(_PROMPT, len(tokens) + 1):
-        lease.grow(stop)
-        piece = Piece(tokens[lease.position : stop], lease.position, lease.cone, lease.tables)
-        rows += [own for own in runner.forward([piece]) if own is not None]
-        lease.advance(stop, tokens)
+        cache.allocate(sequence, stop)
+        start = sequence.position
+        rows += runner.forward(
+            [Chunk(tokens[start:stop], start, sequence.plan.cone, sequence.tables)]
+        )
+        cache.commit(sequence, stop, range)
     return decoder.head(torch.cat(rows))[0].cpu()
 
 

@@ -12,8 +12,8 @@ from sash.model.spec import ModelSpec
 def check_fit(
     spec: ModelSpec, dtype: torch.dtype, kv_budget: int | None, kernels: AnyKernels, free: int
 ) -> None:
-    def needed(own: ModelSpec, element_bytes: int = dtype.itemsize) -> int:
-        return own.weight_bytes(element_bytes, packed=kernels.quantizes) + (kv_budget or 0)
+    def needed(variant: ModelSpec, element_bytes: int = dtype.itemsize) -> int:
+        return variant.weight_bytes(element_bytes, packed=kernels.quantizes) + (kv_budget or 0)
 
     if needed(spec) <= free:
         return

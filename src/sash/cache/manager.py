@@ -1,0 +1,226 @@
+"""The engine's cache as bookkeeping alone: which pages there are, and who may have how many.
+
+A sequence's life is `match`, `reserve`, then for each step `allocate` and `commit`, and `free`.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import chain
+
+from sash.cache.groups import KVGroups, anchor_pages
+from sash.cache.plan import Plan, plan_reuse, prompt_ends, spaced_checkpoints
+from sash.cache.pool import Page, PagePool
+from sash.cache.prefix import PageKeys, PrefixCache, page_keys
+from sash.cache.sequence import SequencePages
+from sash.errors import SashError
+from sash.paging import PAGE_SIZE
+from sash.topology import Topology
+
+# Where no layer is global, a reply is cached up to this length. Its tokens alone would otherwise
+# make an endless one grow.
+MAX_CACHED_REPLY = 1 << 16
+
+TokenReader = Callable[[int, int], Sequence[int]]  # a sequence's tokens from a start to a stop
+
+
+class CacheManager:
+    """`chunk_size` is the most prompt rows that a sequence computes in one step."""
+
+    def __init__(self, topology: Topology, dtype: object, budget: int, chunk_size: int) -> None:
+        self.topology, self.budget, self.chunk_size = topology, budget, chunk_size
+        self.groups = KVGroups(topology, dtype)
+        page_bytes = self.groups.page_bytes
+        if budget < sum(page_bytes):
+            raise SashError(
+                f"kv_budget is {budget:,} bytes, and the shortest request needs {sum(page_bytes):,}"
+            )
+        # Rounded, so that pages counted from the end are aligned as well as any.
+        self.pool = PagePool(page_bytes, budget - budget % math.gcd(*page_bytes))
+        self.prefixes = PrefixCache(self.pool, self.groups)
+        # With each, the most bytes that it may yet hold. None until that is next worked out.
+        self.running: dict[SequencePages, int | None] = {}
+
+    @property
+    def used_bytes(self) -> int:
+        """By running sequences and by the prefix cache."""
+        return self.pool.used_bytes
+
+    @property
+    def unreserved_bytes(self) -> int:
+        claimed = sum(map(self._claim, self.running))
+        return self.budget - claimed + self._shared_bytes(self.running)
+
+    def cold(self, prompt_length: int, all_rows: bool = False) -> SequencePages:
+        """A sequence that reuses and caches nothing. `all_rows` wants every row's output."""
+        cone = self.topology.cone(prompt_length, 0 if all_rows else prompt_length - 1)
+        return SequencePages(self.groups, Plan(cone), prompt_length)
+
+    def match(
+        self,
+        keys: PageKeys,
+        prompt_length: int,
+        length: int,
+        salt: str,
+        upcoming: Iterable[PageKeys],
+    ) -> SequencePages | None:
+        """A sequence that starts from the longest cached prefix, and may grow to `length`. None if
+        a running one is about to compute more of its prompt, so that it had better wait.
+
+        It holds nothing yet, and is stale once the cache has changed.
+        """
+        if self._follows_another(keys[: (prompt_length - 1) // PAGE_SIZE], salt):
+            return None
+        plan = plan_reuse(self.topology, self.prefixes, keys, prompt_length, upcoming, salt)
+        warm, cold = SequencePages(self.groups, plan, prompt_length), self.cold(prompt_length)
+        warm.reused_tokens = max(0, warm.start - cold.start)
+        # Checkpoints widen the cone, and only the bare one is known to fit.
+        return warm if self.bytes_needed(warm, length) <= self.budget else cold
+
+    def bytes_needed(self, sequence: SequencePages, length: int) -> int:
+        """The most that it holds at once, on its way to that length."""
+        return self.groups.bytes_of(sequence.pages_needed(length, self.chunk_size))
+
+    def fits(
+        self, sequence: SequencePages, length: int, without: Collection[SequencePages] = ()
+    ) -> bool:
+        """Whether it can grow to that length beside the running sequences, all eviction done."""
+        others = [s for s in self.running if s is not sequence and s not in without]
+        excess = sum(map(self._claim, others)) + self.bytes_needed(sequence, length) - self.budget
+        return excess <= 0 or excess <= self._shared_bytes([*others, sequence])
+
+    def reserve(self, sequence: SequencePages, length: int) -> bool:
+        """Promises it the pages for that length, if they fit. The first call starts it running."""
+        if not self.fits(sequence, length):
+            return False
+        sequence.reserved = length
+        if sequence not in self.running:
+            self._start(sequence)
+        self.running[sequence] = None
+        return True
+
+    def allocate(self, sequence: SequencePages, stop: int) -> None:
+        """Takes zeroed pages for the positions before `stop`. They are scratch until committed."""
+        for group, table in enumerate(sequence.tables):
+            while stop > max(table.first_write, table.stop):
+                table.pages.append(self.new_page(group))
+                held = self.groups.bytes_of(len(t.anchors) + len(t.pages) for t in sequence.tables)
+                sequence.peak_bytes = max(sequence.peak_bytes, held)
+
+    def commit(self, sequence: SequencePages, stop: int, tokens: TokenReader) -> None:
+        """The rows before `stop` are final. Releases each page that no later query can see."""
+        pages_before, sequence.position = sequence.position // PAGE_SIZE, stop
+        self.running[sequence] = None
+        if sequence.prefix and stop // PAGE_SIZE > pages_before:
+            self._cache_new_pages(sequence, pages_before, tokens)
+            if not self.groups.globals and stop - sequence.prompt_length >= MAX_CACHED_REPLY:
+                self._retire(sequence)
+        for table, window in zip(sequence.tables, self.groups.windows, strict=True):
+            if (dead := window.live(stop).start // PAGE_SIZE - table.first) > 0:
+                for number, page in enumerate(table.pages[:dead], table.first):
+                    if number in anchor_pages(window):
+                        table.anchors.append(page)
+                    else:
+                        self.pool.release(page)
+                table.first, table.pages = table.first + dead, table.pages[dead:]
+
+    def free(self, sequence: SequencePages) -> None:
+        """What it committed stays in the prefix cache, if it was matched there."""
+        self.running.pop(sequence, None)
+        for table in sequence.tables:
+            while pages := table.pages or table.anchors:
+                self.pool.release(pages.pop())
+        self._retire(sequence)
+        if not self.used_bytes and not self.running:
+            self.reset()
+
+    def new_page(self, group: int) -> Page:
+        """At the cost of the prefix cache, if need be."""
+        if not self.pool.has_room(group):
+            self.prefixes.evict_until(lambda: self.pool.has_room(group))
+        return self.pool.take(group)
+
+    def clear_prefixes(self) -> None:
+        self.prefixes.evict_until(lambda: False)
+        if not self.running:
+            self.reset()
+
+    def reset(self) -> None:
+        """Forgets every page, whoever holds it."""
+        self.running.clear()
+        self.prefixes.clear()
+        self.pool.reset()
+
+    def _claim(self, sequence: SequencePages) -> int:
+        if (claim := self.running[sequence]) is None:
+            claim = self.running[sequence] = self.bytes_needed(sequence, sequence.reserved)
+        return claim
+
+    def _shared_bytes(self, sequences: Collection[SequencePages]) -> int:
+        """What their claims count twice. Only global pages stay shared as sequences move on."""
+        total = 0
+        for group in self.groups.globals:
+            pages = list(chain.from_iterable(s.tables[group].pages for s in sequences))
+            total += (len(pages) - len(set(pages))) * self.groups.page_bytes[group]
+        return total
+
+    def _follows_another(self, keys: PageKeys, salt: str) -> bool:
+        path = self.prefixes.lookup(keys, salt)
+        for other in self.running:
+            if other.unread and other.prefix:
+                shared = other.position // PAGE_SIZE
+                limit = min(len(path), len(other.prefix.path))
+                while shared < limit and path[shared] is other.prefix.path[shared]:
+                    shared += 1
+                if shared * PAGE_SIZE > other.position:
+                    # Checkpoint the window there, if its prefill computes that anyway.
+                    if shared not in other.forks:
+                        other.forks.append(shared)
+                    return True
+        return False
+
+    def _start(self, sequence: SequencePages) -> None:
+        self.running[sequence] = None
+        for table in sequence.tables:
+            for page in table.held:
+                self.pool.retain(page)
+        sequence.peak_bytes = self.groups.bytes_of(len(table.held) for table in sequence.tables)
+        if (plan := sequence.plan).keys is not None:
+            prefix = sequence.prefix = self.prefixes.start(plan.keys, plan.salt)
+            prefix.end_checkpoints, prefix.extra_checkpoints = list(plan.ends), list(plan.spaced)
+            self.prefixes.pin(prefix)
+
+    def _cache_new_pages(self, sequence: SequencePages, first: int, tokens: TokenReader) -> None:
+        prefixes, prefix, end = self.prefixes, sequence.prefix, sequence.position // PAGE_SIZE
+        assert prefix
+        if in_reply := end > len(prefix.path):
+            prefixes.extend(
+                prefix, page_keys(tokens(len(prefix.path) * PAGE_SIZE, end * PAGE_SIZE))
+            )
+        for group in self.groups.globals:
+            pages = sequence.tables[group].pages
+            for number in range(first, end):
+                # Another sequence may have computed the same page. Then the two share that one.
+                cached = self.pool.retain(prefixes.store(prefix.path[number], pages[number]))
+                self.pool.release(pages[number])
+                pages[number] = cached
+        prefix.end_checkpoints = sequence.forks + _ends(sequence)  # others may wait at a fork
+        prefixes.pin(prefix, sequence.complete_local_pages())
+        if in_reply:
+            earlier = sorted({*prefix.extra_checkpoints, end - 1})
+            held = [b for b in earlier if prefixes.has_checkpoint(prefix.path, b)]
+            prefix.extra_checkpoints = spaced_checkpoints(self.topology, [*held, end], end)
+            prefixes.pin(prefix)
+
+    def _retire(self, sequence: SequencePages) -> None:
+        if prefix := sequence.prefix:
+            sequence.prefix, forks = None, sequence.forks
+            prefix.end_checkpoints = _ends(sequence)
+            prefix.extra_checkpoints = [b for b in prefix.extra_checkpoints if b not in forks]
+            prefix.extra_checkpoints += forks
+            length = sequence.position // PAGE_SIZE
+            self.prefixes.retire(prefix, length, replaces_from=length if sequence.unread else 0)
+
+
+def _ends(sequence: SequencePages) -> list[int]:
+    """The newest boundary is among them, so that an interrupted prefill is not lost."""
+    return [*prompt_ends(sequence.prompt_length), sequence.position // PAGE_SIZE]

@@ -1,0 +1,252 @@
+"""The prefix cache: a tree of whole pages of tokens, and the order in which they are evicted.
+
+Only whole pages are cached, so everything here counts in pages. Boundary `b` is the position at
+which page `b` starts. A global layer's page stays as long as its node does. A local layer's page
+stays only while some checkpoint needs it: the window at a boundary, from which a prompt can resume.
+"""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import compress, count
+from operator import ne
+
+from sash.cache.groups import KVGroups
+from sash.cache.pool import Page, PagePool
+from sash.paging import PAGE_SIZE
+
+PageKeys = Sequence[bytes]  # the token ids of each full page: the prefix cache's keys
+PageId = tuple[int, int]  # a KV group, and a page's number in its sequence
+
+# Prefixes that share their pages cost the budget little, but each has a path and may have nodes.
+# This bounds those at about 200 MB.
+MAX_PREFIX_PAGES = 1 << 18
+
+
+def page_keys(tokens: Sequence[int]) -> list[bytes]:
+    data, size = array("i", tokens).tobytes(), 4 * PAGE_SIZE
+    return [data[start : start + size] for start in range(0, len(data) - size + 1, size)]
+
+
+def tokens_of(keys: Iterable[bytes]) -> "array[int]":
+    return array("i", b"".join(keys))
+
+
+def common_pages(first: PageKeys, second: PageKeys) -> int:
+    differing = compress(count(), map(ne, first, second))
+    return next(differing, min(len(first), len(second)))
+
+
+class Node:
+    """One page of tokens, after those of its ancestors. It lives while a prefix runs through it."""
+
+    __slots__ = ("children", "key", "pages", "parent", "pins", "prefixes")
+
+    def __init__(self, parent: "Node | None", key: bytes, groups: int) -> None:
+        self.parent, self.key = parent, key
+        self.children: dict[bytes, Node] = {}
+        self.prefixes: dict[CachedPrefix, None] = {}  # an ordered set of those that end here
+        self.pages: list[Page | None] = [None] * groups
+        self.pins = [0] * groups  # how many prefixes have checkpoints on each local page
+
+
+@dataclass(eq=False)
+class CachedPrefix:
+    """What one sequence keeps cached. While it runs, its path is ahead of its pages."""
+
+    root: Node  # there is one for each salt, so that salts share nothing
+    path: list[Node] = field(default_factory=list)
+    # Boundaries. A next turn starts from an end checkpoint. The extra ones serve edits and
+    # branches, and are evicted first, in their order.
+    end_checkpoints: list[int] = field(default_factory=list)
+    extra_checkpoints: list[int] = field(default_factory=list)
+    pinned: set[PageId] = field(default_factory=set)
+
+    @property
+    def leaf(self) -> Node:
+        return self.path[-1] if self.path else self.root
+
+
+class PrefixCache:
+    """Each operation takes time in the length of one prefix, however many are cached."""
+
+    def __init__(self, pool: PagePool, groups: KVGroups) -> None:
+        self._pool, self._groups = pool, groups
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets everything, and releases no page: it is for a pool that is reset too."""
+        self._salts = Node(None, b"", 0)
+        self._running: dict[CachedPrefix, None] = {}
+        # The least recently used first. The second holds those that still have extra checkpoints.
+        self._idle: OrderedDict[CachedPrefix, None] = OrderedDict()
+        self._with_extras: OrderedDict[CachedPrefix, None] = OrderedDict()
+        self._path_pages = 0
+        self.cached_bytes = 0
+
+    def all(self) -> list[CachedPrefix]:
+        """The least recently used first."""
+        return [*self._idle, *self._running]
+
+    def lookup(self, keys: PageKeys, salt: str) -> list[Node]:
+        """The nodes of the longest prefix of `keys` that is in the tree."""
+        node, path = self._salts.children.get(salt.encode()), []
+        for key in keys:
+            if not (node := node and node.children.get(key)):
+                break
+            path.append(node)
+        return path
+
+    def global_length(self, path: Sequence[Node]) -> int:
+        """How many nodes from the start have their global pages."""
+        groups = self._groups.globals
+        lacking = (n for n, node in enumerate(path) if not all(node.pages[g] for g in groups))
+        return next(lacking, len(path))
+
+    def has_checkpoint(self, path: Sequence[Node], boundary: int) -> bool:
+        needed = self._groups.checkpoint_pages(boundary)
+        return all(number < len(path) and path[number].pages[group] for group, number in needed)
+
+    def start(self, keys: PageKeys, salt: str) -> CachedPrefix:
+        """For a sequence that begins to run. Its nodes cannot be evicted until it retires."""
+        prefix = CachedPrefix(self._child(self._salts, salt.encode()))
+        self._running[prefix] = prefix.leaf.prefixes[prefix] = None
+        self.extend(prefix, keys)
+        return prefix
+
+    def extend(self, prefix: CachedPrefix, keys: PageKeys) -> None:
+        del prefix.leaf.prefixes[prefix]
+        for key in keys:
+            prefix.path.append(self._child(prefix.leaf, key))
+        prefix.leaf.prefixes[prefix] = None
+        self._path_pages += len(keys)
+
+    def store(self, node: Node, page: Page) -> Page:
+        """Gives the node's page of that group, which is `page` if it had none."""
+        if (cached := node.pages[page.group]) is None:
+            cached = node.pages[page.group] = self._pool.retain(page)
+            self.cached_bytes += self._groups.page_bytes[page.group]
+        return cached
+
+    def pin(self, prefix: CachedPrefix, offered: Mapping[PageId, Page] | None = None) -> None:
+        """Holds the local pages of the prefix's checkpoints, and no others. They come from the
+        tree or from `offered`; one that is in neither is left for a later call."""
+        boundaries, path = prefix.end_checkpoints + prefix.extra_checkpoints, prefix.path
+        wanted = {page for b in boundaries for page in self._groups.checkpoint_pages(b)}
+        for group, number in wanted - prefix.pinned:
+            if offered and (group, number) in offered:
+                self.store(path[number], offered[group, number])
+            if number < len(path) and path[number].pages[group]:
+                path[number].pins[group] += 1
+                prefix.pinned.add((group, number))
+        for group, number in prefix.pinned - wanted:
+            path[number].pins[group] -= 1
+            if not path[number].pins[group]:
+                self._drop_page(path[number], group)
+        prefix.pinned &= wanted
+
+    def retire(self, prefix: CachedPrefix, length: int, replaces_from: int) -> None:
+        """Its sequence has ended after `length` pages. Idle prefixes that end on its path, from the
+        node `replaces_from` on, are forgotten, as a conversation's earlier turns are."""
+        prefix.end_checkpoints = [b for b in prefix.end_checkpoints if b <= length]
+        prefix.extra_checkpoints = [b for b in prefix.extra_checkpoints if b <= length]
+        self.pin(prefix)
+        self._truncate(prefix, length)
+        for node in prefix.path[replaces_from:]:
+            for other in [other for other in node.prefixes if other in self._idle]:
+                self._forget(other)
+        del self._running[prefix]
+        self._idle[prefix] = None
+        if prefix.extra_checkpoints:
+            self._with_extras[prefix] = None
+        if not prefix.pinned and not (self._groups.globals and prefix.path):
+            self._forget(prefix)
+        while self._path_pages > MAX_PREFIX_PAGES and len(self._idle) > 1:
+            self._forget(next(iter(self._idle)))
+
+    def evict_until(self, enough: Callable[[], bool]) -> None:
+        """If that never comes, only running sequences hold pages in the end."""
+        for evict_one in (self._evict_extra, self._evict_idle, self._evict_running):
+            while not enough() and evict_one():
+                pass
+
+    def _evict_extra(self) -> bool:
+        if prefix := next(iter(self._with_extras), None):
+            del prefix.extra_checkpoints[0]
+            if not prefix.extra_checkpoints:
+                del self._with_extras[prefix]
+            self.pin(prefix)
+            return True
+        for prefix in self._running:
+            for boundary in prefix.extra_checkpoints:
+                # One that is yet to be computed would free nothing.
+                if self._groups.locals and self.has_checkpoint(prefix.path, boundary):
+                    prefix.extra_checkpoints.remove(boundary)
+                    self.pin(prefix)
+                    return True
+        return False
+
+    def _evict_idle(self) -> bool:
+        if not (prefix := next(iter(self._idle), None)):
+            return False
+        shared = prefix.leaf.children or len(prefix.leaf.prefixes) > 1
+        # The global pages go last, since a window can be replayed from them.
+        if prefix.end_checkpoints:
+            del prefix.end_checkpoints[0]
+            self.pin(prefix)
+        elif self._groups.globals and len(prefix.path) > 1 and not shared:
+            self._truncate(prefix, len(prefix.path) - 1)
+        else:
+            self._forget(prefix)
+        return True
+
+    def _evict_running(self) -> bool:
+        for prefix in self._running:
+            if checkpoints := prefix.extra_checkpoints or prefix.end_checkpoints:
+                del checkpoints[0]
+                self.pin(prefix)
+                return True
+        # Another sequence may have left global pages further along a running one's path.
+        for node in (node for prefix in self._running for node in reversed(prefix.path)):
+            for group in self._groups.globals:
+                if (page := node.pages[group]) and page.references == 1:
+                    self._drop_page(node, group)
+                    return True
+        return False
+
+    def _forget(self, prefix: CachedPrefix) -> None:
+        del self._idle[prefix]
+        self._with_extras.pop(prefix, None)
+        prefix.end_checkpoints, prefix.extra_checkpoints = [], []
+        self.pin(prefix)
+        self._path_pages -= len(prefix.path)
+        del prefix.leaf.prefixes[prefix]
+        self._prune(prefix.leaf)
+
+    def _truncate(self, prefix: CachedPrefix, length: int) -> None:
+        leaf = prefix.leaf
+        del leaf.prefixes[prefix]
+        self._path_pages -= max(0, len(prefix.path) - length)
+        del prefix.path[length:]
+        prefix.leaf.prefixes[prefix] = None
+        self._prune(leaf)
+
+    def _prune(self, node: Node) -> None:
+        """Removes the node and its ancestors, as far as no prefix runs through them."""
+        while node.parent and not (node.children or node.prefixes):
+            for group in range(len(node.pages)):
+                self._drop_page(node, group)
+            del node.parent.children[node.key]
+            node = node.parent
+
+    def _drop_page(self, node: Node, group: int) -> None:
+        if page := node.pages[group]:
+            node.pages[group] = None
+            self.cached_bytes -= self._groups.page_bytes[group]
+            self._pool.release(page)
+
+    def _child(self, parent: Node, key: bytes) -> Node:
+        if key not in parent.children:
+            parent.children[key] = Node(parent, key, len(self._groups.shapes))
+        return parent.children[key]

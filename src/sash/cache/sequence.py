@@ -1,0 +1,88 @@
+"""One running sequence's page tables."""
+
+from dataclasses import dataclass
+
+from sash.cache.groups import KVGroups, anchor_pages
+from sash.cache.plan import Plan
+from sash.cache.pool import Page
+from sash.cache.prefix import CachedPrefix, PageId
+from sash.paging import PAGE_SIZE, pages_of
+
+
+@dataclass
+class PageTable:
+    """`pages[i]` holds the sequence's page number `first + i`."""
+
+    first: int
+    pages: list[Page]
+    anchors: list[Page]  # from number 0: the pages of `first` keys that the window has moved past
+    first_write: int  # the first position that any layer of the group writes
+    first_complete: int  # the first page that every layer of the group fills
+
+    @property
+    def held(self) -> list[Page]:
+        return self.anchors + self.pages
+
+    @property
+    def stop(self) -> int:
+        """The position after its last page."""
+        return (self.first + len(self.pages)) * PAGE_SIZE
+
+
+class SequencePages:
+    """Made by `CacheManager.match`, and changed only by the manager."""
+
+    def __init__(self, groups: KVGroups, plan: Plan, prompt_length: int) -> None:
+        self._groups, self.plan, self.prompt_length = groups, plan, prompt_length
+        self.start = self.position = min(plan.cone[0])  # rows before the cone are never computed
+        self.reused_tokens = self.peak_bytes = 0
+        self.reserved = 0  # the length up to which it is sure to get its pages
+        self.prefix: CachedPrefix | None = None
+        self.forks = list(plan.forks)
+        self.tables = [self._table(group) for group in range(len(groups.shapes))]
+
+    @property
+    def unread(self) -> int:
+        """The rows of its prompt that are still to be computed."""
+        return max(0, self.prompt_length - self.position)
+
+    def pages_needed(self, length: int, chunk_size: int) -> list[int]:
+        """For each group, the most pages that it may hold from now until it has that length."""
+        rows, needed = chunk_size if self.unread else 1, []
+        for window, table in zip(self._groups.windows, self.tables, strict=True):
+            # The worst case starts in the last slot of a page.
+            sliding = pages_of(PAGE_SIZE - 1, PAGE_SIZE - 1 + window.back + rows)
+            rest = pages_of(table.first * PAGE_SIZE, length)
+            needed.append(
+                min(len(sliding) + len(anchor_pages(window)), len(rest) + len(table.anchors))
+            )
+        return needed
+
+    def complete_local_pages(self) -> dict[PageId, Page]:
+        """Those that it holds and that every layer has filled, which checkpoints may take."""
+        return {
+            (group, number): page
+            for group, table in ((group, self.tables[group]) for group in self._groups.locals)
+            for number, page in (*enumerate(table.anchors), *enumerate(table.pages, table.first))
+            if table.first_complete <= number < self.position // PAGE_SIZE
+        }
+
+    def _table(self, group: int) -> PageTable:
+        """With the cached pages that the cone reads."""
+        groups, cone, window = self._groups, self.plan.cone, self._groups.windows[group]
+        queries = [
+            rows.queries for rows, g in zip(cone, groups.of_layer, strict=True) if g == group
+        ]
+        writes = [cone[layer].writes for layer in groups.writers[group]]
+        oldest = min(*writes, window.visible(min(queries)).start)
+        reused = range(oldest // PAGE_SIZE, min(writes) // PAGE_SIZE)
+
+        def cached(numbers: range) -> list[Page]:
+            pages = [self.plan.matched[number].pages[group] for number in numbers]
+            assert None not in pages
+            return list(filter(None, pages))
+
+        anchors = cached(anchor_pages(window)[: reused.start])
+        return PageTable(
+            reused.start, cached(reused), anchors, min(writes), pages_of(0, max(writes)).stop
+        )

@@ -1,0 +1,46 @@
+"""What an engine is made from."""
+
+import os
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+
+from sash.engine.options import check_options, option
+from sash.errors import SashError, whole_number
+from sash.paging import dtype_name
+from sash.window import Window
+
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+_positive = partial(whole_number, least=1)
+
+
+def _dtype(name: str, value: object) -> str:
+    if dtype_name(value) not in _DTYPES:
+        raise SashError(f"{name} must be {', '.join(_DTYPES)}, not {dtype_name(value)!r}")
+    return dtype_name(value)
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str | os.PathLike[str]  # a folder or a hub name
+    _: KW_ONLY
+    revision: str | None = option(None, "A branch, tag or commit on the hub. main updates a model.")
+    chat_template: str | None = option(None, "Jinja, a file of it, or a stored template's name.")
+    dtype: str = option("auto", "auto, float32, bfloat16 or float16.", _dtype)
+    device: str = option("auto", "auto, cpu, cuda or cuda:N.")
+    chunk_size: int | None = option(None, "Prompt tokens computed in one step.", _positive)
+    kv_budget: int | None = option(
+        None, "The most cache, as 8GB. By default half of free memory.", _positive
+    )
+    reuse: bool = option(True, "Keep keys cached for later prompts that start alike.")
+    quantize: str | None = option(None, "int8 or int4 weights.", None, "lossy")
+    kv_dtype: str | None = option(None, "int8 keys and values.", None, "lossy")
+    streaming: Window | None = option(
+        None, "Run without end, keeping only these tokens, as in 4+1020.", None, "lossy"
+    )
+    window: int | None = option(None, "Another window for the local layers.", None, "lossy")
+    pattern: str | None = option(
+        None, "Local and global layers, as LLLLLG. It repeats.", None, "lossy"
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)

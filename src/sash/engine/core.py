@@ -1,0 +1,279 @@
+"""The engine: `add`, `abort` and `step`. `LLM` and the server are two drivers of it."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from time import perf_counter
+
+from sash.cache import file
+from sash.cache.prefix import page_keys
+from sash.cache.sequence import SequencePages
+from sash.engine.config import EngineConfig
+from sash.engine.loading import read_model
+from sash.engine.request import EngineStats, Request, Stats, Update
+from sash.engine.sampler import SamplingState
+from sash.engine.scheduler import Scheduler
+from sash.engine.state import RequestState
+from sash.errors import SashError
+from sash.kernels.paths import choose_device, choose_kernels
+from sash.model.logprobs import TokenLogprob
+from sash.model.open import open_model
+from sash.model.runner import Logits, Wanted
+from sash.model.step import Chunk
+from sash.paging import dtype_name
+from sash.text.stream import ReplyStream
+
+DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
+
+_NOT_FINITE = (
+    "the model's logits are not finite: its weights are damaged, or its values "
+    "overflow this dtype (float16 ends at 65,504; try bfloat16 or float32)"
+)
+
+
+class Engine:
+    """One thread at a time may call it. Any may use `fit`, `stats` and `inputs` at any time."""
+
+    def __init__(
+        self, config: EngineConfig, chunk_sizes: Mapping[str, int] = DEFAULT_CHUNK_SIZES
+    ) -> None:
+        self.config, self.device = config, choose_device(config.device)
+        kernels, chunk_size = (
+            choose_kernels(self.device),
+            config.chunk_size or chunk_sizes[self.device.type],
+        )
+        source, self.spec, self.inputs, self._config_digest = read_model(config)
+        self.runner, self._checkpoint, self.dtype = open_model(
+            source, self.spec, kernels, config.dtype, config.kv_budget, chunk_size
+        )
+        self.cache = self.runner.cache
+        self._scheduler = Scheduler(self.cache, config.reuse)
+        self._states: dict[str, RequestState] = {}
+        self._updates: list[Update] = []
+        self._consistent = True
+
+    def fit(self, request: Request) -> Request:
+        """Refuses a request that could never run, or lowers a default `max_tokens` to the room
+        there is. It compiles the grammar too, so a driver may call it to keep that out of `add`."""
+        length, wanted = len(request.prompt), request.max_tokens
+        obstacle = self.check_length(length, request.scores_prompt)
+        # The last new token is never computed, so it takes no position.
+        if wanted and (cause := obstacle(length + wanted - 1)):
+            room = bisect_right(range(wanted), False, key=lambda n: bool(obstacle(length + n)))
+            if request.params.max_tokens:
+                raise SashError(
+                    f"a prompt of {length:,} tokens leaves room for {room:,} new ones, "
+                    f"not max_tokens={wanted:,}: {cause}"
+                )
+            request = replace(request, max_tokens=room)
+        if request.output_format.grammar:
+            self.inputs.formats.load(request.output_format)
+        return request
+
+    def check_length(self, length: int, all_rows: bool = False) -> Callable[[int], str]:
+        """Refuses a prompt that long, or gives what names the obstacle to any greater length."""
+        cold, limit = self.cache.cold(length, all_rows), self.spec.max_length
+
+        def obstacle(rows: int) -> str:
+            if limit is not None and rows > limit:
+                return f"the model has {limit:,} positions"
+            if (needed := self.cache.bytes_needed(cold, rows)) > self.cache.budget:
+                return (
+                    f"the cache would need {needed:,} bytes, and kv_budget is {self.cache.budget:,}"
+                )
+            return ""
+
+        if cause := obstacle(length):
+            raise SashError(f"the prompt of {length:,} tokens is too long: {cause}")
+        return obstacle
+
+    def add(self, request: Request) -> None:
+        request = self.fit(request)
+        inputs, output_format, constraint, reply = self.inputs, request.output_format, None, None
+        if output_format.grammar:
+            constraint = inputs.formats.constraint(output_format, request.max_tokens)
+        if inputs.tokenizer:
+            context = request.prompt if request.continues_prompt else ()
+            reply = ReplyStream(inputs.tokenizer, output_format, request.params.stop, context)
+        state = RequestState(request, SamplingState(request, inputs.defaults, constraint), reply)
+        with self._bookkeeping():
+            self._states[request.id] = state
+            self._scheduler.add(state)
+            if not (request.max_tokens or state.unscored):
+                self._publish(state, Update(request.id, finish_reason="length"))
+
+    def abort(self, request_id: str) -> None:
+        """Frees its pages. An id that is unknown, or whose request has finished, is passed over."""
+        with self._bookkeeping():
+            if state := self._states.pop(request_id, None):
+                self._scheduler.remove(state)
+
+    def step(self) -> list[Update]:
+        """Runs one batch. If it raises, no request has gained or lost anything unannounced."""
+        started = perf_counter()
+        with self._bookkeeping():
+            batch = {
+                state: _chunk(state, self._scheduler.running[state], rows)
+                for state, rows in self._scheduler.schedule().items()
+            }
+        if batch:
+            wanted = [_wanted(state, chunk) for state, chunk in batch.items()]
+            scores, logits = self.runner.run(list(batch.values()), wanted)
+            with self._bookkeeping():
+                updates = {
+                    state: self._commit(state, chunk, scored)
+                    for (state, chunk), scored in zip(batch.items(), scores, strict=True)
+                }
+                if logits:
+                    drawing = [
+                        state
+                        for state, asked in zip(batch, wanted, strict=True)
+                        if asked.next_token
+                    ]
+                    self._sample(logits, {state: updates[state] for state in drawing}, started)
+                for state, update in updates.items():
+                    self._publish(state, update)
+        published, self._updates = self._updates, []
+        return published
+
+    def stats(self) -> EngineStats:
+        cache, scheduler = self.cache, self._scheduler
+        return EngineStats(
+            len(scheduler.running),
+            len(scheduler.waiting),
+            cache.used_bytes,
+            cache.prefixes.cached_bytes,
+            cache.budget,
+        )
+
+    def save_cache(self, path: Path, note: str, only: Sequence[int] | None) -> None:
+        self._recover()
+        file.save(
+            self.cache, path, self.fingerprint(), note, None if only is None else page_keys(only)
+        )
+
+    def load_cache(self, path: Path) -> str:
+        self._recover()
+        with file.opened(path, self.fingerprint()) as saved:
+            saved.check_fits(self.cache)
+            with self._bookkeeping():
+                saved.add_to(self.cache)
+            return saved.note
+
+    def clear_cache(self) -> None:
+        with self._bookkeeping():
+            self.cache.clear_prefixes()
+
+    def fingerprint(self) -> dict[str, str]:
+        """All that cached keys depend on. The first call reads the weight files, to hash them."""
+        if not self.config.reuse:
+            raise SashError("this engine has reuse=False, so it has no cache to save or load")
+        return {
+            "weights digest": self._checkpoint.digest,
+            "config digest": self._config_digest,
+            "dtype": dtype_name(self.dtype),
+            "kernel path": self.runner.decoder.kernels.name,
+        }
+
+    def _commit(self, state: RequestState, chunk: Chunk, scores: Sequence[TokenLogprob]) -> Update:
+        sequence, update = (
+            self._scheduler.running[state],
+            Update(state.request.id, prompt_logprobs=scores),
+        )
+        self.cache.commit(sequence, chunk.stop, state.tokens)
+        if not state.new_tokens:
+            update.prefilled = chunk.stop - sequence.start, sequence.prompt_length - sequence.start
+        state.unscored -= len(scores)
+        if not all(math.isfinite(score.logprob) for score in scores):
+            update.error = SashError(_NOT_FINITE)
+        elif not (state.unscored or state.request.max_tokens):
+            update.finish_reason = "length"
+        return update
+
+    def _sample(
+        self, logits: Logits, updates: Mapping[RequestState, Update], started: float
+    ) -> None:
+        """A request that fails here gets the error in its update, and the others go on."""
+        rows, draws, tokens = list(updates.items()), [], [0] * len(updates)
+        for row, (state, update) in enumerate(rows):
+            with _errors_into(update):
+                if not math.isfinite(logits.log_sum_exp[row]):
+                    raise SashError(_NOT_FINITE)
+                draws.append(state.sampling.draw(row))
+        for draw, token in zip(draws, logits.sample(draws), strict=True):
+            state, update = rows[draw.row]
+            with _errors_into(update):
+                tokens[draw.row] = state.sampling.accept(token)
+        logprobs = logits.logprobs(tokens, [state.request.params.top_logprobs for state in updates])
+        now = perf_counter()
+        for (state, update), logprob in zip(rows, logprobs, strict=True):
+            if state.new_tokens:
+                state.decode_seconds += now - started
+            else:
+                state.prefill_seconds = now - state.added_at
+            if not update.error:
+                with _errors_into(update):
+                    state.append(logprob, update)
+
+    def _publish(self, state: RequestState, update: Update) -> None:
+        if update.is_last:
+            self._scheduler.remove(state)
+            update.stats = Stats(
+                prompt_tokens=len(state.request.prompt),
+                reused_tokens=state.reused_tokens,
+                kv_bytes=state.peak_bytes,
+                full_kv_bytes=self.cache.groups.full_attention_bytes(state.length - 1),
+                prefill_seconds=state.prefill_seconds,
+                decode_seconds=state.decode_seconds,
+                kernel=self.runner.decoder.kernels.name,
+                lossy=self.spec.lossy,
+            )
+        self._updates.append(update)
+        if update.is_last:
+            del self._states[update.request_id]
+
+    @contextmanager
+    def _bookkeeping(self) -> Iterator[None]:
+        """For changes to who holds what. If Ctrl-C cuts one short, the next call finds it so."""
+        self._recover()
+        self._consistent = False
+        yield
+        self._consistent = True
+
+    def _recover(self) -> None:
+        """After an interrupted change, trusts neither the cache nor any started request."""
+        if self._consistent:
+            return
+        self.cache.reset()
+        self._scheduler = Scheduler(self.cache, self.config.reuse)
+        for request_id, state in list(self._states.items()):
+            if state.started:
+                error = SashError("the engine was interrupted during this request")
+                self._updates.append(Update(request_id, error=error))
+                del self._states[request_id]
+            else:
+                self._scheduler.add(state)
+        self._consistent = True
+
+
+@contextmanager
+def _errors_into(update: Update) -> Iterator[None]:
+    """Catches an error that concerns one request alone, as that request's end."""
+    try:
+        yield
+    except Exception as error:
+        update.error = error
+
+
+def _chunk(state: RequestState, sequence: SequencePages, rows: int) -> Chunk:
+    start = sequence.position
+    return Chunk(state.tokens(start, start + rows), start, sequence.plan.cone, sequence.tables)
+
+
+def _wanted(state: RequestState, chunk: Chunk) -> Wanted:
+    next_token = chunk.stop == state.length and state.request.max_tokens > 0
+    targets = state.request.prompt[chunk.start + 1 : chunk.stop + 1] if state.unscored else ()
+    return Wanted(targets, state.request.params.top_logprobs, next_token)

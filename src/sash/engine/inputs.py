@@ -1,0 +1,146 @@
+"""From what a caller asks for to a request. It needs no weights, so any process may do it."""
+
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from sash.engine.options import check_names, options_of
+from sash.engine.params import SamplingParams, sampling_params
+from sash.engine.request import Request, new_request_id
+from sash.errors import SashError, prefixed_errors
+from sash.model.generation_config import GenerationConfig
+from sash.text.chat import ChatFormat
+from sash.text.output_format import ContentSchema, FormatCompiler
+from sash.text.reply.syntax import ReplySyntax
+from sash.text.stops import stop_tokens
+from sash.text.tokenizer import Tokenizer
+from sash.text.tools import Tools, read_tools
+
+Prompt = str | Sequence[int]
+Options = Mapping[str, Any]  # in which None means the default
+
+_SAMPLING = [option.name for option in options_of(SamplingParams)]
+_SCHEMA = ["json_schema", "strict_schema"]
+_TOOLS = ["tools", "tool_choice", "parallel_tool_calls"]
+_TEMPLATE_SWITCHES = ["enable_thinking", "reasoning_effort"]
+
+
+class Limits(NamedTuple):
+    vocabulary: int
+    positions: int
+    max_length: int | None  # None if the model can stream past its positions
+
+
+class InputProcessor:
+    """Any thread may call it."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        defaults: GenerationConfig,
+        limits: Limits,
+        default_max_tokens: int = 1024,
+    ) -> None:
+        self.tokenizer, self.defaults, self._limits = tokenizer, defaults, limits
+        self._vocabulary, self._max_length = limits.vocabulary, limits.max_length
+        self._default_max_tokens = default_max_tokens
+        with prefixed_errors("in the generation config, "):  # now, and not for every request
+            sampling_params({}, {**defaults.options, "do_sample": True}, limits.vocabulary)
+
+    def with_openai_defaults(self) -> "InputProcessor":
+        """To sample, and for as long as there is room. The copy can be pickled until it is used."""
+        defaults = replace(self.defaults, options={**self.defaults.options, "do_sample": True})
+        return InputProcessor(self.tokenizer, defaults, self._limits, self._limits.positions)
+
+    def text(
+        self, prompts: Iterable[Prompt], options: Options, numbered: bool = False
+    ) -> list[Request]:
+        """If they are `numbered`, an error gives the prompt's index."""
+        blank, requests = self._request(options, _SCHEMA), []
+        if schema := _content_schema(options):
+            blank = replace(
+                blank, output_format=self.formats.compile(ReplySyntax(), schema, Tools())
+            )
+        for index, prompt in enumerate(prompts):
+            with prefixed_errors(f"prompt {index}: " if numbered else ""):
+                requests.append(replace(blank, prompt=self.tokens(prompt), id=new_request_id()))
+        return requests
+
+    def chat(self, messages: object, options: Options) -> Request:
+        blank = self._request(options, _SCHEMA + _TOOLS + _TEMPLATE_SWITCHES)
+        switches = {name: options.get(name) for name in _TEMPLATE_SWITCHES}
+        tools = read_tools(*map(options.get, _TOOLS))
+        prompt, syntax = self.chat_format.prompt(messages, tools, switches, self._max_length)
+        tokens, may_reason = self.tokens(prompt.tokens), switches["enable_thinking"] is not False
+        output_format = self.formats.compile(
+            syntax, _content_schema(options), tools, prompt.in_reasoning, may_reason
+        )
+        return replace(blank, prompt=tokens, output_format=output_format, continues_prompt=False)
+
+    def tokens(self, prompt: Prompt) -> Sequence[int]:
+        if isinstance(prompt, str):
+            prompt = (
+                self.require_tokenizer("a text prompt").encode(prompt, self._max_length)
+                if prompt
+                else []
+            )
+        if isinstance(prompt, bytes | bytearray):
+            raise SashError("a prompt must be text or a list of token ids, not bytes")
+        try:
+            tokens = array("q", prompt)
+        except (TypeError, OverflowError) as error:
+            raise SashError(f"a prompt must be text or a list of token ids: {error}") from error
+        if not tokens:
+            raise SashError("the prompt is empty")
+        if min(tokens) < 0 or max(tokens) >= self._vocabulary:
+            index = next(i for i, token in enumerate(tokens) if not 0 <= token < self._vocabulary)
+            raise SashError(
+                f"the token id {tokens[index]} at index {index} "
+                f"is outside the vocabulary of {self._vocabulary:,}"
+            )
+        return array("i", tokens)
+
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise SashError(f"{purpose} needs a tokenizer, and this model has none; use token ids")
+        return self.tokenizer
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat(self.require_tokenizer("chat"))
+
+    @cached_property
+    def formats(self) -> FormatCompiler:
+        return FormatCompiler(
+            self.require_tokenizer("a schema"), self._vocabulary, self._end_tokens
+        )
+
+    @cached_property
+    def _end_tokens(self) -> frozenset[int]:
+        """With those of the tokenizer and the template, which generation configs often omit."""
+        named = {self.tokenizer.end_token, *self.chat_format.end_tokens} if self.tokenizer else ()
+        return self.defaults.end_tokens | {
+            t for t in named if t is not None and t < self._vocabulary
+        }
+
+    def _request(self, options: Options, other_names: list[str]) -> Request:
+        """With no prompt yet."""
+        check_names(options, _SAMPLING + other_names)
+        given = {name: options[name] for name in _SAMPLING if options.get(name) is not None}
+        params = sampling_params(given, self.defaults.options, self._vocabulary)
+        if params.ignore_eos and (options.get("tools") or _content_schema(options)):
+            raise SashError(
+                "ignore_eos cannot go with a schema or tools, which need the reply to end"
+            )
+        ends = {*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens)}
+        if params.stop:
+            ends |= stop_tokens(params.stop, self.require_tokenizer("a stop string"))
+        return Request((), params, params.max_tokens or self._default_max_tokens, frozenset(ends))
+
+
+def _content_schema(options: Options) -> ContentSchema | None:
+    if (definition := options.get("json_schema")) is None:
+        return None
+    return ContentSchema(definition, strict=options.get("strict_schema") is not False)

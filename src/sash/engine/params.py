@@ -1,0 +1,97 @@
+"""How a request's tokens are chosen, and when it ends."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from sash.engine.options import Trait, check_options, option, options_of
+from sash.errors import SashError, number_between, positive_number, shown, whole_number
+
+
+def _count(name: str, value: object, least: int = 0) -> int:
+    """Past a machine word, one count is as endless as another."""
+    return min(whole_number(name, value, least), sys.maxsize)
+
+
+def _strings(name: str, value: object) -> tuple[str, ...]:
+    texts = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(text, str) and text for text in texts):
+        raise SashError(
+            f"{name} must be one or more strings, none of them empty, not {shown(value)}"
+        )
+    return texts
+
+
+def _token_ids(name: str, value: object) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple):
+        raise SashError(f"{name} must be a list of token ids")
+    return tuple(whole_number(f"a token of {name}", token, 0) for token in value)
+
+
+def _biases(name: str, value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise SashError(f"{name} must map token ids to numbers")
+    biases = (number_between("a bias", bias, -100, 100) for bias in value.values())
+    return dict(zip(_token_ids(name, list(value)), biases, strict=True))
+
+
+_share, _penalty = partial(number_between, low=0, high=1), partial(number_between, low=-2, high=2)
+_FILTER: tuple[Trait, ...] = ("kernel", "stored", "samples")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    max_tokens: int | None = option(
+        None, "The most new tokens. By default 1024, or as many as fit.", partial(_count, least=1)
+    )
+    temperature: float = option(
+        1.0, "0 is greedy.", partial(number_between, low=0, high=1e6), *_FILTER
+    )
+    top_k: int = option(0, "Keep the k likeliest tokens.", _count, *_FILTER)
+    top_p: float = option(1.0, "Keep the likeliest tokens up to this mass.", _share, *_FILTER)
+    min_p: float = option(
+        0.0, "Keep tokens at least this share as likely as the best.", _share, *_FILTER
+    )
+    repetition_penalty: float = option(
+        1.0, "Divides the logits of tokens seen so far.", positive_number, "kernel", "stored"
+    )
+    presence_penalty: float = option(
+        0.0, "Taken once from each token in the reply.", _penalty, "kernel"
+    )
+    frequency_penalty: float = option(
+        0.0, "Taken for each time that it occurs.", _penalty, "kernel"
+    )
+    logit_bias: Mapping[int, float] | None = option(None, "Added to logits.", _biases, "no flag")
+    top_logprobs: int = option(0, "The likeliest tokens to report at each step.", _count, "no flag")
+    seed: int | None = option(None, "Makes sampling repeatable.", partial(whole_number, least=0))
+    stop: Sequence[str] = option((), "End before this text. May repeat.", _strings, "stored")
+    stop_token_ids: Sequence[int] = option((), "End at this token. May repeat.", _token_ids)
+    ignore_eos: bool = option(False, "Go on past the model's end tokens.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+    @cached_property
+    def kernel_settings(self) -> dict[str, float]:
+        return {o.name: float(getattr(self, o.name)) for o in options_of(self, "kernel")}
+
+
+def sampling_params(
+    given: Mapping[str, Any], stored: Mapping[str, Any], vocabulary: int
+) -> SamplingParams:
+    """A request's options, completed from the model's generation config."""
+    names = {option.name for option in options_of(SamplingParams, "stored")}
+    chosen = {name: value for name, value in stored.items() if name in names} | dict(given)
+    asks_to_sample = any(option.name in given for option in options_of(SamplingParams, "samples"))
+    if not (stored.get("do_sample") or asks_to_sample):
+        chosen["temperature"] = 0
+    chosen["top_logprobs"] = min(_count("top_logprobs", given.get("top_logprobs", 0)), vocabulary)
+    params = SamplingParams(**chosen)
+    for name in ("logit_bias", "stop_token_ids"):
+        if (token := max(getattr(params, name) or [0])) >= vocabulary:
+            raise SashError(
+                f"{name} names the token {shown(token)}; the vocabulary has {vocabulary:,}"
+            )
+    return params

@@ -1,0 +1,71 @@
+"""A request inside the engine. Nothing outside `engine/` sees it."""
+
+from array import array
+from collections.abc import Sequence
+from time import perf_counter
+
+from sash.cache.prefix import PageKeys, page_keys
+from sash.engine.request import Request, Update
+from sash.engine.sampler import SamplingState
+from sash.model.logprobs import TokenLogprob
+from sash.paging import PAGE_SIZE
+from sash.spool import Spool
+from sash.text.stream import ReplyStream
+
+
+class RequestState:
+    def __init__(
+        self, request: Request, sampling: SamplingState, reply: ReplyStream | None
+    ) -> None:
+        self.request, self.sampling, self._reply = request, sampling, reply
+        self.length = len(request.prompt)  # with the tokens drawn so far
+        self.final_rows = self.length + request.max_tokens - 1  # the last token is never computed
+        self.unscored = self.length - 1 if request.scores_prompt else 0
+        self._drawn = Spool()  # kept in case it is preempted and must be computed again
+        self._keys: list[bytes] = []
+        # The scheduler's.
+        self.ticket = 0  # its place in line
+        self.started = False
+        self.turn_end = 0  # the length at which it must make way for those that wait
+        # For its stats.
+        self.added_at = perf_counter()
+        self.reused_tokens = self.peak_bytes = 0
+        self.prefill_seconds = self.decode_seconds = 0.0
+
+    @property
+    def new_tokens(self) -> int:
+        return self.length - len(self.request.prompt)
+
+    @property
+    def rows(self) -> int:
+        """How many must be computed before its next token, or its last score."""
+        return min(self.length, self.final_rows)
+
+    def tokens(self, start: int, stop: int) -> Sequence[int]:
+        prompt = self.request.prompt
+        drawn = self._drawn.read(4 * max(0, start - len(prompt)), 4 * max(0, stop - len(prompt)))
+        return array("i", prompt[start:stop]) + array("i", drawn)
+
+    def page_keys(self) -> PageKeys:
+        if len(self._keys) < self.rows // PAGE_SIZE:
+            self._keys += page_keys(self.tokens(len(self._keys) * PAGE_SIZE, self.rows))
+        return self._keys
+
+    def append(self, token: TokenLogprob, update: Update) -> None:
+        """Adds the token and its text to the update. Only here does a reply end."""
+        self._drawn.write(array("i", [token.token]).tobytes())
+        self.length += 1
+        ended = token.token in self.request.end_tokens
+        at_limit = self.new_tokens == self.request.max_tokens
+        update.tokens = (*update.tokens, token)
+        if reply := self._reply:
+            update.text_offsets = (*update.text_offsets, reply.content_length)
+            delta = reply.add(token.token, ended, at_limit)
+            update.content += delta.content
+            update.reasoning += delta.reasoning
+            update.calls = (*update.calls, *delta.calls)
+            ended |= reply.stopped
+        if ended:
+            update.finish_reason = "tool_calls" if reply and reply.made_calls else "stop"
+        elif at_limit:
+            update.finish_reason = "length"

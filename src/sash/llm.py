@@ -1,0 +1,183 @@
+"""`sash.LLM`: the engine for callers that wait."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from sash.blocking import BlockingDriver
+from sash.engine.config import EngineConfig
+from sash.engine.core import Engine
+from sash.engine.inputs import Prompt
+from sash.engine.options import check_names, options_of
+from sash.engine.request import Request, Update
+from sash.errors import SashError, prefixed_errors
+from sash.output import Output, Transcript
+from sash.text.prompt.messages import Message
+from sash.text.reply.output import CallDelta
+
+Progress = Callable[[int, int], None]  # takes the prompt tokens computed so far, and in all
+
+
+class Stream(Iterator[str]):
+    """Yields text as it comes. Closing or dropping it frees the request's pages.
+
+    If set, `on_reasoning` and `on_tool_call` are called with a reply's other parts as those come.
+    """
+
+    def __init__(self, updates: Generator[Update, None, None]) -> None:
+        self.on_reasoning: Callable[[str], object] | None = None
+        self.on_tool_call: Callable[[CallDelta], object] | None = None
+        self._updates, self._transcript = updates, Transcript()
+
+    def __next__(self) -> str:
+        for update in self._updates:
+            self._transcript.add(update)
+            if update.reasoning and self.on_reasoning:
+                self.on_reasoning(update.reasoning)
+            if self.on_tool_call:
+                for call in update.calls:
+                    self.on_tool_call(call)
+            if update.content:
+                return update.content
+        raise StopIteration
+
+    def finish(self) -> Output:
+        """Runs to the end, if it has not got there, and returns the whole output."""
+        for _ in self:
+            pass
+        if (output := self._transcript.output()) is None:
+            raise SashError("this stream was closed or failed before its end")
+        return output
+
+    def close(self) -> None:
+        self._updates.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class LLM:
+    """A language model, from a folder or a hub name. Any number of threads may share it.
+
+    Its keywords are the fields of `EngineConfig`, and a request's those of `SamplingParams`, with
+    the schema and tools besides. docs/engine.md lists them.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        check_names(options, [option.name for option in options_of(EngineConfig)])
+        engine = self.engine = Engine(EngineConfig(model, **options))
+        self.spec, self.device, self.dtype = engine.spec, engine.device, engine.dtype
+        self.inputs, self.tokenizer, self.cache = (
+            engine.inputs,
+            engine.inputs.tokenizer,
+            engine.cache,
+        )
+        self._driver = BlockingDriver(engine)
+
+    def generate(
+        self, prompt: Prompt, *, progress: Progress | None = None, **options: Any
+    ) -> Output:
+        """Continues a text or a list of token ids."""
+        with Stream(self._run(self.inputs.text([prompt], options), progress)) as stream:
+            return stream.finish()
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], *, progress: Progress | None = None, **options: Any
+    ) -> list[Output]:
+        """Continues the prompts together. Each output is what `generate` would give, in order."""
+        if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+            raise SashError("generate_many takes a list of prompts; for one, use generate")
+        requests = self.inputs.text(prompts, options, numbered=True)
+        transcripts = {request.id: Transcript() for request in requests}
+        with closing(self._run(requests, progress, numbered=True)) as updates:
+            for update in updates:
+                transcripts[update.request_id].add(update)
+        return list(filter(None, map(Transcript.output, transcripts.values())))
+
+    def stream(self, prompt: Prompt, *, progress: Progress | None = None, **options: Any) -> Stream:
+        """As `generate`, but yields the text as it comes."""
+        self.inputs.require_tokenizer("streaming text")
+        return Stream(self._run(self.inputs.text([prompt], options), progress))
+
+    def chat(self, messages: Sequence[Message], **options: Any) -> Output:
+        """Answers a conversation, through the model's chat template."""
+        with self.stream_chat(messages, **options) as stream:
+            return stream.finish()
+
+    def stream_chat(
+        self, messages: Sequence[Message], *, progress: Progress | None = None, **options: Any
+    ) -> Stream:
+        """As `chat`, but yields the text as it comes."""
+        return Stream(self._run([self.inputs.chat(messages, options)], progress))
+
+    def score(self, prompt: Prompt, *, progress: Progress | None = None) -> list[float]:
+        """The log-probability of each token after the first."""
+        request = replace(self.inputs.text([prompt], {})[0], max_tokens=0, scores_prompt=True)
+        with closing(self._run([request], progress)) as updates:
+            return [score.logprob for update in updates for score in update.prompt_logprobs]
+
+    def save_cache(
+        self, path: str | os.PathLike[str], note: str = "", *, only: Prompt | None = None
+    ) -> None:
+        """Writes the prefix cache, or `only` one prompt's part, with its tokens and a note."""
+        tokens = None if only is None else self.inputs.tokens(only)
+        self.engine.fingerprint()  # slow the first time, and other threads need not wait for it
+        self._driver.between_steps(
+            lambda: self.engine.save_cache(Path(path).expanduser(), note, tokens)
+        )
+
+    def load_cache(self, path: str | os.PathLike[str]) -> str:
+        """Adds a saved cache to the prefix cache, and returns its note."""
+        self.engine.fingerprint()
+        return self._driver.between_steps(lambda: self.engine.load_cache(Path(path).expanduser()))
+
+    def clear_cache(self) -> None:
+        """Empties the prefix cache."""
+        self._driver.between_steps(self.engine.clear_cache)
+
+    def _run(
+        self, requests: Sequence[Request], progress: Progress | None, numbered: bool = False
+    ) -> Generator[Update, None, None]:
+        """All are checked now. They start when the first update is asked for."""
+        prefixes = {
+            r.id: f"prompt {index}: " if numbered else "" for index, r in enumerate(requests)
+        }
+        for request in requests:
+            with prefixed_errors(prefixes[request.id]):
+                self.engine.fit(request)
+        return _checked(self._driver.run(requests), prefixes, _ProgressSum(requests, progress))
+
+
+def _checked(
+    updates: Generator[Update, None, None], prefixes: dict[str, str], progress: "_ProgressSum"
+) -> Generator[Update, None, None]:
+    """Raises a request's error, with its prefix."""
+    with closing(updates):
+        for update in updates:
+            if update.error:
+                with prefixed_errors(prefixes[update.request_id]):
+                    raise update.error
+            if update.prefilled:
+                progress.report(update.request_id, *update.prefilled)
+            yield update
+
+
+class _ProgressSum:
+    """Over a call's requests. The total falls as each finds what it can reuse."""
+
+    def __init__(self, requests: Sequence[Request], progress: Progress | None) -> None:
+        self._progress = progress
+        self._each = {request.id: (0, len(request.prompt)) for request in requests}
+        self._done, self._total = 0, sum(len(request.prompt) for request in requests)
+
+    def report(self, request_id: str, done: int, total: int) -> None:
+        (old_done, old_total), self._each[request_id] = self._each[request_id], (done, total)
+        self._done, self._total = self._done + done - old_done, self._total + total - old_total
+        if self._progress:
+            self._progress(self._done, self._total)

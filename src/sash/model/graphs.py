@@ -1,0 +1,41 @@
+"""CUDA graphs for decode steps, since launching their kernels takes longer than running them."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from sash.kernels.interface import GraphCapture
+from sash.model.step import Step
+
+Forward = Callable[[Step], Tensor | None]
+
+
+class GraphRunner:
+    """Captures the first decode step of each shape, and runs later ones by overwriting its inputs.
+
+    The shape is the batch size, and the tables' lengths as the path has rounded them up.
+    """
+
+    def __init__(self, forward: Forward, record: GraphCapture) -> None:
+        self._forward = forward
+        self._record = record
+        self._graphs: dict[object, tuple[list[Tensor], Callable[[], Tensor]]] = {}
+
+    def __call__(self, step: Step) -> Tensor | None:
+        shares = [rows for layer in step.layers for rows in layer]
+        batches: list[Any] = list({id(rows): rows.batch for rows in shares if rows}.values())
+        whole = all(rows and rows.index is None for rows in shares)
+        if not whole or any(batch.longest > 1 for batch in batches):
+            return self._forward(step)
+
+        inputs = [step.tokens, step.positions, *(t for batch in batches for t in batch.tensors)]
+        shape = tuple(tensor.shape for tensor in inputs)
+        if shape not in self._graphs:
+            self._graphs[shape] = inputs, self._record(lambda: cast(Tensor, self._forward(step)))
+        captured, launch = self._graphs[shape]
+        with torch.inference_mode():  # in which the captured tensors may have been made
+            for target, source in zip(captured, inputs, strict=True):
+                target.copy_(source)
+        return launch()

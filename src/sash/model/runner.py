@@ -1,0 +1,91 @@
+"""Runs the decoder over the cache. It keeps the tensors to itself, and gives out plain numbers."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sash.cache.paged import PagedCache
+from sash.kernels.interface import AnyKernels, Draw
+from sash.kernels.memory import upload
+from sash.model.decoder import Decoder
+from sash.model.graphs import Forward, GraphRunner
+from sash.model.logprobs import TokenLogprob
+from sash.model.step import Chunk, StepBuilder
+
+# Scoring holds at most this many logits, and this many rows of them, at a time.
+_SCORE_LOGITS = 8 << 20
+_SCORE_ROWS = 96
+
+
+class Wanted(NamedTuple):
+    """What is asked of a chunk's rows."""
+
+    targets: Sequence[int] = ()  # the log-probability of each, from the row of the same index
+    top: int = 0  # and of so many of the likeliest tokens there
+    next_token: bool = False  # the logits of its last row
+
+
+class Logits:
+    """Rows of the head's output."""
+
+    def __init__(self, kernels: AnyKernels, values: Tensor, log_sum_exp: Tensor) -> None:
+        self._kernels, self._values = kernels, values
+        self.log_sum_exp: list[float] = log_sum_exp.tolist()
+
+    def sample(self, draws: Sequence[Draw]) -> list[int]:
+        return self._kernels.sample(self._values, draws)
+
+    def logprobs(self, tokens: Sequence[int], tops: Sequence[int]) -> list[TokenLogprob]:
+        """Of one token in each row, with that row's number of likeliest ones."""
+        values = self._values
+        chosen = values.gather(1, upload(tokens, values.device)[:, None]).tolist()
+        logprobs = []
+        for row, total in enumerate(self.log_sum_exp):
+            top = []
+            if tops[row]:
+                logits, likeliest = (part.tolist() for part in values[row].topk(tops[row]))
+                top = [(t, logit - total) for t, logit in zip(likeliest, logits, strict=True)]
+            logprobs.append(TokenLogprob(tokens[row], chosen[row][0] - total, top))
+        return logprobs
+
+
+class ModelRunner:
+    def __init__(self, decoder: Decoder, cache: PagedCache) -> None:
+        self.decoder, self.cache = decoder, cache
+        self._steps = StepBuilder(decoder.spec, decoder.kernels, cache.groups.of_layer)
+        self._forward: Forward = partial(decoder.forward, layer_pages=cache.layer_pages)
+        if not decoder.spec.experts and (record := decoder.kernels.graph_capture()):
+            self._forward = GraphRunner(self._forward, record)
+
+    def run(
+        self, chunks: Sequence[Chunk], wanted: Sequence[Wanted]
+    ) -> tuple[list[list[TokenLogprob]], Logits | None]:
+        """Each chunk's scores, and a row of logits for each chunk that wants a next token.
+
+        It changes nothing but keys past the committed positions, so it may be interrupted.
+        """
+        outputs = list(zip(self.forward(chunks), wanted, strict=True))
+        scores = [self._score(rows, asked) if asked.targets else [] for rows, asked in outputs]
+        last_rows = [rows[-1:] for rows, asked in outputs if asked.next_token]
+        return scores, self._logits(torch.cat(last_rows)) if last_rows else None
+
+    def forward(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:
+        """Of each chunk, the top layer's rows that its cone wants. There may be none."""
+        if (rows := self._forward(self._steps.build(chunks))) is None:
+            return [torch.empty(0)] * len(chunks)
+        sizes = [max(0, c.stop - max(c.start, c.cone[-1].queries)) for c in chunks]
+        return torch.split(rows, sizes)
+
+    def _score(self, rows: Tensor, wanted: Wanted) -> list[TokenLogprob]:
+        scores: list[TokenLogprob] = []
+        size = min(_SCORE_ROWS, max(1, _SCORE_LOGITS // self.decoder.spec.vocabulary))
+        for block in rows[: len(wanted.targets)].split(size):
+            targets = wanted.targets[len(scores) : len(scores) + len(block)]
+            scores += self._logits(block).logprobs(targets, [wanted.top] * len(block))
+        return scores
+
+    def _logits(self, rows: Tensor) -> Logits:
+        return Logits(self.decoder.kernels, *self.decoder.head(rows))

@@ -1,0 +1,120 @@
+"""/v1/chat/completions."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from sash.engine.inputs import InputProcessor
+from sash.engine.request import Update
+from sash.errors import SashError
+from sash.server.body import Body, Json, List, Strict, T, TopLogprobs
+from sash.server.job import Job
+from sash.server.reply import Reply
+from sash.text.reply.output import CallDelta, ToolCall, merge_call_deltas
+
+MAX_ITEMS = 16_384  # messages, or the parts or calls of one
+MAX_TOOLS = 1024
+_OPENING_CHARACTERS = 256  # of each message up to the first question, which choose the replica
+
+Items = Annotated[List[T], Field(max_length=MAX_ITEMS)]
+
+
+class Function(Strict):
+    name: str
+    arguments: str | Json | None = None
+
+
+class CustomInput(Strict):
+    name: str
+    input: str
+
+
+class Call(Strict):
+    id: str | None = None
+    type: Literal["function", "custom"] | None = None
+    function: Function | None = None
+    custom: CustomInput | None = None
+
+
+class Message(Strict):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Items[Json] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Items[Call] | None = None
+    tool_call_id: str | None = None
+    function_call: Function | None = None
+    audio: None = None
+
+
+class TemplateSwitches(Strict):
+    model_config = ConfigDict(extra="forbid")
+
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+
+
+class ChatBody(Body):
+    messages: Annotated[Items[Message], Field(min_length=1)]
+    logprobs: bool | None = None
+    top_logprobs: TopLogprobs | None = None
+    tools: Annotated[List[Json], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Json | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: TemplateSwitches | None = None
+
+    def job(self, inputs: InputProcessor, owner: int | None) -> Job:
+        if self.top_logprobs and not self.logprobs:
+            raise SashError("top_logprobs needs logprobs to be true")
+        options = self._options(self.top_logprobs)
+        for name in ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"):
+            options[name] = getattr(self, name)
+        if self.chat_template_kwargs:
+            options |= self.chat_template_kwargs.model_dump(exclude_none=True)
+        messages = [message.model_dump(exclude_none=True) for message in self.messages]
+        request = inputs.chat(messages, options)
+        question = next((i for i, m in enumerate(self.messages) if m.role == "user"), 0)
+        opening = [str(m.content)[:_OPENING_CHARACTERS] for m in self.messages[: question + 1]]
+        return self._job([request], (), bool(self.logprobs), owner, opening)
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def first_chunks(self) -> list[Json]:
+        opening = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        return [self._chunk([{"index": index, **opening}]) for index in range(self._job.n)]
+
+    def _content(self, index: int, update: Update) -> Json:
+        message: Json = {"content": update.content} if update.content else {}
+        if update.reasoning:
+            message["reasoning_content"] = update.reasoning
+        if self._job.stream:
+            calls = [{"index": call.index, **_tool_call(call)} for call in update.calls]
+            return {"delta": message | ({"tool_calls": calls} if calls else {})}
+        if update.calls:
+            message["tool_calls"] = [_tool_call(call) for call in merge_call_deltas(update.calls)]
+        empty = {"role": "assistant", "content": None if update.calls else "", "refusal": None}
+        return {"message": empty | message}
+
+    def _logprobs(self, index: int, update: Update) -> dict[str, list[Any]]:
+        def entry(token: int, logprob: float) -> Json:
+            spelling = list(self._tokenizer.token_bytes(token))
+            return {"token": self._token_name(token), "logprob": logprob, "bytes": spelling}
+
+        content = [
+            entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top]}
+            for token, logprob, top in update.tokens
+            if token not in self._job.requests[index].end_tokens  # clients want the text's tokens
+        ]
+        return {"content": content}
+
+
+def _tool_call(call: ToolCall | CallDelta) -> Json:
+    if not call.id:  # clients append every string of a delta, so a name must come only once
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

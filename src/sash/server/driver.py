@@ -1,0 +1,100 @@
+"""The backend in this process: one thread that steps the engine for every job."""
+
+import asyncio
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+
+from sash.engine.core import Engine
+from sash.engine.request import EngineStats, Request, Update
+from sash.errors import SashError
+from sash.server.errors import ApiError
+from sash.server.job import Job
+
+Deliver = Callable[[list[Update]], object]
+
+# A step is as long as its chunk, and every stream waits for it.
+CHUNK_SIZES = {"cpu": 128, "cuda": 2048}
+
+
+class AsyncDriver:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._orders: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # None stops it
+        self._deliver: dict[str, Deliver] = {}  # by request; only the thread touches it
+        self._compiler = ThreadPoolExecutor(32, "grammar")
+        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        self._thread.start()
+
+    async def run(self, job: Job) -> AsyncGenerator[list[Update], None]:
+        loop, inbox = asyncio.get_running_loop(), asyncio.Queue[list[Update]]()
+        requests: list[Request] = await loop.run_in_executor(
+            self._compiler, list, map(self.engine.fit, job.requests)
+        )
+        unfinished = {request.id for request in requests}
+        try:
+            deliver: Deliver = partial(loop.call_soon_threadsafe, inbox.put_nowait)
+            self._orders.put(partial(self._add, requests, deliver))
+            yield []
+            while unfinished:
+                for update in (updates := await inbox.get()):
+                    if isinstance(update.error, SashError):
+                        raise update.error
+                    if update.error:
+                        logging.getLogger(__name__).error("a request failed", exc_info=update.error)
+                        raise ApiError(503, "the engine failed; the server's log has the cause")
+                    if update.is_last:
+                        unfinished.remove(update.request_id)
+                yield updates
+        finally:
+            self._orders.put(partial(self._abort, unfinished))
+
+    async def stats(self) -> dict[str, EngineStats]:
+        return {"0": self.engine.stats()}
+
+    async def healthy(self) -> bool:
+        return self._thread.is_alive()
+
+    def close(self) -> None:
+        """Waits for the step in progress, under which the interpreter must not exit."""
+        self._orders.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        while True:
+            while not (self._deliver and self._orders.empty()):
+                if (order := self._orders.get()) is None:
+                    return
+                order()
+            try:
+                self._route(self.engine.step())
+            except Exception as error:
+                self._route([Update(request_id, error=error) for request_id in self._deliver])
+
+    def _add(self, requests: Sequence[Request], deliver: Deliver) -> None:
+        for request in requests:
+            self._deliver[request.id] = deliver
+            try:
+                self.engine.add(request)
+            except Exception as error:
+                self._route([Update(request.id, error=error)])
+
+    def _abort(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            self._deliver.pop(request_id, None)
+            self.engine.abort(request_id)
+
+    def _route(self, updates: Sequence[Update]) -> None:
+        by_job: dict[Deliver, list[Update]] = defaultdict(list)
+        for update in updates:
+            if deliver := self._deliver.get(update.request_id):
+                by_job[deliver].append(update)
+        self._abort([update.request_id for update in updates if update.is_last])
+        for deliver, news in by_job.items():
+            with suppress(RuntimeError):  # the event loop has closed
+                deliver(news)

@@ -1,0 +1,36 @@
+"""A job: the engine requests that one HTTP request asks for. All of it can be pickled."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from sash.engine.request import EngineStats, Request, Update
+
+
+class Echo(NamedTuple):
+    text: str = ""
+    offsets: Sequence[int] = ()  # of the prompt's tokens in that text
+
+
+@dataclass(frozen=True)
+class Job:
+    requests: Sequence[Request]  # choice `i` of prompt `p` has the index `p * n + i`
+    n: int
+    echoes: Sequence[Echo]  # by prompt
+    logprobs: bool
+    stream: bool
+    stream_usage: bool
+    affinity: str  # jobs that may share a prefix have the same, and so go to one replica
+
+
+class Backend(Protocol):
+    def run(self, job: Job) -> AsyncGenerator[list[Update], None]:
+        """Yields an empty list once the job is accepted, and then what each step adds.
+
+        Raises SashError or ApiError. Closing the generator aborts the job.
+        """
+
+    async def stats(self) -> dict[str, EngineStats]:
+        """By replica."""
+
+    async def healthy(self) -> bool: ...
