@@ -37,8 +37,12 @@ class AsyncDriver:
             self._compiler, list, map(self.engine.fit, job.requests)
         )
         unfinished = {request.id for request in requests}
+
+        def deliver(updates: list[Update]) -> None:
+            with suppress(RuntimeError):  # the event loop has closed
+                loop.call_soon_threadsafe(inbox.put_nowait, updates)
+
         try:
-            deliver: Deliver = partial(loop.call_soon_threadsafe, inbox.put_nowait)
             self._orders.put(partial(self._add, requests, deliver))
             yield []
             while unfinished:
@@ -96,5 +100,4 @@ class AsyncDriver:
                 by_job[deliver].append(update)
         self._abort([update.request_id for update in updates if update.is_last])
         for deliver, news in by_job.items():
-            with suppress(RuntimeError):  # the event loop has closed
-                deliver(news)
+            deliver(news)
