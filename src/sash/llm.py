@@ -73,11 +73,8 @@ class LLM:
         check_names(options, [option.name for option in options_of(EngineConfig)])
         engine = self.engine = Engine(EngineConfig(model, **options))
         self.spec, self.device, self.dtype = engine.spec, engine.device, engine.dtype
-        self.inputs, self.tokenizer, self.cache = (
-            engine.inputs,
-            engine.inputs.tokenizer,
-            engine.cache,
-        )
+        self.inputs, self.cache = engine.inputs, engine.cache
+        self.tokenizer = engine.inputs.tokenizer
         self._driver = BlockingDriver(engine)
 
     def generate(
@@ -150,7 +147,7 @@ class LLM:
         }
         for request in requests:
             with prefixed_errors(prefixes[request.id]):
-                self.engine.fit(request)
+                self.engine.validated(request)
         return _checked(self._driver.run(requests), prefixes, _ProgressSum(requests, progress))
 
 

@@ -6,6 +6,7 @@ import sys
 import tracemalloc
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import count, pairwise
 from pathlib import Path
 
@@ -159,6 +160,27 @@ def test_a_flood_of_requests_starves_none(folder, monkeypatch, scarce):
     arrivals[50] = llm.inputs.text([token_ids(600)], options)[0]
     for arrival, gains in zip(arrivals, run_in_steps(llm, arrivals), strict=True):
         assert gains[-1] - arrival < 100
+
+
+@pytest.mark.parametrize("max_tokens", [0, 5])
+@pytest.mark.parametrize("scores", [True, False])
+def test_a_request_preempted_in_its_prefill_gives_what_it_would_alone(folder, max_tokens, scores):
+    llm = sash.LLM(folder, chunk_size=64, kv_budget=50 * 16384)
+    prompts = [token_ids(length, seed=length) for length in (1200, 2200, 1000)]
+    first, large, overtaker = llm.inputs.text(prompts, {"max_tokens": 5, "ignore_eos": True})
+    overtaker = replace(overtaker, max_tokens=max_tokens if scores else 1, scores_prompt=scores)
+    llm.engine.add(first)
+    while not any(update.tokens for update in llm.engine.step()):
+        pass
+    llm.engine.add(large)
+    llm.engine.add(overtaker)
+    steps = [llm.engine.step() for _ in range(100)]
+    updates = [u for step in steps for u in step if u.request_id == overtaker.id]
+    active = [n for n, step in enumerate(steps) if any(u.request_id == overtaker.id for u in step)]
+    assert max(b - a for a, b in pairwise(active)) > 10  # it was preempted
+    found = [score.logprob for update in updates for score in update.prompt_logprobs]
+    assert found == (llm.score(prompts[2]) if scores else [])
+    assert (updates[-1].finish_reason, updates[-1].stats.reused_tokens) == ("length", 0)
 
 
 def test_one_request_s_error_reaches_no_other(folder, monkeypatch):

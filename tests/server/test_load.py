@@ -76,8 +76,8 @@ def test_preparation_counts_in_the_queue_spares_health_and_ends_with_a_hang_up(c
         for _ in range(6):
             pool.submit(stay)
         try:
-            until(lambda: service.queued == 6 and len(service.workers._all) == 4)
-            busy = list(service.workers._all)
+            until(lambda: service.queued == 6 and len(service.workers._ready) == 4, 60)
+            busy = list(service.workers._ready)
             assert client.get("/health").status_code == 200
             assert client.post(CHAT, json=HELLO).status_code == 429
         finally:
@@ -99,17 +99,35 @@ def test_preparation_is_bounded_in_memory(client):
 
 
 def test_a_crash_in_preparation_fails_one_request(client):
-    workers = client.service.workers
+    def crash_all():
+        for worker in list(client.service.workers._ready):
+            worker.send_signal(signal.SIGSEGV)
+            worker.wait()
+
+    client.post(CHAT, json=HELLO).raise_for_status()
+    crash_all()  # while they are idle, which fails no request
+    client.post(CHAT, json=HELLO).raise_for_status()
     with ThreadPoolExecutor(1) as pool:
         doomed = pool.submit(client.post, CHAT, json=saying("spin"))
-        until(lambda: workers._idle.qsize() < len(workers._all))
-        while not doomed.done():
-            for worker in list(workers._all):
-                worker.send_signal(signal.SIGSEGV)
-            wait([doomed], 0.1)
+        while not wait([doomed], 0.5).done:
+            crash_all()
     assert "could not be prepared" in refusal(doomed.result())
-    until(lambda: all(worker.poll() is not None for worker in workers._all))
     assert client.post(CHAT, json=HELLO).status_code == 200
+
+
+def test_a_worker_that_cannot_start_is_the_server_s_fault(llm, monkeypatch):
+    monkeypatch.setattr("sys.executable", "false")
+    with serving(llm) as client:
+        assert client.post(CHAT, json=HELLO).status_code == 503
+        monkeypatch.undo()
+        until(lambda: client.post(CHAT, json=HELLO).status_code == 200)
+
+
+def test_an_echo_is_limited_over_all_its_choices(llm):
+    body = json.dumps({"prompt": ["a" * 70_000], "echo": True, "n": 128, "max_tokens": 0}).encode()
+    inputs = sash.LLM(llm.engine.config.model, streaming=sash.Window(8)).inputs
+    with pytest.raises(sash.SashError, match="8,388,608 characters"):
+        prepare(inputs, CompletionBody, body, "model", None)
 
 
 @pytest.mark.parametrize("stream", [False, True])

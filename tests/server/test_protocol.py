@@ -10,8 +10,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from sash.engine.config import EngineConfig
-from sash.engine.loading import read_model
+from sash import LLM
 from sash.engine.request import EngineStats, Stats, Update
 from sash.errors import SashError
 from sash.model.logprobs import TokenLogprob
@@ -67,7 +66,7 @@ class Scripted:
 @pytest.fixture(scope="module")
 def inputs(tiny, tmp_path_factory):
     folder = with_tokenizer(tiny("gemma2"), tmp_path_factory.mktemp("protocol"))
-    return read_model(EngineConfig(folder)).inputs
+    return LLM(folder).inputs
 
 
 @pytest.fixture(scope="module")

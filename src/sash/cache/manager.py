@@ -50,15 +50,15 @@ class CacheManager:
         claimed = sum(map(self._claim, self.running))
         return self.budget - claimed + self._shared_bytes(self.running)
 
-    def cold(self, prompt_length: int, all_rows: bool = False) -> SequencePages:
+    def cold(self, prefill_length: int, all_rows: bool = False) -> SequencePages:
         """A sequence that reuses and caches nothing. `all_rows` wants every row's output."""
-        cone = self.topology.cone(prompt_length, 0 if all_rows else prompt_length - 1)
-        return SequencePages(self.groups, Plan(cone), prompt_length)
+        cone = self.topology.cone(prefill_length, 0 if all_rows else prefill_length - 1)
+        return SequencePages(self.groups, Plan(cone), prefill_length)
 
     def match(
         self,
         keys: PageKeys,
-        prompt_length: int,
+        prefill_length: int,
         length: int,
         salt: str,
         upcoming: Iterable[PageKeys],
@@ -68,10 +68,10 @@ class CacheManager:
 
         It holds nothing yet, and is stale once the cache has changed.
         """
-        if self._follows_another(keys[: (prompt_length - 1) // PAGE_SIZE], salt):
+        if self._wait_for_leader(keys[: (prefill_length - 1) // PAGE_SIZE], salt):
             return None
-        plan = plan_reuse(self.topology, self.prefixes, keys, prompt_length, upcoming, salt)
-        warm, cold = SequencePages(self.groups, plan, prompt_length), self.cold(prompt_length)
+        plan = plan_reuse(self.topology, self.prefixes, keys, prefill_length, upcoming, salt)
+        warm, cold = SequencePages(self.groups, plan, prefill_length), self.cold(prefill_length)
         warm.reused_tokens = max(0, warm.start - cold.start)
         # Checkpoints widen the cone, and only the bare one is known to fit.
         return warm if self.bytes_needed(warm, length) <= self.budget else cold
@@ -112,7 +112,7 @@ class CacheManager:
         self.running[sequence] = None
         if sequence.prefix and stop // PAGE_SIZE > pages_before:
             self._cache_new_pages(sequence, pages_before, tokens)
-            if not self.groups.globals and stop - sequence.prompt_length >= MAX_CACHED_REPLY:
+            if not self.groups.globals and stop - sequence.prefill_length >= MAX_CACHED_REPLY:
                 self._retire(sequence)
         for table, window in zip(sequence.tables, self.groups.windows, strict=True):
             if (dead := window.live(stop).start // PAGE_SIZE - table.first) > 0:
@@ -163,10 +163,12 @@ class CacheManager:
             total += (len(pages) - len(set(pages))) * self.groups.page_bytes[group]
         return total
 
-    def _follows_another(self, keys: PageKeys, salt: str) -> bool:
+    def _wait_for_leader(self, keys: PageKeys, salt: str) -> bool:
+        """Whether a running sequence is about to compute more of these pages, and if so has it
+        checkpoint the last of them. Two paths that share a node share all before it too."""
         path = self.prefixes.lookup(keys, salt)
         for other in self.running:
-            if other.unread and other.prefix:
+            if other.uncomputed and other.prefix:
                 shared = other.position // PAGE_SIZE
                 limit = min(len(path), len(other.prefix.path))
                 while shared < limit and path[shared] is other.prefix.path[shared]:
@@ -218,9 +220,9 @@ class CacheManager:
             prefix.extra_checkpoints = [b for b in prefix.extra_checkpoints if b not in forks]
             prefix.extra_checkpoints += forks
             length = sequence.position // PAGE_SIZE
-            self.prefixes.retire(prefix, length, replaces_from=length if sequence.unread else 0)
+            self.prefixes.retire(prefix, length, replaces_from=length if sequence.uncomputed else 0)
 
 
 def _ends(sequence: SequencePages) -> list[int]:
     """The newest boundary is among them, so that an interrupted prefill is not lost."""
-    return [*prompt_ends(sequence.prompt_length), sequence.position // PAGE_SIZE]
+    return [*prompt_ends(sequence.prefill_length), sequence.position // PAGE_SIZE]

@@ -32,8 +32,8 @@ class PageTable:
 class SequencePages:
     """Made by `CacheManager.match`, and changed only by the manager."""
 
-    def __init__(self, groups: KVGroups, plan: Plan, prompt_length: int) -> None:
-        self._groups, self.plan, self.prompt_length = groups, plan, prompt_length
+    def __init__(self, groups: KVGroups, plan: Plan, prefill_length: int) -> None:
+        self._groups, self.plan, self.prefill_length = groups, plan, prefill_length
         self.start = self.position = min(plan.cone[0])  # rows before the cone are never computed
         self.reused_tokens = self.peak_bytes = 0
         self.reserved = 0  # the length up to which it is sure to get its pages
@@ -42,13 +42,13 @@ class SequencePages:
         self.tables = [self._table(group) for group in range(len(groups.shapes))]
 
     @property
-    def unread(self) -> int:
+    def uncomputed(self) -> int:
         """The rows of its prompt that are still to be computed."""
-        return max(0, self.prompt_length - self.position)
+        return max(0, self.prefill_length - self.position)
 
     def pages_needed(self, length: int, chunk_size: int) -> list[int]:
         """For each group, the most pages that it may hold from now until it has that length."""
-        rows, needed = chunk_size if self.unread else 1, []
+        rows, needed = chunk_size if self.uncomputed else 1, []
         for window, table in zip(self._groups.windows, self.tables, strict=True):
             # The worst case starts in the last slot of a page.
             sliding = pages_of(PAGE_SIZE - 1, PAGE_SIZE - 1 + window.back + rows)

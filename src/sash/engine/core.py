@@ -2,9 +2,10 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 
@@ -35,31 +36,28 @@ _NOT_FINITE = (
 
 
 class Engine:
-    """One thread at a time may call it. Any may use `fit`, `stats` and `inputs` at any time."""
+    """For one thread at a time, except that any may use `validated`, `stats` and `inputs`."""
 
     def __init__(
         self, config: EngineConfig, chunk_sizes: Mapping[str, int] = DEFAULT_CHUNK_SIZES
     ) -> None:
         self.config, self.device = config, choose_device(config.device)
-        kernels, chunk_size = (
-            choose_kernels(self.device),
-            config.chunk_size or chunk_sizes[self.device.type],
-        )
+        kernels = choose_kernels(self.device)
+        chunk_size = config.chunk_size or chunk_sizes[self.device.type]
         source, self.spec, self.inputs, self._config_digest = read_model(config)
-        self.runner, self._checkpoint, self.dtype = open_model(
-            source, self.spec, kernels, config.dtype, config.kv_budget, chunk_size
-        )
+        opened = open_model(source, self.spec, kernels, config.dtype, config.kv_budget, chunk_size)
+        self.runner, self._checkpoint, self.dtype = opened
         self.cache = self.runner.cache
         self._scheduler = Scheduler(self.cache, config.reuse)
         self._states: dict[str, RequestState] = {}
         self._updates: list[Update] = []
         self._consistent = True
 
-    def fit(self, request: Request) -> Request:
+    def validated(self, request: Request) -> Request:
         """Refuses a request that could never run, or lowers a default `max_tokens` to the room
         there is. It compiles the grammar too, so a driver may call it to keep that out of `add`."""
         length, wanted = len(request.prompt), request.max_tokens
-        obstacle = self.check_length(length, request.scores_prompt)
+        obstacle = partial(self._obstacle, self.check_prompt(length, request.scores_prompt))
         # The last new token is never computed, so it takes no position.
         if wanted and (cause := obstacle(length + wanted - 1)):
             room = bisect_right(range(wanted), False, key=lambda n: bool(obstacle(length + n)))
@@ -73,25 +71,14 @@ class Engine:
             self.inputs.formats.load(request.output_format)
         return request
 
-    def check_length(self, length: int, all_rows: bool = False) -> Callable[[int], str]:
-        """Refuses a prompt that long, or gives what names the obstacle to any greater length."""
-        cold, limit = self.cache.cold(length, all_rows), self.spec.max_length
-
-        def obstacle(rows: int) -> str:
-            if limit is not None and rows > limit:
-                return f"the model has {limit:,} positions"
-            if (needed := self.cache.bytes_needed(cold, rows)) > self.cache.budget:
-                return (
-                    f"the cache would need {needed:,} bytes, and kv_budget is {self.cache.budget:,}"
-                )
-            return ""
-
-        if cause := obstacle(length):
+    def check_prompt(self, length: int, all_rows: bool = False) -> SequencePages:
+        """Refuses a prompt of that length if it could never run, even alone."""
+        if cause := self._obstacle(cold := self.cache.cold(length, all_rows), length):
             raise SashError(f"the prompt of {length:,} tokens is too long: {cause}")
-        return obstacle
+        return cold
 
     def add(self, request: Request) -> None:
-        request = self.fit(request)
+        request = self.validated(request)
         inputs, output_format, constraint, reply = self.inputs, request.output_format, None, None
         if output_format.grammar:
             constraint = inputs.formats.constraint(output_format, request.max_tokens)
@@ -115,39 +102,25 @@ class Engine:
         """Runs one batch. If it raises, no request has gained or lost anything unannounced."""
         started = perf_counter()
         with self._bookkeeping():
-            batch = {
-                state: _chunk(state, self._scheduler.running[state], rows)
-                for state, rows in self._scheduler.schedule().items()
-            }
+            batch = self._scheduler.schedule()
         if batch:
-            wanted = [_wanted(state, chunk) for state, chunk in batch.items()]
-            scores, logits = self.runner.run(list(batch.values()), wanted)
+            wanted = {state: _wanted(state, chunk) for state, chunk in batch.items()}
+            scores, logits = self.runner.run(list(batch.values()), list(wanted.values()))
             with self._bookkeeping():
-                updates = {
-                    state: self._commit(state, chunk, scored)
-                    for (state, chunk), scored in zip(batch.items(), scores, strict=True)
-                }
+                updates = dict(
+                    zip(batch, map(self._commit, batch, batch.values(), scores), strict=True)
+                )
                 if logits:
-                    drawing = [
-                        state
-                        for state, asked in zip(batch, wanted, strict=True)
-                        if asked.next_token
-                    ]
-                    self._sample(logits, {state: updates[state] for state in drawing}, started)
+                    rows = [(state, updates[state]) for state in batch if wanted[state].next_token]
+                    self._sample(logits, rows, started)
                 for state, update in updates.items():
                     self._publish(state, update)
         published, self._updates = self._updates, []
         return published
 
     def stats(self) -> EngineStats:
-        cache, scheduler = self.cache, self._scheduler
-        return EngineStats(
-            len(scheduler.running),
-            len(scheduler.waiting),
-            cache.used_bytes,
-            cache.prefixes.cached_bytes,
-            cache.budget,
-        )
+        cache, counts = self.cache, (len(self._scheduler.running), len(self._scheduler.waiting))
+        return EngineStats(*counts, cache.used_bytes, cache.prefixes.cached_bytes, cache.budget)
 
     def save_cache(self, path: Path, note: str, only: Sequence[int] | None) -> None:
         self._recover()
@@ -178,14 +151,21 @@ class Engine:
             "kernel path": self.runner.decoder.kernels.name,
         }
 
+    def _obstacle(self, cold: SequencePages, length: int) -> str:
+        """Why it could not grow to that length, if it could not."""
+        if (limit := self.spec.max_length) is not None and length > limit:
+            return f"the model has {limit:,} positions"
+        if (needed := self.cache.bytes_needed(cold, length)) > self.cache.budget:
+            return f"the cache would need {needed:,} bytes, and kv_budget is {self.cache.budget:,}"
+        return ""
+
     def _commit(self, state: RequestState, chunk: Chunk, scores: Sequence[TokenLogprob]) -> Update:
-        sequence, update = (
-            self._scheduler.running[state],
-            Update(state.request.id, prompt_logprobs=scores),
-        )
-        self.cache.commit(sequence, chunk.stop, state.tokens)
+        # After a preemption, it computes again rows whose scores it has already given.
+        scores = scores[len(state.request.prompt) - 1 - state.unscored - chunk.start :]
+        update = Update(state.request.id, prompt_logprobs=scores)
+        self.cache.commit(sequence := self._scheduler.running[state], chunk.stop, state.tokens)
         if not state.new_tokens:
-            update.prefilled = chunk.stop - sequence.start, sequence.prompt_length - sequence.start
+            update.prefilled = chunk.stop - sequence.start, sequence.prefill_length - sequence.start
         state.unscored -= len(scores)
         if not all(math.isfinite(score.logprob) for score in scores):
             update.error = SashError(_NOT_FINITE)
@@ -194,10 +174,10 @@ class Engine:
         return update
 
     def _sample(
-        self, logits: Logits, updates: Mapping[RequestState, Update], started: float
+        self, logits: Logits, rows: list[tuple[RequestState, Update]], started: float
     ) -> None:
         """A request that fails here gets the error in its update, and the others go on."""
-        rows, draws, tokens = list(updates.items()), [], [0] * len(updates)
+        draws, tokens = [], [0] * len(rows)
         for row, (state, update) in enumerate(rows):
             with _errors_into(update):
                 if not math.isfinite(logits.log_sum_exp[row]):
@@ -207,7 +187,7 @@ class Engine:
             state, update = rows[draw.row]
             with _errors_into(update):
                 tokens[draw.row] = state.sampling.accept(token)
-        logprobs = logits.logprobs(tokens, [state.request.params.top_logprobs for state in updates])
+        logprobs = logits.logprobs(tokens, [s.request.params.top_logprobs for s, _ in rows])
         now = perf_counter()
         for (state, update), logprob in zip(rows, logprobs, strict=True):
             if state.new_tokens:
@@ -266,11 +246,6 @@ def _errors_into(update: Update) -> Iterator[None]:
         yield
     except Exception as error:
         update.error = error
-
-
-def _chunk(state: RequestState, sequence: SequencePages, rows: int) -> Chunk:
-    start = sequence.position
-    return Chunk(state.tokens(start, start + rows), start, sequence.plan.cone, sequence.tables)
 
 
 def _wanted(state: RequestState, chunk: Chunk) -> Wanted:

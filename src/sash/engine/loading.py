@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from typing import NamedTuple
 
 from sash.engine.config import EngineConfig
 from sash.engine.inputs import InputProcessor, Limits
@@ -13,15 +12,9 @@ from sash.model.spec import ModelSpec
 from sash.text.load import load_tokenizer
 
 
-class ModelFiles(NamedTuple):
-    source: Source
-    spec: ModelSpec
-    inputs: InputProcessor
-    config_digest: str
-
-
-def read_model(config: EngineConfig) -> ModelFiles:
-    """Before the weights: `Source` takes cached weights as the sign of a finished download."""
+def read_model(config: EngineConfig) -> tuple[Source, ModelSpec, InputProcessor, str]:
+    """The string is the config's digest. This must come before the weights, which `Source` takes
+    as the sign of a finished download."""
     source = Source(config.model, config.revision)
     stored = source.read_json("config.json") or {}
     spec = read_spec(stored).quantized(config.quantize, config.kv_dtype)
@@ -36,4 +29,4 @@ def read_model(config: EngineConfig) -> ModelFiles:
     # Lossy options make it another model, whose keys no cache file may pass to this one.
     lossy = {"sash lossy": spec.lossy} if spec.lossy else {}
     digest = hashlib.sha256(json.dumps(stored | lossy, sort_keys=True).encode()).hexdigest()
-    return ModelFiles(source, spec, inputs, digest)
+    return source, spec, inputs, digest

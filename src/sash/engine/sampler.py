@@ -18,20 +18,17 @@ class SamplingState:
         self._params, self._constraint, self._defaults = request.params, constraint, defaults
         self._random = random.Random(request.params.seed)
         self._seen = set(request.prompt) if request.params.repetition_penalty != 1 else set()
-        self._places: dict[int, int] = {}  # of each token in the draw's `repeated`
+        self._seen_list = array("i", self._seen)
+        self._reply_tokens, self._reply_counts = array("i"), array("i")
+        self._index_of: dict[int, int] = {}  # in those two
         biases = request.params.logit_bias or {}
-        self._seen_list, self._repeated, self._repeats = (
-            array("i", self._seen),
-            array("i"),
-            array("i"),
-        )
         self._biases = array("i", biases), array("f", biases.values())
         self._suppressed = array("i", defaults.suppressed | defaults.suppressed_first)
 
     def draw(self, row: int) -> Draw:
         settings, uniform = self._params.kernel_settings, self._random.random()
         allowed = self._constraint.bitmask() if self._constraint else b""
-        penalized = self._seen_list, self._repeated, self._repeats
+        penalized = self._seen_list, self._reply_tokens, self._reply_counts
         return Draw(row, settings, uniform, *penalized, *self._biases, self._suppressed, allowed)
 
     def accept(self, token: int) -> int:
@@ -44,8 +41,9 @@ class SamplingState:
             self._seen.add(token)
             self._seen_list.append(token)
         if self._params.presence_penalty or self._params.frequency_penalty:
-            if self._places.setdefault(token, len(self._repeated)) == len(self._repeated):
-                self._repeated.append(token)
-                self._repeats.append(0)
-            self._repeats[self._places[token]] += 1
+            index = self._index_of.setdefault(token, len(self._reply_tokens))
+            if index == len(self._reply_tokens):
+                self._reply_tokens.append(token)
+                self._reply_counts.append(0)
+            self._reply_counts[index] += 1
         return token

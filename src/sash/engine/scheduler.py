@@ -14,6 +14,7 @@ from operator import attrgetter
 from sash.cache.manager import CacheManager
 from sash.cache.sequence import SequencePages
 from sash.engine.state import RequestState
+from sash.model.step import Chunk
 
 MAX_RUNNING = 64
 RESERVATION = 1024  # tokens of cache reserved at a time; a turn is as many
@@ -21,7 +22,7 @@ RESERVATION = 1024  # tokens of cache reserved at a time; a turn is as many
 # long requests that take turns would spend nearly all their time on prefill.
 LONGEST_TURN = 8 * RESERVATION
 _LOOK_AHEAD = 256  # waiting requests that one step considers
-_MOST_REFUSALS = 16  # of those, how many may be found not to fit
+_MAX_MISFITS = 16  # of those, how many may be found not to fit
 
 _ticket = attrgetter("ticket")
 
@@ -32,47 +33,52 @@ class Scheduler:
         self.waiting: list[RequestState] = []  # by ticket
         self.running: dict[RequestState, SequencePages] = {}
         self._tickets = count()
-        self._may_admit = False  # whether anything has changed since admission last failed
+        self._retry_admission = False  # whether anything has changed since admission last failed
 
     def add(self, state: RequestState) -> None:
-        state.ticket, self._may_admit = next(self._tickets), True
+        state.ticket, self._retry_admission = next(self._tickets), True
         self.waiting.append(state)
 
     def remove(self, state: RequestState) -> None:
-        self._may_admit = True
+        self._retry_admission = True
         if sequence := self.running.pop(state, None):
             state.peak_bytes = max(state.peak_bytes, sequence.peak_bytes)
             self._cache.free(sequence)
         else:
             del self.waiting[bisect_left(self.waiting, state.ticket, key=_ticket)]
 
-    def schedule(self) -> dict[RequestState, int]:
-        """The rows of each request in the step, whose pages are then allocated. Every decoding
-        request gets one, and the prompts share one chunk."""
+    def schedule(self) -> dict[RequestState, Chunk]:
+        """The step's rows, with their pages allocated. Every decoding request gets one row, and
+        the prompts share `chunk_size`."""
         for state, sequence in list(self.running.items()):
             # Room comes when a prefill ends, and the right to it when a turn does.
-            self._may_admit |= sequence.position in (sequence.prompt_length, state.turn_end)
+            self._retry_admission |= sequence.position in (sequence.prefill_length, state.turn_end)
             if sequence.position == sequence.reserved:
                 length = min(state.final_rows, sequence.reserved + RESERVATION)
                 if not self._cache.reserve(sequence, length):
                     self._preempt(state)
-        if self._may_admit:
+        if self._retry_admission:
             self._admit()
-        unread = {state: s.unread for state, s in self.running.items() if s.unread}
-        counts = dict.fromkeys(self.running, 1) | _shares(unread, self._cache.chunk_size)
+        uncomputed = {state: s.uncomputed for state, s in self.running.items() if s.uncomputed}
+        counts = dict.fromkeys(self.running, 1) | _shares(uncomputed, self._cache.chunk_size)
+        batch = {}
         for state, sequence in self.running.items():
-            self._cache.allocate(sequence, sequence.position + counts[state])
-        return {state: rows for state, rows in counts.items() if rows}
+            if (stop := sequence.position + counts[state]) > (start := sequence.position):
+                self._cache.allocate(sequence, stop)
+                tokens = state.tokens(start, stop)
+                batch[state] = Chunk(tokens, start, sequence.plan.cone, sequence.tables)
+        return batch
 
     def _admit(self) -> None:
-        refusals, some_follow = 0, False
+        misfits, any_follower = 0, False
         for state in self.waiting[:_LOOK_AHEAD]:
-            victims = [] if refusals else self._victims(state)
-            if len(self.running) - len(victims) >= MAX_RUNNING or refusals == _MOST_REFUSALS:
+            # Once one has been passed over, those behind it may only take what is free.
+            victims = [] if misfits else self._victims(state)
+            if len(self.running) - len(victims) >= MAX_RUNNING or misfits == _MAX_MISFITS:
                 break
             length = min(state.final_rows, state.rows - 1 + RESERVATION)
             if (sequence := self._match(state, length)) is None:
-                some_follow = True
+                any_follower = True
             elif self._has_room(sequence, length):
                 self._start(state, sequence, length)
             elif victims and self._cache.fits(sequence, length, [self.running[v] for v in victims]):
@@ -83,15 +89,15 @@ class Scheduler:
                     self._start(state, sequence, length)
                 return  # the line has changed, so the next step looks at it afresh
             else:
-                refusals += 1
+                misfits += 1
         # One that follows another's prefill may be able to start after any step.
-        self._may_admit = some_follow
+        self._retry_admission = any_follower
 
     def _victims(self, first_in_line: RequestState) -> list[RequestState]:
         """Those that it may preempt, the likeliest choice last."""
         overtakers = [state for state in self.running if state.ticket > first_in_line.ticket]
-        done = [s for s in self.running if s.ticket < first_in_line.ticket and self._had_turn(s)]
-        return sorted(overtakers, key=_ticket) + done[::-1]
+        served = [s for s in self.running if s.ticket < first_in_line.ticket and self._had_turn(s)]
+        return sorted(overtakers, key=_ticket) + served[::-1]
 
     def _had_turn(self, state: RequestState) -> bool:
         return self.running[state].position >= state.turn_end
@@ -111,14 +117,13 @@ class Scheduler:
         return self._cache.match(state.page_keys(), state.rows, length, salt, upcoming)
 
     def _start(self, state: RequestState, sequence: SequencePages, length: int) -> None:
-        state.started = True
+        if not state.started:
+            state.started, state.reused_tokens = True, sequence.reused_tokens
         self._cache.reserve(sequence, length)
         del self.waiting[bisect_left(self.waiting, state.ticket, key=_ticket)]
         self.running[state] = sequence
-        recomputed = sequence.unread if state.new_tokens else 0
+        recomputed = sequence.uncomputed if state.new_tokens else 0
         state.turn_end = state.rows - 1 + min(max(RESERVATION, recomputed), LONGEST_TURN)
-        if not state.new_tokens:
-            state.reused_tokens = sequence.reused_tokens
 
     def _preempt(self, state: RequestState) -> None:
         """It resumes later from what is still cached, with the same results."""
@@ -128,14 +133,14 @@ class Scheduler:
         insort(self.waiting, state, key=_ticket)
 
 
-def _shares(unread: Mapping[RequestState, int], room: int) -> dict[RequestState, int]:
+def _shares(uncomputed: Mapping[RequestState, int], room: int) -> dict[RequestState, int]:
     """The oldest prompt is sure of half. The rest goes to the shortest, so none waits for long."""
-    shares = dict.fromkeys(unread, 0)
-    if oldest := next(iter(unread), None):
-        shares[oldest] = min(unread[oldest], -(-room // 2))
+    shares = dict.fromkeys(uncomputed, 0)
+    if oldest := next(iter(uncomputed), None):
+        shares[oldest] = min(uncomputed[oldest], -(-room // 2))
         room -= shares[oldest]
-    for state in sorted(unread, key=unread.__getitem__):
-        more = min(room, unread[state] - shares[state])
+    for state in sorted(uncomputed, key=uncomputed.__getitem__):
+        more = min(room, uncomputed[state] - shares[state])
         shares[state] += more
         room -= more
     return shares

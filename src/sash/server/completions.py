@@ -15,6 +15,7 @@ from sash.server.reply import Reply
 from sash.text.detokenizer import Detokenizer
 from sash.text.tokenizer import Tokenizer
 
+MAX_ECHO = 8 << 20  # characters, over all choices
 _OPENING_TOKENS = 64  # of the first prompt, which choose the replica
 
 
@@ -39,6 +40,8 @@ class CompletionBody(Body):
         echoes = [Echo()] * len(prompts)
         if self.echo:
             echoes = [_echo(inputs.require_tokenizer("echo"), p, only_echo) for p in prompts]
+            if (self.n or 1) * sum(len(echo.text) for echo in echoes) > MAX_ECHO:
+                raise SashError(f"the choices would echo more than {MAX_ECHO:,} characters")
             max_tokens = 0 if only_echo else requests[0].max_tokens
             requests = [replace(r, scores_prompt=logprobs, max_tokens=max_tokens) for r in requests]
         return self._job(

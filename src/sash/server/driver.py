@@ -25,6 +25,8 @@ CHUNK_SIZES = {"cpu": 128, "cuda": 2048}
 class AsyncDriver:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        with suppress(SashError):  # a request that needs it will be told why there is none
+            engine.inputs.formats.warm_up()
         self._orders: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # None stops it
         self._deliver: dict[str, Deliver] = {}  # by request; only the thread touches it
         self._compiler = ThreadPoolExecutor(32, "grammar")
@@ -34,7 +36,7 @@ class AsyncDriver:
     async def run(self, job: Job) -> AsyncGenerator[list[Update], None]:
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[list[Update]]()
         requests: list[Request] = await loop.run_in_executor(
-            self._compiler, list, map(self.engine.fit, job.requests)
+            self._compiler, list, map(self.engine.validated, job.requests)
         )
         unfinished = {request.id for request in requests}
 

@@ -49,7 +49,7 @@ class Exchange(Response):
         super().__init__()
         self._service, self._data, self._body_type, self._reply_type = service, data, body, reply
         self._outcome, self._tokens = "cancelled", Counter[str]()
-        self._started, self._places = False, 0
+        self._headers_sent, self._slots, self._arrived = False, 0, perf_counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -59,8 +59,11 @@ class Exchange(Response):
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
                 for task in tasks:
                     task.cancel()
+        except Exception:
+            self._outcome = "failed"
+            raise
         finally:
-            self._hold_places(0)
+            self._set_queue_slots(0)
             self._service.metrics.requests.labels(self._outcome).inc()
             for kind in ("prompt", "cached", "completion"):
                 self._service.metrics.tokens.labels(kind).inc(self._tokens[kind])
@@ -68,14 +71,14 @@ class Exchange(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self._service
         try:
-            self._hold_places(1)
+            self._set_queue_slots(1)
             job = await service.workers.call(
                 prepare, self._body_type, self._data, service.model, scope["owner"]
             )
             self._data = b""
-            self._hold_places(len(job.requests))
+            self._set_queue_slots(len(job.requests))
             reply = self._reply_type(job, service.model, service.tokenizer, self._tokens)
-            async with aclosing(self._steps(job, reply)) as steps:
+            async with aclosing(self._chunks_by_step(job, reply)) as steps:
                 if job.stream:
                     return await self._stream(reply, steps, send)
                 async for _ in steps:
@@ -85,23 +88,23 @@ class Exchange(Response):
         except (SashError, ApiError) as cause:
             error = cause if isinstance(cause, ApiError) else ApiError(400, str(cause))
             self._outcome = _OUTCOMES.get(error.status, "refused")
-            self._hold_places(0)
-            if self._started:
+            self._set_queue_slots(0)
+            if self._headers_sent:
                 return await _send(send, _events([error.body]), more=False)
             response = error.response()
         return await response(scope, receive, send)
 
-    def _hold_places(self, places: int) -> None:
+    def _set_queue_slots(self, slots: int) -> None:
         """A job larger than the whole queue may run alone."""
-        service, others = self._service, self._service.queued - self._places
-        if places > self._places and others and others + places > service.max_queue:
+        service, others = self._service, self._service.queued - self._slots
+        if slots > self._slots and others and others + slots > service.max_queue:
             message = f"the queue of {service.max_queue} sequences is full; try again"
             raise ApiError(429, message, "queue_full")
-        service.queued, self._places = others + places, places
+        service.queued, self._slots = others + slots, slots
 
-    async def _steps(self, job: Job, reply: Reply) -> AsyncGenerator[list[Json], None]:
+    async def _chunks_by_step(self, job: Job, reply: Reply) -> AsyncGenerator[list[Json], None]:
         """Feeds the reply, and yields the chunks of each step."""
-        metrics, since = self._service.metrics, perf_counter()
+        metrics, since = self._service.metrics, self._arrived
         histogram = metrics.first_token
         async with aclosing(self._service.backend.run(job)) as steps:
             async for updates in steps:
@@ -110,16 +113,18 @@ class Exchange(Response):
                     histogram.observe(perf_counter() - since)
                     histogram, since = metrics.next_token, perf_counter()
                 if not reply.unfinished:
-                    self._hold_places(0)  # before the client hears, since it may come straight back
+                    self._set_queue_slots(
+                        0
+                    )  # before the client hears, since it may come straight back
                 yield chunks
                 await asyncio.sleep(0)  # or a backlog of steps would keep the event loop
 
     async def _stream(
         self, reply: Reply, steps: AsyncGenerator[list[Json], None], send: Send
     ) -> None:
-        await anext(steps)
+        await anext(steps)  # the backend's acceptance
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._started = True
+        self._headers_sent = True
         await _send(send, _events(reply.first_chunks()))
         last_sent = perf_counter()
 

@@ -10,10 +10,11 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from sash.engine.request import Update, merge_updates
+from sash.server.body import Json
 from sash.server.job import Job
 from sash.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
+_MERGE_EVERY = 256  # updates, each of which takes many times the memory of its text
 
 
 class Reply(ABC):
@@ -48,29 +49,21 @@ class Reply(ABC):
                 self._counts.update(prompt=stats.prompt_tokens, cached=stats.reused_tokens)
         logprobs = self._logprobs(index, update) if self._job.logprobs else {}
         if not self._job.stream:
-            self._updates[index].append(replace(update, tokens=(), prompt_logprobs=()))
+            (updates := self._updates[index]).append(replace(update, tokens=(), prompt_logprobs=()))
+            if len(updates) == _MERGE_EVERY:
+                updates[:] = [merge_updates(updates)]
             for name, items in logprobs.items():
                 self._logprob_lists[index][name] += [json.dumps(items)[1:-1]] if items else []
-        elif (
-            update.content
-            or update.reasoning
-            or update.calls
-            or update.stats
-            or any(logprobs.values())
-        ):
+        elif any((update.content, update.reasoning, update.calls, stats, *logprobs.values())):
             return self._chunk([self._choice(index, update) | {"logprobs": logprobs or None}])
         return None
 
     def whole(self) -> str:
         choices = []
         for index, lists in enumerate(self._logprob_lists):
-            logprobs = (
-                _with({}, {name: _list(items) for name, items in lists.items()})
-                if lists
-                else "null"
-            )
+            logprobs = _with({}, {name: _list(items) for name, items in lists.items()})
             choice = self._choice(index, merge_updates(self._updates[index]))
-            choices.append(_with(choice, {"logprobs": logprobs}))
+            choices.append(_with(choice, {"logprobs": logprobs if lists else "null"}))
         response = {**self._head, "object": self.whole_object, "usage": self._usage()}
         return _with(response, {"choices": _list(choices)})
 
@@ -92,11 +85,8 @@ class Reply(ABC):
         }
 
     def _choice(self, index: int, update: Update) -> Json:
-        return {
-            "index": index,
-            **self._content(index, update),
-            "finish_reason": update.finish_reason,
-        }
+        content = self._content(index, update)
+        return {"index": index, **content, "finish_reason": update.finish_reason}
 
     def _token_name(self, token: int) -> str:
         """Part of a character is named as OpenAI names it, so that two such parts stay distinct."""

@@ -1,132 +1,140 @@
 """Processes that do work on a client's input, so that it can neither stall nor crash the server."""
 
 import asyncio
-import os
+import logging
 import pickle
 import resource
+import signal
 import subprocess
 import sys
+import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from queue import SimpleQueue
+from time import monotonic
 from typing import Any, TypeVar
 
 from sash.errors import SashError
 from sash.server.errors import ApiError
 
 T = TypeVar("T")
-Worker = subprocess.Popen[bytes]
 
-MAX_SECONDS = 30.0
-MAX_BYTES = 2 << 30
-_MAX_WORKERS = 4
-# A new worker must read the tokenizer. So one is added, or one whose client has left is killed,
-# only after this wait.
-_PATIENCE_SECONDS = 0.5
+MAX_SECONDS, MAX_BYTES, MAX_WORKERS = 30.0, 2 << 30, 4
+# A new worker must read the tokenizer, so neither of these is done at once.
+_GROW_AFTER_SECONDS = _KILL_ABANDONED_AFTER_SECONDS = 0.5
 
 
 class Workers:
-    """Each holds a copy of `state`, which is the first argument of every call."""
+    """Each process holds a copy of `state`, the first argument of every call. Each has a thread
+    here, which alone talks to it and kills it, and then starts another."""
 
     def __init__(self, state: object) -> None:
-        self._state, self._threads = pickle.dumps(state), ThreadPoolExecutor(_MAX_WORKERS, "worker")
-        self._all: list[Worker] = []
-        self._idle = asyncio.LifoQueue[Worker]()
-        self._idle.put_nowait(self._start())
+        self._state, self._closed = pickle.dumps(state), False
+        self._calls: SimpleQueue[tuple[object, Future[Any]] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._ready: set[subprocess.Popen[bytes]] = set()
+        self._grow()
 
     async def call(self, function: Callable[..., T], *arguments: object) -> T:
-        loop, worker = asyncio.get_running_loop(), await self._take()
-        answer = loop.run_in_executor(self._threads, _ask, worker, (function, arguments))
-        timers = [loop.call_later(MAX_SECONDS, worker.kill)]
-
-        def release(_: object) -> None:
-            for timer in timers:
-                timer.cancel()
-            self._idle.put_nowait(worker)
-
-        answer.add_done_callback(release)
+        self._calls.put(((function, arguments), future := Future[T]()))
+        answer = asyncio.wrap_future(future)
         try:
-            result: T | Exception = await asyncio.shield(answer)
+            while not (await asyncio.wait([answer], timeout=_GROW_AFTER_SECONDS))[0]:
+                if not self._calls.empty() and len(self._ready) == len(self._threads) < MAX_WORKERS:
+                    self._grow()
+            return answer.result()
         finally:
-            if not answer.done():
-                timers.append(loop.call_later(_PATIENCE_SECONDS, worker.kill))
-        if isinstance(result, Exception):
-            raise result
-        return result
+            answer.cancel()
 
     def close(self) -> None:
-        while self._all:
-            self._stop(self._all[0])
+        self._closed = True
+        for _ in self._threads:
+            self._calls.put(None)
+        for thread in self._threads:
+            thread.join()
 
-    async def _take(self) -> Worker:
-        try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                worker = await self._idle.get()
-        except TimeoutError:
-            worker = self._start() if len(self._all) < _MAX_WORKERS else await self._idle.get()
-        if worker.poll() is None:
-            return worker
-        self._stop(worker)
-        return self._start()
+    def _grow(self) -> None:
+        self._threads.append(threading.Thread(target=self._keep_one, name="worker", daemon=True))
+        self._threads[-1].start()
 
-    def _start(self) -> Worker:
-        # The state goes as a file, so that nobody waits for the worker to read it. In its own
-        # session the worker misses the terminal's Ctrl-C, after which requests must still finish.
-        with os.fdopen(os.memfd_create("state"), "w+b") as state:
-            state.write(self._state)
-            state.seek(0)
-            command = [sys.executable, "-P", "-m", __name__, str(state.fileno())]
-            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            pipes["stderr"] = subprocess.DEVNULL  # a crash report may quote a client's text
-            self._all.append(
-                subprocess.Popen(
-                    command, pass_fds=[state.fileno()], start_new_session=True, **pipes
-                )
+    def _keep_one(self) -> None:
+        while not self._closed:
+            try:
+                self._run_process()
+            except (OSError, EOFError):
+                logging.getLogger(__name__).exception("a worker process could not start")
+                if call := self._calls.get():
+                    _settle(call[1], ApiError(503, "no worker could start; see the server's log"))
+
+    def _run_process(self) -> None:
+        ours, theirs = Pipe()
+        # In its own session it misses the terminal's Ctrl-C, after which requests must still end.
+        # Its errors go unseen, since a crash report may quote a client's text.
+        command = [sys.executable, "-P", "-m", __name__]
+        with theirs:
+            process = subprocess.Popen(
+                command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, start_new_session=True
             )
-        return self._all[-1]
-
-    def _stop(self, worker: Worker) -> None:
-        self._all.remove(worker)
-        with suppress(OSError), worker:
-            worker.kill()
-
-
-def _ask(worker: Worker, call: object) -> Any:
-    assert worker.stdin
-    assert worker.stdout
-    try:
-        pickle.dump(call, worker.stdin)
-        worker.stdin.flush()
-        return pickle.load(worker.stdout)
-    except (OSError, EOFError, pickle.UnpicklingError):
-        worker.kill()
-        worker.wait()
-        limits = f"{MAX_SECONDS:g} seconds and {MAX_BYTES >> 30} GiB"
-        return SashError(f"the request could not be prepared within the limits, {limits}")
+        with ours, process:
+            try:
+                ours.send_bytes(self._state)
+                ours.recv()
+                self._ready.add(process)
+                while call := self._calls.get():
+                    if ours.poll():  # it died while it was idle
+                        self._calls.put(call)
+                        return
+                    if not call[1].cancelled() and not _ask(ours, *call):
+                        return
+            finally:
+                self._ready.discard(process)
+                process.kill()
 
 
-def _serve() -> None:
-    """Ends with the server, when its standard input does."""
-    with os.fdopen(int(sys.argv[1]), "rb") as file:
-        state = pickle.load(file)
+def _ask(worker: Connection, call: object, future: Future[Any]) -> bool:
+    """Whether the worker answered in time."""
+    deadline = monotonic() + MAX_SECONDS
+    with suppress(OSError, EOFError):
+        worker.send(call)
+        while monotonic() < deadline:
+            if worker.poll(0.05):
+                _settle(future, worker.recv())
+                return True
+            if future.cancelled():
+                deadline = min(deadline, monotonic() + _KILL_ABANDONED_AFTER_SECONDS)
+    limits = f"{MAX_SECONDS:g} seconds and {MAX_BYTES >> 30} GiB"
+    _settle(future, SashError(f"the request could not be prepared within the limits, {limits}"))
+    return False
+
+
+def _settle(future: Future[Any], answer: object) -> None:
+    with suppress(InvalidStateError):  # its client has left
+        future.set_exception(answer) if isinstance(answer, Exception) else future.set_result(answer)
+
+
+def _serve(server: Connection) -> None:
+    """Ends when the server does, or when memory runs out."""
+    state = server.recv()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, MAX_BYTES))
+    server.send("ready")
     while True:
-        function, arguments = pickle.load(sys.stdin.buffer)
+        signal.alarm(0)
+        function, arguments = server.recv()
+        signal.alarm(2 * int(MAX_SECONDS))  # in case the server is killed meanwhile
         try:
-            answer = function(state, *arguments)
+            server.send(function(state, *arguments))
         except (SashError, ApiError) as error:
-            answer = error
+            server.send(error)
         except MemoryError:
             return
-        except Exception as error:
-            answer = RuntimeError(
-                f"{type(error).__name__}\n{''.join(traceback.format_tb(error.__traceback__))}"
-            )
-        pickle.dump(answer, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+        except Exception as error:  # its message may quote a client's text
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            server.send(RuntimeError(f"{type(error).__name__} in a worker\n{frames}"))
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(Connection(sys.stdin.fileno()))

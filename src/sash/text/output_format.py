@@ -100,6 +100,10 @@ class FormatCompiler:
         self.load(output_format)
         return output_format
 
+    def warm_up(self) -> LLTokenizer:
+        """Does now what the first grammar would, which holds up every thread for a second."""
+        return self._vocabulary
+
     def load(self, output_format: OutputFormat) -> None:
         """Compiles its grammars, unless this process already has."""
         if output_format.grammar:
