@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
+from time import monotonic
 
 from sash.engine.core import Engine
 from sash.engine.request import EngineStats, Request, Update
@@ -20,6 +21,7 @@ Deliver = Callable[[list[Update]], object]
 
 # A step is as long as its chunk, and every stream waits for it.
 CHUNK_SIZES = {"cpu": 128, "cuda": 2048}
+_ORDERS_SECONDS = 0.1  # the most that adding and aborting may delay a step
 
 
 class AsyncDriver:
@@ -45,7 +47,8 @@ class AsyncDriver:
                 loop.call_soon_threadsafe(inbox.put_nowait, updates)
 
         try:
-            self._orders.put(partial(self._add, requests, deliver))
+            for request in requests:
+                self._orders.put(partial(self._add, request, deliver))
             yield []
             while unfinished:
                 for update in (updates := await inbox.get()):
@@ -73,22 +76,24 @@ class AsyncDriver:
 
     def _work(self) -> None:
         while True:
-            while not (self._deliver and self._orders.empty()):
+            until = monotonic() + _ORDERS_SECONDS
+            while not self._deliver or (not self._orders.empty() and monotonic() < until):
                 if (order := self._orders.get()) is None:
                     return
+                if not self._deliver:  # it has been idle
+                    until = monotonic() + _ORDERS_SECONDS
                 order()
             try:
                 self._route(self.engine.step())
             except Exception as error:
                 self._route([Update(request_id, error=error) for request_id in self._deliver])
 
-    def _add(self, requests: Sequence[Request], deliver: Deliver) -> None:
-        for request in requests:
-            self._deliver[request.id] = deliver
-            try:
-                self.engine.add(request)
-            except Exception as error:
-                self._route([Update(request.id, error=error)])
+    def _add(self, request: Request, deliver: Deliver) -> None:
+        self._deliver[request.id] = deliver
+        try:
+            self.engine.add(request)
+        except Exception as error:
+            self._route([Update(request.id, error=error)])
 
     def _abort(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:

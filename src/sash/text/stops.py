@@ -14,11 +14,11 @@ class StopScanner:
     """
 
     def __init__(self, stops: Sequence[str], tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, all_stops = tokenizer, "\0".join(stops)
         named_in_stops = {
             tokenizer.symbols[token]: spelling
             for token, spelling in (tokenizer.special.items() if stops else ())
-            if token in tokenizer.symbols and any(spelling in stop for stop in stops)
+            if token in tokenizer.symbols and spelling in all_stops
         }
         self._kept_symbols = named_in_stops.keys()
         self._stops = {*stops, *(self._visible(tokenizer.with_symbols(stop)) for stop in stops)}
