@@ -97,7 +97,7 @@ def _log_probs(llm: sash.LLM, tokens: list[int]) -> torch.Tensor:
     cache, runner = llm.cache, llm.engine.runner
     sequence = cache.cold(len(tokens), all_rows=True)
     cache.allocate(sequence, len(tokens))
-    (rows,) = runner.forward([Chunk(tokens, 0, sequence.plan.cone, sequence.tables)])
+    rows = runner.forward([Chunk(tokens, 0, sequence.plan.cone, sequence.tables)])
     cache.free(sequence)
     return runner.decoder.head(rows)[0].log_softmax(1)
 

@@ -128,7 +128,9 @@ def _peak_bytes(cache: CacheManager, context: int) -> int:
     """Takes a prompt through the engine's own steps, with nothing in the pages."""
     sequence = cache.cold(context)
     while sequence.uncomputed:
-        cache.allocate(sequence, stop := sequence.position + min(cache.chunk_size, sequence.uncomputed))
+        cache.allocate(
+            sequence, stop := sequence.position + min(cache.chunk_size, sequence.uncomputed)
+        )
         cache.commit(sequence, stop, range)
     return sequence.peak_bytes
 

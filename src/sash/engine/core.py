@@ -167,7 +167,7 @@ class Engine:
         if not state.new_tokens:
             update.prefilled = chunk.stop - sequence.start, sequence.prefill_length - sequence.start
         state.unscored -= len(scores)
-        if not all(math.isfinite(score.logprob) for score in scores):
+        if scores and not all(math.isfinite(score.logprob) for score in scores):
             update.error = SashError(_NOT_FINITE)
         elif not (state.unscored or state.request.max_tokens):
             update.finish_reason = "length"
@@ -179,14 +179,18 @@ class Engine:
         """A request that fails here gets the error in its update, and the others go on."""
         draws, tokens = [], [0] * len(rows)
         for row, (state, update) in enumerate(rows):
-            with _errors_into(update):
+            try:
                 if not math.isfinite(logits.log_sum_exp[row]):
                     raise SashError(_NOT_FINITE)
                 draws.append(state.sampling.draw(row))
+            except Exception as error:
+                update.error = error
         for draw, token in zip(draws, logits.sample(draws), strict=True):
             state, update = rows[draw.row]
-            with _errors_into(update):
+            try:
                 tokens[draw.row] = state.sampling.accept(token)
+            except Exception as error:
+                update.error = error
         logprobs = logits.logprobs(tokens, [s.request.params.top_logprobs for s, _ in rows])
         now = perf_counter()
         for (state, update), logprob in zip(rows, logprobs, strict=True):
@@ -194,9 +198,11 @@ class Engine:
                 state.decode_seconds += now - started
             else:
                 state.prefill_seconds = now - state.added_at
-            if not update.error:
-                with _errors_into(update):
+            try:
+                if not update.error:
                     state.append(logprob, update)
+            except Exception as error:
+                update.error = error
 
     def _publish(self, state: RequestState, update: Update) -> None:
         if update.is_last:
@@ -237,15 +243,6 @@ class Engine:
             else:
                 self._scheduler.add(state)
         self._consistent = True
-
-
-@contextmanager
-def _errors_into(update: Update) -> Iterator[None]:
-    """Catches an error that concerns one request alone, as that request's end."""
-    try:
-        yield
-    except Exception as error:
-        update.error = error
 
 
 def _wanted(state: RequestState, chunk: Chunk) -> Wanted:

@@ -22,6 +22,7 @@ class RequestState:
         self.final_rows = self.length + request.max_tokens - 1  # the last token is never computed
         self.unscored = self.length - 1 if request.scores_prompt else 0
         self._drawn = Spool()  # kept in case it is preempted and must be computed again
+        self._last_token = request.prompt[-1]
         self._keys: list[bytes] = []
         # The scheduler's.
         self.ticket = 0  # its place in line
@@ -42,6 +43,8 @@ class RequestState:
         return min(self.length, self.final_rows)
 
     def tokens(self, start: int, stop: int) -> Sequence[int]:
+        if start == self.length - 1 == stop - 1:  # as in every decode step
+            return (self._last_token,)
         prompt = self.request.prompt
         drawn = self._drawn.read(4 * max(0, start - len(prompt)), 4 * max(0, stop - len(prompt)))
         return array("i", prompt[start:stop]) + array("i", drawn)
@@ -54,7 +57,7 @@ class RequestState:
     def append(self, token: TokenLogprob, update: Update) -> None:
         """Adds the token and its text to the update. Only here does a reply end."""
         self._drawn.write(array("i", [token.token]).tobytes())
-        self.length += 1
+        self.length, self._last_token = self.length + 1, token.token
         ended = token.token in self.request.end_tokens
         at_limit = self.new_tokens == self.request.max_tokens
         update.tokens = (*update.tokens, token)

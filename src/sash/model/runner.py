@@ -67,17 +67,21 @@ class ModelRunner:
 
         It changes nothing but keys past the committed positions, so it may be interrupted.
         """
-        outputs = list(zip(self.forward(chunks), wanted, strict=True))
-        scores = [self._score(rows, asked) if asked.targets else [] for rows, asked in outputs]
-        last_rows = [rows[-1:] for rows, asked in outputs if asked.next_token]
-        return scores, self._logits(torch.cat(last_rows)) if last_rows else None
+        rows, scores, last_rows, stop = self.forward(chunks), [], [], 0
+        for chunk, asked in zip(chunks, wanted, strict=True):
+            start = stop
+            stop += max(0, chunk.stop - max(chunk.start, chunk.cone[-1].queries))
+            scores.append(self._score(rows[start:stop], asked) if asked.targets else [])
+            if asked.next_token:
+                last_rows.append(stop - 1)
+        if not last_rows:
+            return scores, None
+        return scores, self._logits(rows if len(last_rows) == stop else rows[last_rows])
 
-    def forward(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:
-        """Of each chunk, the top layer's rows that its cone wants. There may be none."""
-        if (rows := self._forward(self._steps.build(chunks))) is None:
-            return [torch.empty(0)] * len(chunks)
-        sizes = [max(0, c.stop - max(c.start, c.cone[-1].queries)) for c in chunks]
-        return torch.split(rows, sizes)
+    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
+        """The top layer's rows that the cones want, chunk after chunk. There may be none."""
+        rows = self._forward(self._steps.build(chunks))
+        return torch.empty(0) if rows is None else rows
 
     def _score(self, rows: Tensor, wanted: Wanted) -> list[TokenLogprob]:
         scores: list[TokenLogprob] = []
