@@ -3,7 +3,9 @@
 import json
 import random
 import shutil
+import sys
 from collections import Counter
+from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
@@ -310,3 +312,22 @@ def assert_pages_conserved(cache):
     assert cache.used_bytes == sum(view.nbytes for view in views) <= cache.budget
     bounds = sorted((view.data_ptr(), view.data_ptr() + view.nbytes) for view in views)
     assert all(end <= start for (_, end), (start, _) in pairwise(bounds))
+
+
+@contextmanager
+def ctrl_c_after(lines, *paths):
+    """Raises KeyboardInterrupt once that many lines have run in files under those paths."""
+    countdown = iter(range(lines))
+
+    def trace(frame, event, _):
+        if not any(path in frame.f_code.co_filename for path in paths):
+            return None
+        if event == "line" and next(countdown, None) is None:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(None)

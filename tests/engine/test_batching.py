@@ -1,6 +1,5 @@
 """Requests that share steps get what they would get alone."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +7,13 @@ import pytest
 import sash
 import support
 from sash.model.runner import ModelRunner
-from support import assert_pages_conserved, load_transformers, token_ids, with_tokenizer
+from support import (
+    assert_pages_conserved,
+    ctrl_c_after,
+    load_transformers,
+    token_ids,
+    with_tokenizer,
+)
 
 SAMPLED = {"max_tokens": 70, "temperature": 1, "seed": 3, "ignore_eos": True}
 PROMPTS = [token_ids(length, seed=length) for length in (1, 3, 300, 8, 9, 17, 64)]
@@ -133,22 +138,11 @@ def test_ctrl_c_at_any_line_leaves_the_engine_right(tiny):
     expected = results(llm.generate_many(prompts, **options))
     interrupted = 0
     for lines in range(1, 7000, 41):
-        countdown = iter(range(lines))
-
-        def trace(frame, event, _, countdown=countdown):
-            if not any(part in frame.f_code.co_filename for part in ("sash/cache", "sash/engine")):
-                return None
-            if event == "line" and next(countdown, None) is None:
-                raise KeyboardInterrupt
-            return trace
-
-        sys.settrace(trace)
         try:
-            llm.generate_many(prompts, **options)
+            with ctrl_c_after(lines, "sash/cache", "sash/engine"):
+                llm.generate_many(prompts, **options)
         except KeyboardInterrupt:
             interrupted += 1
-        finally:
-            sys.settrace(None)
         assert results(llm.generate_many(prompts, **options)) == expected
         assert_pages_conserved(llm.cache)
     assert interrupted > 100

@@ -14,7 +14,7 @@ import pytest
 
 import sash
 from sash.engine.sampler import SamplingState
-from support import assert_pages_conserved, token_ids, with_tokenizer
+from support import assert_pages_conserved, ctrl_c_after, token_ids, with_tokenizer
 
 SOURCE = Path(sash.__file__).parent
 
@@ -205,26 +205,14 @@ def test_ctrl_c_at_any_line_of_the_driver_leaves_other_threads_a_way_in(folder):
     llm = sash.LLM(folder)
     expected = llm.generate([5], max_tokens=2).logprobs
     for lines in count():
-        countdown = iter(range(lines))
-
-        def trace(frame, event, _, countdown=countdown):
-            if not frame.f_code.co_filename.endswith("blocking.py"):
-                return None
-            if event == "line" and next(countdown, None) is None:
-                raise KeyboardInterrupt
-            return trace
-
-        sys.settrace(trace)
         try:
-            llm.generate([5], max_tokens=2)
+            with ctrl_c_after(lines, "sash/blocking.py"):
+                llm.generate([5], max_tokens=2)
             break
         except KeyboardInterrupt:
-            sys.settrace(None)
             pool = ThreadPoolExecutor(1)
             assert pool.submit(llm.generate, [5], max_tokens=2).result(30).logprobs == expected
             pool.shutdown()
-        finally:
-            sys.settrace(None)
     assert lines > 50
 
 

@@ -220,3 +220,12 @@ def test_what_cannot_be_enforced_is_refused_only_if_strict(load, schema, message
 def test_impossible_schemas_are_refused(load, schema, message):
     with pytest.raises(sash.SashError, match=message):
         load("phi").chat(USER, json_schema=schema, strict_schema=False)
+
+
+@pytest.mark.parametrize("divisor", [10**9, 1234.567, 1e30])
+def test_a_divisor_with_too_many_remainders_is_not_compiled(load, divisor):
+    llm, schema = load("qwen"), {"type": "number", "minimum": 5, "multipleOf": divisor}
+    with pytest.raises(sash.SashError, match="without its point, is over 100,000"):
+        llm.generate("a", json_schema=schema)
+    out = llm.generate("a", json_schema=schema, strict_schema=False, max_tokens=3)
+    assert out.text.strip()[0].isdigit()

@@ -1,7 +1,9 @@
 """Lark for strings, numbers and constants, in JSON or in a model's own notation."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import Any
 
 from sash.errors import SashError
@@ -9,6 +11,8 @@ from sash.text.grammar.lark import ANY, COMMA, OPTIONAL_SPACE, Lark, either
 from sash.text.grammar.schema import NUMBER_KEYWORDS, STRING_KEYWORDS, Conjunction, SchemaDocument
 from sash.text.reply.arguments import CDATA, PYTHON_WORDS
 from sash.text.reply.syntax import JSON, KeyValueSyntax, Notation, escape, is_symbol
+
+MAX_DIVISOR = 100_000  # the automaton for multipleOf has a state for each remainder
 
 _PLAIN_CHARACTER = r'/[^"\\\x00-\x1f]/'
 _HEX = "[0-9a-fA-F]"
@@ -48,7 +52,11 @@ class ScalarRules:
         return either(f'"{word}"' for word in words)
 
     def number(self, kind: str, schema: Conjunction) -> str | None:
-        rule = self._by_llguidance(kind, schema, NUMBER_KEYWORDS, _NUMBERS[kind])
+        keywords: tuple[str, ...] = NUMBER_KEYWORDS
+        if math.lcm(*map(_digits, schema.all_of("multipleOf"))) > MAX_DIVISOR:
+            self._document.cannot_enforce(f"multipleOf, without its point, is over {MAX_DIVISOR:,}")
+            keywords = tuple(keyword for keyword in keywords if keyword != "multipleOf")
+        rule = self._by_llguidance(kind, schema, keywords, _NUMBERS[kind])
         # llguidance's numeric ranges allow no exponent, so a value of 1e-05 would be cut to 1.
         lows = schema.all_of("minimum") + schema.all_of("exclusiveMinimum")
         highs = schema.all_of("maximum") + schema.all_of("exclusiveMaximum")
@@ -232,3 +240,9 @@ def _top_level_alternatives(pattern: str) -> list[str]:
                 depth += 1 if char == "(" else -1
         escaped = char == "\\" and not escaped
     return alternatives
+
+
+def _digits(number: float) -> int:
+    """The number without its decimal point: 25 for 0.25."""
+    exact = Decimal(str(number))
+    return int(exact.scaleb(max(0, -int(exact.as_tuple().exponent))))
