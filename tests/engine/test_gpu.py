@@ -28,7 +28,7 @@ def test_decode_steps_are_recorded_once_for_each_shape(triton_path, tiny, monkey
 
     folder = tiny("gemma2", layout="LG")
     sash.LLM(folder)  # the check at the start has steps of its own
-    monkeypatch.setattr(TritonKernels, "recorder", counting)
+    monkeypatch.setattr(TritonKernels, "graph_capture", counting)
     llm, model = sash.LLM(folder), load_transformers(folder)
     with torch.inference_mode():
         assert_matches(llm, model, token_ids(150), 4)
@@ -60,7 +60,7 @@ def test_the_check_at_the_start_stops_wrong_kernels(triton_path, tiny, monkeypat
     if fault == "wider window":
         monkeypatch.setattr(TritonKernels, "batch", wider)
     else:
-        monkeypatch.setattr(TritonKernels, "recorder", lambda _: lambda run: run().clone)
+        monkeypatch.setattr(TritonKernels, "graph_capture", lambda _: lambda run: run().clone)
     with pytest.raises(sash.SashError, match="triton kernels differ from the reference"):
         sash.LLM(tiny("mistral"), dtype=dtype)
 

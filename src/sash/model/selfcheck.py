@@ -70,9 +70,8 @@ def _logits(kernels: AnyKernels, spec: ModelSpec, dtype: torch.dtype) -> Tensor:
     for stop in range(_PROMPT, len(tokens) + 1):
         cache.allocate(sequence, stop)
         start = sequence.position
-        rows += runner.forward(
-            [Chunk(tokens[start:stop], start, sequence.plan.cone, sequence.tables)]
-        )
+        chunk = Chunk(tokens[start:stop], start, sequence.plan.cone, sequence.tables)
+        rows.append(runner.forward([chunk]))
         cache.commit(sequence, stop, range)
     return decoder.head(torch.cat(rows))[0].cpu()
 
