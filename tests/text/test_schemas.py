@@ -229,3 +229,14 @@ def test_a_divisor_with_too_many_remainders_is_not_compiled(load, divisor):
         llm.generate("a", json_schema=schema)
     out = llm.generate("a", json_schema=schema, strict_schema=False, max_tokens=3)
     assert out.text.strip()[0].isdigit()
+
+
+@pytest.mark.parametrize("keyword", ["multipleOf", "minimum", "maxLength", "maxItems"])
+def test_a_boolean_is_not_a_number(load, keyword):
+    with pytest.raises(sash.SashError, match=f"{keyword} cannot be false"):
+        load("qwen").generate("a", json_schema={keyword: False})
+
+
+def test_draft_4_s_exclusive_bounds_are_booleans(load):
+    schema = {"type": "integer", "minimum": 1, "exclusiveMinimum": True, "maximum": 2}
+    assert json.loads(load("qwen").generate("a", json_schema=schema).text) == 2

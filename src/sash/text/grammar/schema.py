@@ -261,6 +261,8 @@ def type_of(value: object) -> str:
 
 
 def _is_valid(keyword: str, value: Any) -> bool:
+    if isinstance(value, bool) and keyword in (*NUMBER_KEYWORDS, *_COUNT_KEYWORDS):
+        return keyword.startswith("exclusive")  # as in draft 4; otherwise it is no number
     has_type = isinstance(value, _KEYWORD_TYPES[keyword])
     if not has_type:
         return False
