@@ -103,6 +103,9 @@ def test_a_chat_reply(client):
     raw = client.post(CHAT, json=HELLO | {"n": 2, "logprobs": True}).text
     reply = ChatCompletion.model_validate_json(raw, strict=True)
     assert [(c.index, c.message.content) for c in reply.choices] == [(0, "0b"), (1, "1b")]
+    streamed, _ = events(client.post(CHAT, json=HELLO | {"logprobs": True, "stream": True}))
+    for response in (json.loads(raw), streamed[1]):
+        assert response["choices"][0]["logprobs"]["refusal"] is None
     (entry,) = reply.choices[0].logprobs.content
     assert (entry.token, entry.bytes, entry.logprob) == (r"bytes:\xe2", [0xE2], -1.5)
     usage = reply.usage

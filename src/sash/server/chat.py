@@ -1,6 +1,6 @@
 """/v1/chat/completions."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -83,6 +83,7 @@ class ChatBody(Body):
 
 class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    null_logprobs: ClassVar[Json] = {"refusal": None}
 
     def first_chunks(self) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}

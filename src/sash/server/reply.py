@@ -21,6 +21,7 @@ class Reply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    null_logprobs: ClassVar[Json] = {}  # the keys of `logprobs` that are always null
 
     def __init__(self, job: Job, model: str, tokenizer: Tokenizer, counts: Counter[str]) -> None:
         """It adds the prompt, cached and completion tokens to `counts` as they come."""
@@ -33,7 +34,7 @@ class Reply(ABC):
         self._indices = {request.id: index for index, request in enumerate(job.requests)}
         self.unfinished = len(job.requests)
         # By choice, for a whole response. Log-probabilities are kept as pieces of JSON, which take
-        # a tenth of the memory, and leave no long work for the end.
+        # far less memory, and leave no long work for the end.
         self._updates: list[list[Update]] = [[] for _ in job.requests]
         self._logprob_lists = [defaultdict[str, list[str]](list) for _ in job.requests]
 
@@ -55,13 +56,20 @@ class Reply(ABC):
             for name, items in logprobs.items():
                 self._logprob_lists[index][name] += [json.dumps(items)[1:-1]] if items else []
         elif any((update.content, update.reasoning, update.calls, stats, *logprobs.values())):
-            return self._chunk([self._choice(index, update) | {"logprobs": logprobs or None}])
+            return self._chunk(
+                [
+                    self._choice(index, update)
+                    | {"logprobs": self.null_logprobs | logprobs if logprobs else None}
+                ]
+            )
         return None
 
     def whole(self) -> str:
         choices = []
         for index, lists in enumerate(self._logprob_lists):
-            logprobs = _with({}, {name: _list(items) for name, items in lists.items()})
+            logprobs = _with(
+                self.null_logprobs, {name: _list(items) for name, items in lists.items()}
+            )
             choice = self._choice(index, merge_updates(self._updates[index]))
             choices.append(_with(choice, {"logprobs": logprobs if lists else "null"}))
         response = {**self._head, "object": self.whole_object, "usage": self._usage()}
