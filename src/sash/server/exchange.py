@@ -113,9 +113,8 @@ class Exchange(Response):
                     histogram.observe(perf_counter() - since)
                     histogram, since = metrics.next_token, perf_counter()
                 if not reply.unfinished:
-                    self._set_queue_slots(
-                        0
-                    )  # before the client hears, since it may come straight back
+                    # Before the client hears, since it may come straight back.
+                    self._set_queue_slots(0)
                 yield chunks
                 await asyncio.sleep(0)  # or a backlog of steps would keep the event loop
 

@@ -86,9 +86,7 @@ class FormatCompiler:
         rules, required_call = ReplyGrammar(lark, syntax, demands), None
         grammar = Grammar(lark.text(rules.reply()))
         if (calls := syntax.calls) and calls.after_text and rules.has_preamble:
-            opener = self._tokenizer.encode_piece(self._tokenizer.expand_symbols(calls.after_text))[
-                0
-            ]
+            opener = self._tokens(calls.after_text)[0]
             required_call = RequiredCall(
                 Grammar(lark.text(rules.calls_after_preamble(calls))), opener
             )
@@ -121,14 +119,15 @@ class FormatCompiler:
         """Content that looks like a call would be taken for one, with its arguments unchecked."""
         matcher = Grammar(content).matcher(self._vocabulary)
         for name, before in product(names, {calls.before, calls.before.replace(TYPE_FIELD, "")}):
-            head = self._tokenizer.encode_piece(
-                self._tokenizer.expand_symbols(before + name + calls.middle)
-            )
+            head = self._tokens(before + name + calls.middle)
             if matcher.validate_tokens(head) == len(head):
                 raise SashError(
                     f"this model's calls are bare JSON, and a call of {name} would fit the schema "
                     "too; close the schema with additionalProperties, or give tools or a schema"
                 )
+
+    def _tokens(self, syntax: str) -> list[int]:
+        return self._tokenizer.encode_piece(self._tokenizer.expand_symbols(syntax))
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
@@ -149,7 +148,8 @@ def _argument_rules(
     lark: Lark, notation: Notation, tools: Tools
 ) -> tuple[dict[str, str], dict[str, ArgumentTypes]]:
     """For each tool that may be called: its rule, and what the parser must know of its types."""
-    document, rules, types = SchemaDocument(), {}, {}
+    document, rules = SchemaDocument(), {}
+    types: dict[str, ArgumentTypes] = {}
     values = (KeyValueRules if notation.entries else ValueRules)(lark, document, notation)
     for name, function in tools.callable.items():
         by_key: dict[str | None, set[str]] = {}
@@ -159,7 +159,7 @@ def _argument_rules(
             strict = bool(function.get("strict"))
             rules[name] = _rule(values, document, parameters_of(function), strict)
         types[name] = partial(_types_of, by_key)
-    return rules, dict(types)
+    return rules, types
 
 
 def _types_of(by_key: Mapping[str | None, set[str]], key: str) -> Collection[str]:
