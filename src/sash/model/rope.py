@@ -4,22 +4,22 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from sash.errors import SashError, number_between, positive_number
+from sash.errors import SashError, number_between, positive_number, shown
 from sash.model.spec import MAX_SIZE
 
 # Which features of a head form a rotated pair.
 Pairing = Literal["halves", "halves of a part", "neighbours"]
 
 _TYPE_KEYS = ("rope_type", "type")
-_LENGTH = "original_max_position_embeddings"
+TRAINED_LENGTH = "original_max_position_embeddings"
 _YARN_SCALE_KEYS = ("attention_factor", "mscale", "mscale_all_dim")
 # For each rope_type: its required keys, and its optional keys.
 _KEYS: dict[str, tuple[set[str], set[str]]] = {
     "default": (set(), set()),
     "linear": ({"factor"}, set()),
-    "llama3": ({"factor", "low_freq_factor", "high_freq_factor", _LENGTH}, set()),
+    "llama3": ({"factor", "low_freq_factor", "high_freq_factor", TRAINED_LENGTH}, set()),
     "proportional": (set(), {"factor", "partial_rotary_factor"}),
-    "yarn": ({"factor", _LENGTH}, {*_YARN_SCALE_KEYS, "beta_fast", "beta_slow", "truncate"}),
+    "yarn": ({"factor", TRAINED_LENGTH}, {*_YARN_SCALE_KEYS, "beta_fast", "beta_slow", "truncate"}),
 }
 # Published YaRN blocks carry these from other programs. transformers reads none of them.
 _IGNORED_YARN_KEYS = {"attn_factor", "finetuned"}
@@ -34,9 +34,7 @@ class Rotary(NamedTuple):
 def read_rotary(
     parameters: Mapping[str, Any], head_size: int, pairing: Pairing = "halves"
 ) -> Rotary:
-    # transformers leaves Gemma 3's rope_type at "default" when the file spells it "type".
-    spellings = set(map(parameters.get, _TYPE_KEYS)) - {None, "default"}
-    kind = " and ".join(sorted(map(str, spellings))) or "default"
+    kind = _rope_type(parameters)
     if "longrope" in kind:
         raise SashError(
             "longrope is not supported: it changes its frequencies once a sequence grows long, "
@@ -57,7 +55,10 @@ def read_rotary(
         raise SashError(f"the config key {min(rest)} is not supported with rope_type {kind!r}")
     half, rotated_pairs = head_size // 2, int(head_size * fraction) // 2
     if head_size % 2 or (kind != "proportional" and int(head_size * fraction) % 2):
-        raise SashError(f"rotary positions need an even width, and head_dim is {head_size}")
+        raise SashError(
+            f"rotary positions need an even width, and head_dim is {head_size} "
+            f"with partial_rotary_factor {fraction:g}"
+        )
 
     present = {
         key: value for key, value in present.items() if value or not key.startswith("mscale")
@@ -65,14 +66,17 @@ def read_rotary(
     numbers = {"rope_theta", *needed, *(optional & present.keys() - {"truncate"})}
     given = {key: positive_number(key, present.get(key)) for key in numbers}
     span = half if kind == "proportional" else rotated_pairs
-    frequencies, gain = [given["rope_theta"] ** (-i / span) for i in range(rotated_pairs)], 1.0
-    if kind == "llama3":
-        frequencies = [_llama3(frequency, given) for frequency in frequencies]
-    elif kind == "yarn":
-        frequencies = _yarn(frequencies, given, present.get("truncate", True))
-        gain = _yarn_attention_factor(given)
-    else:
-        frequencies = [frequency / given.get("factor", 1) for frequency in frequencies]
+    truncate = present.get("truncate", True)
+    if truncate not in (True, False):
+        raise SashError(f"truncate must be true or false, not {shown(truncate)}")
+    try:
+        plain = [given["rope_theta"] ** (-i / span) for i in range(rotated_pairs)]
+        frequencies, gain = _scaled(kind, plain, given, truncate)
+        finite = all(map(math.isfinite, [*frequencies, gain**2]))
+    except (ArithmeticError, ValueError):  # an overflow, or a logarithm outside its domain
+        finite = False
+    if not finite:
+        raise SashError(f"RoPE cannot be computed from {dict(sorted(given.items()))}")
 
     order: list[int] = []
     if pairing == "neighbours":
@@ -88,15 +92,40 @@ def read_rotary(
     return Rotary((*frequencies, *[0.0] * (half - rotated_pairs)), gain, tuple(order))
 
 
+def needs_trained_length(parameters: Mapping[str, Any]) -> bool:
+    kind = _rope_type(parameters)
+    return kind in _KEYS and TRAINED_LENGTH in _KEYS[kind][0]
+
+
 def scaled_positions(parameters: Mapping[str, Any]) -> int:
     """The context length that YaRN extends to, or 0 without YaRN.
 
-    `parameters` must have passed `read_rotary`. Qwen's long-context instructions add the YaRN block
-    but leave `max_position_embeddings` unchanged.
+    Qwen's long-context instructions add the YaRN block but leave `max_position_embeddings`
+    unchanged.
     """
-    by_layer_type = [value for value in parameters.values() if isinstance(value, Mapping)]
-    yarns = (rope for rope in by_layer_type or [parameters] if "yarn" in map(rope.get, _TYPE_KEYS))
-    return max((int(min(rope["factor"] * rope[_LENGTH], MAX_SIZE)) for rope in yarns), default=0)
+    if _rope_type(parameters) != "yarn":
+        return 0
+    factor, length = (
+        positive_number(key, parameters.get(key)) for key in ("factor", TRAINED_LENGTH)
+    )
+    return int(min(factor * length, MAX_SIZE))
+
+
+def _rope_type(parameters: Mapping[str, Any]) -> str:
+    # transformers saves Gemma 3's rope_type as "default" beside the "type" that it was given.
+    spellings = {str(parameters[key]) for key in _TYPE_KEYS if parameters.get(key) is not None}
+    return " and ".join(sorted(spellings - {"default"})) or "default"
+
+
+def _scaled(
+    kind: str, plain: list[float], given: Mapping[str, float], truncate: bool
+) -> tuple[list[float], float]:
+    """The frequencies, and the attention factor."""
+    if kind == "yarn":
+        return _yarn(plain, given, truncate), _yarn_attention_factor(given)
+    if kind == "llama3":
+        return [_llama3(frequency, given) for frequency in plain], 1.0
+    return [frequency / given.get("factor", 1) for frequency in plain], 1.0
 
 
 def _yarn_attention_factor(given: Mapping[str, float]) -> float:
@@ -115,7 +144,7 @@ def _yarn(plain: list[float], given: Mapping[str, float], truncate: bool) -> lis
     those that make more than `beta_fast` are kept, and a linear ramp blends those in between.
     """
     fast, slow = (
-        len(plain) * math.log(given[_LENGTH] / (turns * math.tau), given["rope_theta"])
+        len(plain) * math.log(given[TRAINED_LENGTH] / (turns * math.tau), given["rope_theta"])
         for turns in (given.get("beta_fast", 32), given.get("beta_slow", 1))
     )
     if truncate:
@@ -130,7 +159,7 @@ def _yarn(plain: list[float], given: Mapping[str, float], truncate: bool) -> lis
 
 def _llama3(frequency: float, given: Mapping[str, float]) -> float:
     """Llama 3's scaling: divides low frequencies by `factor`, keeps high ones, blends the rest."""
-    turns = given["original_max_position_embeddings"] * frequency / math.tau
+    turns = given[TRAINED_LENGTH] * frequency / math.tau
     low, high = given["low_freq_factor"], given["high_freq_factor"]
     kept = 1 if turns >= high else 0 if turns <= low else (turns - low) / (high - low)
     return frequency * (kept + (1 - kept) / given["factor"])

@@ -1,8 +1,5 @@
 """Each family maps its config and weight names to the spec. This table is keyed by model_type."""
 
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
-
 from sash.model.families import (
     cohere2,
     exaone4,
@@ -16,37 +13,24 @@ from sash.model.families import (
     qwen,
     starcoder2,
 )
-from sash.model.families.common import Config
-from sash.model.spec import ModelSpec
-
-
-class Family(NamedTuple):
-    spec: Callable[[Config], ModelSpec]
-    # Patches the content of config.json where transformers would misread it.
-    # It may also reject values that would make transformers hang.
-    respell: Callable[[dict[str, Any]], None] = lambda _: None
-    handles: Collection[str] = ()  # config keys and quantisations that are otherwise refused
-
-
-_GEMMA4 = ("per_layer_config", "use_bidirectional_attention")
 
 FAMILIES = {
-    "cohere2": Family(cohere2.cohere2),
-    "exaone4": Family(exaone4.exaone4),
-    "gemma2": Family(gemma.gemma2),
-    "gemma3": Family(gemma.gemma3),
-    "gemma3_text": Family(gemma.gemma3_text),
-    "gemma4": Family(gemma4.gemma4, handles=_GEMMA4),
-    "gemma4_text": Family(gemma4.gemma4_text, handles=_GEMMA4),
-    "gpt_neo": Family(gpt_neo.gpt_neo, gpt_neo.respell),
-    "gpt_oss": Family(gpt_oss.gpt_oss, handles=["mxfp4"]),
-    "llama": Family(llama.llama),
-    "ministral": Family(llama.mistral),
-    "mistral": Family(llama.mistral),
-    "mixtral": Family(llama.mixtral),
-    "olmo3": Family(olmo3.olmo3, olmo3.respell),
-    "phi3": Family(phi3.phi3, phi3.respell),
-    "qwen2": Family(qwen.qwen2),
-    "qwen3": Family(qwen.qwen3),
-    "starcoder2": Family(starcoder2.starcoder2),
+    "cohere2": cohere2.COHERE2,
+    "exaone4": exaone4.EXAONE4,
+    "gemma2": gemma.GEMMA2,
+    "gemma3": gemma.GEMMA3,
+    "gemma3_text": gemma.GEMMA3_TEXT,
+    "gemma4": gemma4.GEMMA4,
+    "gemma4_text": gemma4.GEMMA4_TEXT,
+    "gpt_neo": gpt_neo.GPT_NEO,
+    "gpt_oss": gpt_oss.GPT_OSS,
+    "llama": llama.LLAMA,
+    "ministral": llama.MINISTRAL,
+    "mistral": llama.MISTRAL,
+    "mixtral": llama.MIXTRAL,
+    "olmo3": olmo3.OLMO3,
+    "phi3": phi3.PHI3,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "starcoder2": starcoder2.STARCODER2,
 }

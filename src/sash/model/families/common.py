@@ -2,17 +2,29 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
 
-from sash.errors import SashError, positive_number, whole_number
+from sash.errors import SashError, shown
 from sash.kernels.interface import MAX_HEAD_SIZE, Activation
-from sash.model.rope import Pairing, read_rotary, scaled_positions
+from sash.model.config_keys import Config, OrNull
+from sash.model.families import layer_types, rope_keys
+from sash.model.families.family import Family
+from sash.model.rope import Pairing, read_rotary
 from sash.model.spec import LayerSpec, ModelSpec, NormSpec, Role, WeightNames
-from sash.window import Window
 
-Config: TypeAlias = Any  # a transformers config, which holds the family's defaults
-
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
+# What most rotary families share. Each adds its sizes, and whatever else it reads.
+DEFAULTS: dict[str, object] = {
+    "attention_bias": False,
+    "head_dim": None,  # hidden_size / num_attention_heads
+    "hidden_act": "silu",
+    "num_key_value_heads": None,  # num_attention_heads
+    "partial_rotary_factor": None,
+    "rope_parameters": None,
+    "rope_scaling": None,
+    "rope_theta": 10_000.0,
+    "sliding_window": None,
+    "tie_word_embeddings": False,
+}
+HYBRID_DEFAULTS = DEFAULTS | {"layer_types": None}  # None leaves them to the family's rule
 
 ATTENTION: Mapping[Role, str] = {
     "query": "self_attn.q_proj",
@@ -56,53 +68,37 @@ def activation(config: Config, key: str) -> Activation:
 
 
 def head_size(config: Config) -> int:
-    size = int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
-    return checked_head_size(size)
+    if config.head_dim:
+        return checked_head_size(config.head_dim)
+    size = config.hidden_size // config.num_attention_heads
+    return checked_head_size(size, "hidden_size / num_attention_heads")
 
 
-def checked_head_size(size: int) -> int:
+def checked_head_size(size: int, source: str = "head_dim") -> int:
     if not 1 <= size <= MAX_HEAD_SIZE:
-        raise SashError(f"the head size is {size}; Sash runs 1 to {MAX_HEAD_SIZE}")
-    return size
-
-
-def all_local(config: Config) -> list[str]:
-    """The layer types of a family that applies its sliding window, if any, to every layer."""
-    return [LOCAL] * config.num_hidden_layers
-
-
-def read_softcap(config: Config, key: str) -> float | None:
-    value = getattr(config, key)
-    return None if value is None else positive_number(key, value)
-
-
-def windows(config: Config, layer_types: Sequence[str]) -> list[Window]:
-    if len(layer_types) != config.num_hidden_layers or not set(layer_types) <= {LOCAL, GLOBAL}:
         raise SashError(
-            f"layer_types must be {LOCAL} or {GLOBAL} for each of {config.num_hidden_layers} "
-            f"layers, not {layer_types}"
+            f"the head size is {shown(size)} ({source}); Sash runs 1 to {MAX_HEAD_SIZE}"
         )
-    size = getattr(config, "sliding_window", None)
-    local = Window.of(None if size is None else whole_number("sliding_window", size, 1))
-    return [local if kind == LOCAL else Window.of(None) for kind in layer_types]
+    return size
 
 
 def rotary_layers(
     config: Config,
-    layer_types: Sequence[str],
+    kinds: Sequence[str],
     scale: float | None = None,
     softcap: float | None = None,
     pairing: Pairing = "halves",
 ) -> tuple[LayerSpec, ...]:
     """Layers that differ only in their window and, if it is given by layer type, their RoPE."""
-    layer_windows = windows(config, layer_types)
-    rope, size = config.rope_parameters, head_size(config)
-    rotaries = {kind: read_rotary(rope.get(kind, rope), size, pairing) for kind in set(layer_types)}
+    windows, size = layer_types.windows(config, kinds), head_size(config)
+    rotaries = {
+        kind: read_rotary(rope_keys.parameters(config, kind), size, pairing) for kind in set(kinds)
+    }
     return tuple(
         LayerSpec(
             window=window,
             heads=config.num_attention_heads,
-            key_heads=config.num_key_value_heads,
+            key_heads=config.num_key_value_heads or config.num_attention_heads,
             head_size=size,
             frequencies=rotaries[kind].frequencies,
             scale=(scale or size**-0.5) * rotaries[kind].attention_factor ** 2,
@@ -111,7 +107,7 @@ def rotary_layers(
             kv_source=index,
             feature_order=rotaries[kind].feature_order,
         )
-        for index, (kind, window) in enumerate(zip(layer_types, layer_windows, strict=True))
+        for index, (kind, window) in enumerate(zip(kinds, windows, strict=True))
     )
 
 
@@ -136,7 +132,7 @@ def decoder(
     return ModelSpec(
         vocabulary=config.vocab_size,
         hidden_size=config.hidden_size,
-        positions=max(config.max_position_embeddings, scaled_positions(config.rope_parameters)),
+        positions=rope_keys.positions(config),
         layers=layers,
         norm=norm or NormSpec(config.rms_norm_eps),
         activation=activation(config, activation_key),
@@ -156,12 +152,18 @@ def attention_biases(config: Config) -> Iterable[Role]:
     return ATTENTION if config.attention_bias else ()
 
 
-def multimodal_text_model(spec: ModelSpec, config: Config, towers: str) -> ModelSpec:
-    """The text model of a multimodal checkpoint, whose other `towers` are left unread."""
-    names = replace(
-        spec.names,
-        bodies=("model.language_model.", "language_model.model."),
-        heads=("lm_head", "language_model.lm_head"),
-        ignored=rf"^(model\.)?({towers})\.|{spec.names.ignored}",
-    )
-    return replace(spec, names=names, tied=config.tie_word_embeddings is not False)
+def multimodal(text: Family, towers: str) -> Family:
+    """The family that has `text` as its `text_config`. The weights of `towers` are left unread."""
+
+    def text_model(config: Config) -> ModelSpec:
+        spec = text.read(config.text_config)
+        names = replace(
+            spec.names,
+            bodies=("model.language_model.", "language_model.model."),
+            heads=("lm_head", "language_model.lm_head"),
+            ignored=rf"^(model\.)?({towers})\.|{spec.names.ignored}",
+        )
+        return replace(spec, names=names, tied=config.tie_word_embeddings is not False)
+
+    defaults = {"text_config": {}, "tie_word_embeddings": OrNull(True)}
+    return Family(text_model, defaults, handles=text.handles)

@@ -1,10 +1,13 @@
 """Gemma 4's text model, alone or inside its multimodal wrapper."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from sash.errors import SashError, whole_number
-from sash.model.families import common
-from sash.model.families.common import Config
+from sash.errors import SashError, shown, whole_number
+from sash.model.config_keys import Config
+from sash.model.families import common, layer_types, rope_keys
+from sash.model.families.family import Family
+from sash.model.families.layer_types import GLOBAL, LOCAL
 from sash.model.rope import read_rotary
 from sash.model.spec import ExpertSpec, LayerInputs, LayerSpec, ModelSpec, NormSpec, Role
 
@@ -25,19 +28,45 @@ _INPUTS: dict[Role, str] = {
     "input_down": "per_layer_projection",
     "after_input": "post_per_layer_input_norm",
 }
-
-
-def gemma4(config: Config) -> ModelSpec:
-    towers = "vision_tower|audio_tower|embed_vision|embed_audio"
-    return common.multimodal_text_model(gemma4_text(config.text_config), config, towers)
+_DEFAULTS = common.HYBRID_DEFAULTS | {
+    "vocab_size": 262_144,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 8,
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": None,
+    "per_layer_config": None,
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 0,
+    "use_double_wide_mlp": False,
+    "hidden_size_per_layer_input": 256,
+    "vocab_size_per_layer_input": 262_144,
+    "enable_moe_block": False,
+    "num_experts": None,
+    "top_k_experts": None,
+    "moe_intermediate_size": None,
+    "final_logit_softcapping": None,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "rms_norm_eps": 1e-6,
+    "sliding_window": 512,
+    "tie_word_embeddings": True,
+    "rope_parameters": {
+        LOCAL: {"rope_theta": 1e4},
+        GLOBAL: {"rope_theta": 1e6, "rope_type": "proportional", "partial_rotary_factor": 0.25},
+    },
+}
 
 
 def gemma4_text(config: Config) -> ModelSpec:
-    if config.use_bidirectional_attention == "all":  # "vision" concerns only images
-        raise SashError("the config key use_bidirectional_attention='all' is not supported")
-    for changes in (config.to_dict().get("per_layer_config") or {}).values():
-        if unknown := set(changes) - {"head_dim", "num_key_value_heads"}:
-            raise SashError(f"{min(unknown)} is not supported in per_layer_config")
+    bidirectional = config.unchecked("use_bidirectional_attention")
+    if bidirectional not in (None, False, "vision"):  # "vision" concerns only images
+        raise SashError(
+            f"the config key use_bidirectional_attention={shown(bidirectional)} is not supported"
+        )
     roles: dict[Role, str] = {**common.LLAMA, **common.NORMS_AROUND, **common.QUERY_KEY_NORMS}
     roles["output_gain"] = "layer_scalar"
     experts, inputs = None, None
@@ -63,36 +92,67 @@ def gemma4_text(config: Config) -> ModelSpec:
         spec,
         names=replace(spec.names, ignored=unused),
         embedding_scale=config.hidden_size**0.5,
-        logit_softcap=common.read_softcap(config, "final_logit_softcapping"),
+        logit_softcap=config.final_logit_softcapping,
         experts=experts,
         layer_inputs=inputs,
     )
 
 
 def _layers(config: Config) -> tuple[LayerSpec, ...]:
-    kinds, layers = config.layer_types, []
+    # transformers makes the last layer global, whatever the config says.
+    kinds, layers = [*layer_types.periodic(config, 6)[:-1], GLOBAL], []
     first_shared = len(kinds) - config.num_kv_shared_layers
     kv_source = {kind: index for index, kind in enumerate(kinds[: max(0, first_shared)])}
     if kv_source.keys() != set(kinds):
         raise SashError("num_kv_shared_layers leaves a type of layer with no keys to read")
-    for index, (kind, window) in enumerate(zip(kinds, common.windows(config, kinds), strict=True)):
-        layer_config, shares_kv = config.per_layer_config[index], index >= first_shared
-        rotary = read_rotary(
-            config.rope_parameters[kind], common.checked_head_size(layer_config.head_dim)
-        )
+    windows, layer_configs = layer_types.windows(config, kinds), _layer_configs(config, kinds)
+    for index, (kind, layer_config) in enumerate(zip(kinds, layer_configs, strict=True)):
+        size, shares_kv = common.checked_head_size(layer_config.head_dim), index >= first_shared
+        # Its blocks are complete, and take nothing from the top level.
+        rotary = read_rotary(rope_keys.block(rope_keys.stated(config), kind), size)
         layers.append(
             LayerSpec(
-                window=window,
+                window=windows[index],
                 heads=config.num_attention_heads,
                 key_heads=layer_config.num_key_value_heads,
-                head_size=layer_config.head_dim,
+                head_size=size,
                 frequencies=rotary.frequencies,
                 scale=rotary.attention_factor**2,
                 softcap=None,
                 mlp_size=config.intermediate_size
                 * (2 if shares_kv and config.use_double_wide_mlp else 1),
                 kv_source=kv_source[kind] if shares_kv else index,
-                values_from_keys=config.attention_k_eq_v and kind == common.GLOBAL,
+                values_from_keys=config.attention_k_eq_v and kind == GLOBAL,
             )
         )
     return tuple(layers)
+
+
+def _layer_configs(config: Config, kinds: list[str]) -> list[Config]:
+    """`per_layer_config` changes keys by layer index. Older configs have keys for global layers."""
+    if "per_layer_config" not in config.stored:
+        changes = {"head_dim": common.checked_head_size(config.global_head_dim, "global_head_dim")}
+        if config.attention_k_eq_v and config.num_global_key_value_heads:
+            changes["num_key_value_heads"] = config.num_global_key_value_heads
+        return [config | changes if kind == GLOBAL else config for kind in kinds]
+    # transformers pads the indices with zeros.
+    indices = {str(index).lstrip("0"): index for index in range(len(kinds))}
+    configs = [config] * len(kinds)
+    for name, changes in (config.per_layer_config or {}).items():
+        index = indices.get(str(name).lstrip("0")) if name != "" else None
+        if index is None or not isinstance(changes, Mapping):
+            raise SashError(
+                f"per_layer_config must map layers 0 to {len(kinds) - 1} to objects, "
+                f"not {shown(name)} to {shown(changes)}"
+            )
+        for key, value in changes.items():
+            if key not in ("head_dim", "num_key_value_heads") and value != config.unchecked(key):
+                raise SashError(f"{key} is not supported in per_layer_config")
+        configs[index] = config | changes
+    return configs
+
+
+GEMMA4_TEXT = Family(
+    gemma4_text, _DEFAULTS, handles=("per_layer_config", "use_bidirectional_attention")
+)
+GEMMA4 = common.multimodal(GEMMA4_TEXT, "vision_tower|audio_tower|embed_vision|embed_audio")

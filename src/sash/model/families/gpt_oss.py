@@ -3,14 +3,40 @@
 from dataclasses import replace
 
 from sash.errors import SashError
-from sash.model.families import common
-from sash.model.families.common import Config
+from sash.model.config_keys import Config, OrNull
+from sash.model.families import common, layer_types
+from sash.model.families.family import Family
 from sash.model.spec import ExpertSpec, ModelSpec, Role
+
+_SWIGLU = {"swiglu_limit": 7, "swiglu_alpha": 1.702}  # the kernels have no others
+_DEFAULTS = common.HYBRID_DEFAULTS | {
+    "vocab_size": 201_088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 64,
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "attention_bias": True,
+    "rms_norm_eps": 1e-5,
+    "sliding_window": OrNull(128),
+    "rope_theta": 150_000.0,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+    **_SWIGLU,
+}
 
 
 def gpt_oss(config: Config) -> ModelSpec:
-    for key, fixed in (("swiglu_limit", 7), ("swiglu_alpha", 1.702)):
-        if getattr(config, key, fixed) != fixed:
+    for key, fixed in _SWIGLU.items():
+        if getattr(config, key) != fixed:
             raise SashError(f"{key} must be {fixed}, not {getattr(config, key)}")
     roles: dict[Role, str] = {
         **common.ATTENTION,
@@ -22,7 +48,7 @@ def gpt_oss(config: Config) -> ModelSpec:
         "expert_up": "mlp.experts.gate_up_proj",
         "expert_down": "mlp.experts.down_proj",
     }
-    layers = common.rotary_layers(config, config.layer_types)
+    layers = common.rotary_layers(config, layer_types.periodic(config, 2))
     layers = tuple(replace(layer, mlp_size=0) for layer in layers)
     spec = common.decoder(config, layers, roles, ["router", *common.attention_biases(config)])
     experts = ExpertSpec(
@@ -30,6 +56,11 @@ def gpt_oss(config: Config) -> ModelSpec:
         config.num_experts_per_tok,
         config.intermediate_size,
         "interleaved",
-        mxfp4=bool(getattr(config, "quantization_config", None)),
+        mxfp4=bool(config.unchecked("quantization_config")),
     )
     return replace(spec, activation="clamped_swiglu", experts=experts)
+
+
+GPT_OSS = Family(
+    gpt_oss, _DEFAULTS, aliases={"num_local_experts": "num_experts"}, handles=["mxfp4"]
+)

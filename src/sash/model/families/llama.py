@@ -3,25 +3,60 @@
 from dataclasses import replace
 
 from sash.errors import SashError
-from sash.model.families import common
-from sash.model.families.common import Config
+from sash.model.config_keys import Config, OrNull
+from sash.model.families import common, layer_types
+from sash.model.families.family import Family
+from sash.model.families.layer_types import GLOBAL
 from sash.model.spec import ExpertSpec, ModelSpec, Role
+
+_LLAMA = common.DEFAULTS | {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "mlp_bias": False,
+    "rms_norm_eps": 1e-6,
+}
+_MISTRAL = _LLAMA | {
+    "intermediate_size": 14336,
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 8,
+    "layer_types": None,
+    "sliding_window": OrNull(4096),
+}
+_MIXTRAL = _MISTRAL | {
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1_000_000.0,
+    "sliding_window": None,
+}
 
 
 def llama(config: Config) -> ModelSpec:
-    if getattr(config, "sliding_window", None) is not None:
+    if config.sliding_window is not None:
         raise SashError(
             "the config key sliding_window is not supported for llama; "
             "set model_type to mistral to apply the window"
         )
+    if not config.head_dim and config.hidden_size % config.num_attention_heads:
+        raise SashError("hidden_size must be a multiple of num_attention_heads, or head_dim given")
     biased = [*common.attention_biases(config), *(common.MLP if config.mlp_bias else ())]
-    layers = common.rotary_layers(config, [common.GLOBAL] * config.num_hidden_layers)
+    layers = common.rotary_layers(config, [GLOBAL] * config.num_hidden_layers)
     return common.decoder(config, layers, common.LLAMA, biased)
 
 
 def mistral(config: Config) -> ModelSpec:
-    layer_types = getattr(config, "layer_types", None) or common.all_local(config)
-    return common.decoder(config, common.rotary_layers(config, layer_types), common.LLAMA)
+    kinds = layer_types.listed_or(config, lambda _: True)
+    return common.decoder(config, common.rotary_layers(config, kinds), common.LLAMA)
+
+
+def ministral(config: Config) -> ModelSpec:
+    """Without a window its layers are of the global type, and so take that type's RoPE."""
+    kinds = layer_types.listed_or(config, lambda _: config.sliding_window is not None)
+    return mistral(config | {"layer_types": kinds})
 
 
 def mixtral(config: Config) -> ModelSpec:
@@ -39,3 +74,9 @@ def mixtral(config: Config) -> ModelSpec:
         config.num_local_experts, config.num_experts_per_tok, config.intermediate_size, "separate"
     )
     return replace(common.decoder(config, layers, roles), experts=experts)
+
+
+LLAMA = Family(llama, _LLAMA)
+MISTRAL = Family(mistral, _MISTRAL)
+MINISTRAL = Family(ministral, _MISTRAL)
+MIXTRAL = Family(mixtral, _MIXTRAL, aliases={"num_local_experts": "num_experts"})
