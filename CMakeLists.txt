@@ -13,21 +13,21 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${sources})
 target_include_directories(_native PRIVATE csrc)
-target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(_native PRIVATE Threads::Threads)
 # Left to itself the compiler fuses a multiply and an add in one copy of a loop and not in
 # another, and results would then depend on how the work was cut.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 if(SASH_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(_native PRIVATE ${sanitizers} -O1 -g1)
+  target_compile_options(_native PRIVATE ${sanitizers} -O1 -g1 -DSASH_SANITIZE)
   target_link_options(_native PRIVATE ${sanitizers})
   if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
     target_sources(_native PRIVATE tests/kernels/native/amx_model.cpp)

@@ -14,7 +14,7 @@ setup: .venv/built
 
 # Built in place and in a kept folder, so that an edit recompiles only what it touches.
 .venv/built: .venv/ready CMakeLists.txt $(NATIVE)
-	$(PIP) --no-build-isolation --config-settings=build-dir=build/release --editable '.[dev,ray]'
+	$(PIP) --no-build-isolation --config-settings=build-dir=build/release --editable '.[dev,hf,ray]'
 	touch $@
 
 demo: setup

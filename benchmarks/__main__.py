@@ -22,7 +22,8 @@ from benchmarks.suites import (
     window,
 )
 from benchmarks.worker import RESULTS
-from sash.kernels.paths import choose_device, choose_kernels
+from sash.kernels.paths import choose_device
+from sash.kernels.tensor_paths import choose_kernels
 
 SUITES = {
     "attention": attention.against_torch,

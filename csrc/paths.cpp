@@ -1,7 +1,6 @@
 #include "paths.h"
 
-#include <sys/syscall.h>
-#include <unistd.h>
+#include "system.h"
 
 namespace sash {
 
@@ -26,13 +25,7 @@ bool has_avx512_bf16() {
   return has_avx512() && __builtin_cpu_supports("avx512bf16") &&
          __builtin_cpu_supports("avx512vnni");
 }
-
-// Linux lets a process use the tiles only once it has asked, and may refuse.
-bool has_amx() {
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  return has_avx512_bf16() && __builtin_cpu_supports("amx-bf16") &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-}
+bool has_amx() { return has_avx512_bf16() && __builtin_cpu_supports("amx-bf16") && request_amx(); }
 #endif
 
 bool always() { return true; }

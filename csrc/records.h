@@ -172,6 +172,13 @@ struct Matrix {
   }
 };
 
+// Consecutive rows of a matrix, before they are packed. MXFP4 rows are bytes, and have no `dtype`.
+struct Slab {
+  const std::byte* data;
+  DType dtype;
+  Index first_output, rows, row_bytes;
+};
+
 enum class Activation { kSilu, kGeluTanh, kClampedSwiglu };
 
 struct KeyWeights {

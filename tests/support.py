@@ -13,7 +13,7 @@ import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from sash.kernels.paths import choose_kernels
+from sash.kernels.tensor_paths import choose_kernels
 
 GPT_NEO = "EleutherAI/gpt-neo-125m"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -310,7 +310,8 @@ def assert_pages_conserved(cache):
     assert cache.prefixes.cached_bytes == sum(cache.groups.page_bytes[p.group] for p in cached)
     views = [cache.storage[page.group][page.slot] for page in references]
     assert cache.used_bytes == sum(view.nbytes for view in views) <= cache.budget
-    bounds = sorted((view.data_ptr(), view.data_ptr() + view.nbytes) for view in views)
+    starts = (torch.as_tensor(view).data_ptr() for view in views)
+    bounds = sorted((start, start + view.nbytes) for start, view in zip(starts, views, strict=True))
     assert all(end <= start for (_, end), (start, _) in pairwise(bounds))
 
 

@@ -134,12 +134,11 @@ def decode(sequences: int, device: str = "cpu") -> Callable[..., Figures]:
     """One query a sequence and layer, over so many layers that every key comes from memory."""
     from sash import Window
     from sash.kernels.interface import Scoring, Span
-    from sash.kernels.memory import Reservation
-    from sash.kernels.paths import choose_kernels
+    from sash.kernels.tensor_paths import choose_kernels
     from sash.paging import page_shape, pages_of
 
     kernels, elements = choose_kernels(torch.device(device)), 1 << (29 if device == "cpu" else 31)
-    memory = Reservation((elements,), torch.bfloat16, kernels.device).tensor
+    memory = kernels.arrays.reserve((elements,), "bfloat16").array
     memory.view(-1, 1 << 20)[:] = torch.randn(1 << 20, device=device)
 
     def measure(tokens: int, heads: int, key_heads: int, size: int, window: int | None) -> Figures:

@@ -11,8 +11,7 @@ import torch
 from benchmarks.contenders.clock import seconds
 from benchmarks.worker import HOME, Figures
 from sash.kernels.interface import FeedForwardWeights
-from sash.kernels.memory import Reservation
-from sash.kernels.paths import choose_kernels
+from sash.kernels.tensor_paths import choose_kernels
 
 
 def machine() -> Callable[..., Figures]:
@@ -21,7 +20,7 @@ def machine() -> Callable[..., Figures]:
     flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
     subprocess.run(["g++", *flags, source, "-o", library], check=True)
     read_memory = ctypes.CDLL(str(library)).read_memory
-    memory = Reservation((1 << 30,), torch.uint8).tensor.fill_(1)
+    memory = choose_kernels().arrays.reserve((1 << 30,), "uint8").array.fill_(1)
     address, size = ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory))
     reads = [partial(read_memory, address, size, n, ahead) for n in (1, 4, 8) for ahead in (0, 16)]
 

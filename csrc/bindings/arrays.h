@@ -27,7 +27,8 @@ DType dtype_of(const auto& array) {
   const auto code = static_cast<Code>(array.dtype().code);
   const int bits = array.dtype().bits;
   if (code == Code::Int && bits == 8) return DType::kInt8;
-  if (code == Code::Bfloat && bits == 16) return DType::kBFloat16;
+  // NumPy has no bfloat16, so its arrays hold the bits as uint16.
+  if ((code == Code::Bfloat || code == Code::UInt) && bits == 16) return DType::kBFloat16;
   require(code == Code::Float && (bits == 16 || bits == 32), "unsupported element type");
   return bits == 16 ? DType::kFloat16 : DType::kFloat32;
 }

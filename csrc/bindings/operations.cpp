@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "bindings/arrays.h"
+#include "pack_queue.h"
 #include "paths.h"
 
 namespace sash {
@@ -55,7 +56,7 @@ void check_queries(const Pages& pages, const Batch& batch, const Scoring& scorin
   batch.check(pages, true);
 }
 
-void write(const Path& path, int threads, const OwnedPages& pages, const Batch& batch,
+void write(const Path& path, const Threads& threads, const OwnedPages& pages, const Batch& batch,
            const Array<3>& keys, const Array<3>& values) {
   batch.check(pages, false);
   path.operations(pages.dtype)
@@ -63,7 +64,7 @@ void write(const Path& path, int threads, const OwnedPages& pages, const Batch& 
              heads_of(values, pages, batch.rows, pages.heads));
 }
 
-void attend(const Path& path, int threads, const OwnedPages& pages, const Batch& batch,
+void attend(const Path& path, const Threads& threads, const OwnedPages& pages, const Batch& batch,
             const Scoring& scoring, const Array<3>& queries, const Array<3>& out,
             const std::optional<Floats<2>>& log_sum_exp) {
   const Index heads = size(queries, 1);
@@ -75,7 +76,7 @@ void attend(const Path& path, int threads, const OwnedPages& pages, const Batch&
 }
 
 // `inputs` is (queries, outputs, output gradients). `gradients` receives (dQ, dK, dV).
-void attend_backward(const Path& path, int threads, const OwnedPages& keys,
+void attend_backward(const Path& path, const Threads& threads, const OwnedPages& keys,
                      const OwnedPages& values, const Batch& batch, const Scoring& scoring,
                      const std::array<Array<3>, 3>& inputs, const Floats<2>& log_sum_exp,
                      const std::array<Array<3>, 3>& gradients, const Floats<2>& deltas) {
@@ -101,15 +102,25 @@ void attend_backward(const Path& path, int threads, const OwnedPages& keys,
                         deltas.data()});
 }
 
-void pack(const Path& path, int threads, const OwnedMatrix& matrix, Index first,
-          const Array<2, nb::c_contig>& rows) {
-  const bool fits =
-      matrix.quant_type == QuantType::kMxfp4
-          ? rows.itemsize() == 1 && size(rows, 1) == matrix.depth / kGroup * kMxfp4Bytes
-          : dtype_of(rows) == matrix.dtype && size(rows, 1) == matrix.inputs;
-  require(fits && first >= 0 && first + size(rows, 0) <= matrix.outputs,
+using SlabArray = Array<2, nb::ro, nb::c_contig>;
+
+Slab slab_of(const Matrix& matrix, Index first, const SlabArray& rows) {
+  const bool is_mxfp4 = matrix.quant_type == QuantType::kMxfp4;
+  const Index width = is_mxfp4 ? matrix.depth / kGroup * kMxfp4Bytes : matrix.inputs;
+  require((rows.itemsize() == 1) == is_mxfp4 && size(rows, 1) == width && first >= 0 &&
+              first + size(rows, 0) <= matrix.outputs,
           "the rows do not fit the matrix");
-  path.operations(matrix.dtype).pack(threads, matrix, first, rows.data(), size(rows, 0));
+  return {static_cast<const std::byte*>(rows.data()), is_mxfp4 ? DType{} : dtype_of(rows), first,
+          size(rows, 0), width * static_cast<Index>(rows.itemsize())};
+}
+
+void pack(const Path& path, const Threads& threads, const OwnedMatrix& matrix, Index first,
+          const SlabArray& rows) {
+  path.operations(matrix.dtype).pack(threads, matrix, slab_of(matrix, first, rows));
+}
+
+void add_slab(PackQueue& queue, const OwnedMatrix& matrix, Index first, const SlabArray& rows) {
+  queue.add(matrix, slab_of(matrix, first, rows));
 }
 
 void embed(const Path& path, const OwnedMatrix& matrix, const std::vector<Index>& tokens,
@@ -119,8 +130,8 @@ void embed(const Path& path, const OwnedMatrix& matrix, const std::vector<Index>
   path.operations(matrix.dtype).embed(matrix, tokens, rows_of(out, matrix.inputs));
 }
 
-void store_keys(const Path& path, const KeyWeights& weights, int threads, const Floats<2>& x,
-                const OwnedPages& pages, const Batch& batch) {
+void store_keys(const Path& path, const KeyWeights& weights, const Threads& threads,
+                const Floats<2>& x, const OwnedPages& pages, const Batch& batch) {
   const Index width = size(x, 1);
   require(size(x, 0) == batch.rows, "the rows do not match the batch");
   check_norm(weights.before, width);
@@ -133,7 +144,7 @@ void store_keys(const Path& path, const KeyWeights& weights, int threads, const 
   path.operations(weights.key->dtype).store_keys(threads, weights, rows_of(x, width), pages, batch);
 }
 
-void add_attention(const Path& path, const AttentionWeights& weights, int threads,
+void add_attention(const Path& path, const AttentionWeights& weights, const Threads& threads,
                    const Floats<2>& x, const OwnedPages& pages, const Batch& batch) {
   const Index width = size(x, 1), heads = weights.query->outputs / pages.head_size;
   require(size(x, 0) == batch.rows, "the rows do not match the batch");
@@ -161,7 +172,7 @@ void check_feed_forward(const FeedForwardWeights& weights, const Matrix& like) {
   check_norm(weights.after, like.inputs);
 }
 
-void add_feed_forward(const Path& path, const FeedForwardWeights& weights, int threads,
+void add_feed_forward(const Path& path, const FeedForwardWeights& weights, const Threads& threads,
                       const Floats<2>& x, const Floats<2>& into,
                       const std::optional<Floats<2>>& factors) {
   const Matrix& up = *weights.up;
@@ -171,8 +182,8 @@ void add_feed_forward(const Path& path, const FeedForwardWeights& weights, int t
                                              factors ? rows_like(*factors, x, up.outputs) : Rows{});
 }
 
-void add_experts(const Path& path, const MixtureWeights& weights, int threads, const Floats<2>& x,
-                 const Floats<2>& into) {
+void add_experts(const Path& path, const MixtureWeights& weights, const Threads& threads,
+                 const Floats<2>& x, const Floats<2>& into) {
   const Index count = std::ssize(weights.experts), width = size(x, 1);
   require(0 < weights.top && weights.top <= count &&
               (weights.gains.empty() || std::ssize(weights.gains) == count),
@@ -188,13 +199,13 @@ void add_experts(const Path& path, const MixtureWeights& weights, int threads, c
                                         rows_like(into, x, width));
 }
 
-void linear(const Path& path, const OwnedMatrix& matrix, int threads, const Floats<2>& x,
+void linear(const Path& path, const OwnedMatrix& matrix, const Threads& threads, const Floats<2>& x,
             const Floats<2>& out) {
   path.operations(matrix.dtype)
       .linear(threads, matrix, rows_of(x, matrix.inputs), rows_like(out, x, matrix.outputs));
 }
 
-void add_normalized(const Path& path, const Norm& norm, int threads, const Floats<2>& x,
+void add_normalized(const Path& path, const Norm& norm, const Threads& threads, const Floats<2>& x,
                     const Floats<2>& into) {
   const Index width = size(x, 1);
   check_norm(norm, width);
@@ -202,7 +213,7 @@ void add_normalized(const Path& path, const Norm& norm, int threads, const Float
       .add_normalized(threads, norm, rows_of(x, width), rows_like(into, x, width));
 }
 
-void head(const Path& path, const HeadWeights& weights, int threads, const Floats<2>& x,
+void head(const Path& path, const HeadWeights& weights, const Threads& threads, const Floats<2>& x,
           const Floats<2>& logits, const Floats<1>& log_sum_exp) {
   const Matrix& matrix = *weights.output;
   require(size(logits, 0) == size(x, 0) && size(log_sum_exp, 0) == size(x, 0), "one result a row");
@@ -219,7 +230,7 @@ using Tokens = List<std::int32_t>;
 using DrawFields = std::tuple<Index, std::map<std::string, double>, double, Tokens, Tokens, Tokens,
                               Tokens, List<float>, Tokens, List<std::uint8_t>>;
 
-std::vector<Index> sample(const Path& path, int threads, const Floats<2>& logits,
+std::vector<Index> sample(const Path& path, const Threads& threads, const Floats<2>& logits,
                           const std::vector<DrawFields>& fields) {
   const Index width = size(logits, 1);
   const auto view = [](const auto& list) { return std::span(list.data(), list.size()); };
@@ -248,6 +259,19 @@ std::vector<Index> sample(const Path& path, int threads, const Floats<2>& logits
 
 void bind_paths(nb::module_& m) {
   const nb::call_guard<nb::gil_scoped_release> release_gil;
+  nb::class_<Threads>(m, "Threads")
+      .def(
+          "__init__",
+          [](Threads* self, int count, std::uintptr_t openmp) {
+            new (self) Threads(count, reinterpret_cast<OpenMpParallel>(openmp));
+          },
+          "count"_a, "openmp"_a = 0)
+      .def_ro("count", &Threads::count);
+  nb::class_<PackQueue>(m, "PackQueue")
+      .def(nb::init<const Path&, int>(), nb::keep_alive<1, 2>())
+      .def("add", add_slab, "matrix"_a, "first"_a, "rows"_a.noconvert())
+      .def("pack_next", &PackQueue::pack_next, release_gil)
+      .def("stop", &PackQueue::stop, release_gil);
   nb::class_<Path>(m, "Path")
       .def_ro("name", &Path::name)
       .def("runs_here", [](const Path& path) { return path.runs_here(); })

@@ -57,9 +57,9 @@ class Attention {
   // query(row, head, Operand*) loads a query; result(row, head, float*, log_sum_exp) stores its
   // output. Both are called from several threads. A split block loads its queries once per segment.
   template <class Query, class Result>
-  void run(int threads, const Query& query, const Result& result) const {
-    std::vector<Block> blocks = make_blocks(threads);
-    const Index split_rows = split_long_blocks(blocks, threads);
+  void run(const Threads& threads, const Query& query, const Result& result) const {
+    std::vector<Block> blocks = make_blocks(threads.count);
+    const Index split_rows = split_long_blocks(blocks, threads.count);
     std::vector<Task> tasks;
     std::vector<const Block*> split_blocks;
     for (const Block& block : blocks) {
@@ -70,7 +70,7 @@ class Attention {
       if (block.split_offset >= 0) split_blocks.push_back(&block);
     }
 
-    const Scratch<Workspace> workspaces(threads);
+    const Scratch<Workspace> workspaces(threads.count);
     const Scratch<Partial> partials(split_rows);
     const Scratch<float> partial_values(split_rows * size_);
     const auto split_totals = [&](const Block& block, Index segment) {
@@ -289,8 +289,8 @@ class Attention {
 // window's by log-sum-exp. `query` also receives the pass's batch, because the two passes rotate
 // queries by different positions.
 template <class T, class Query, class Result>
-void attend_batch(int threads, const Pages& pages, const Batch& batch, const Scoring& scoring,
-                  Index heads, const Query& query, const Result& result) {
+void attend_batch(const Threads& threads, const Pages& pages, const Batch& batch,
+                  const Scoring& scoring, Index heads, const Query& query, const Result& result) {
   const Index size = pages.padded_size, count = batch.anchors ? batch.rows * heads : 0;
   const Scratch<float> anchor_values(count * size), anchor_lses(count);
   const Scoring without_sinks{scoring.scale, scoring.softcap, {}};

@@ -49,11 +49,12 @@ class Backward {
         size_(in.keys.padded_size),
         stride_(size_ + 32) {}
 
-  void run(int threads, const Gradients& out) const {
+  void run(const Threads& threads, const Gradients& out) const {
     const Index units = std::ssize(batch_.spans) * in_.keys.heads;
-    const Index splits = units >= 8 * threads ? 1 : threads / std::gcd<Index>(units, threads);
+    const Index splits =
+        units >= 8 * threads.count ? 1 : threads.count / std::gcd<Index>(units, threads.count);
     const std::vector<Task> tasks = make_tasks(splits);
-    const Scratch<Workspace> workspaces(threads);
+    const Scratch<Workspace> workspaces(threads.count);
     parallel_for(threads, std::ssize(tasks), [&](Index index, int worker) {
       const Task& task = tasks[index];
       std::fill_n(task.sums.get(), task.segments * 2 * size_ * kSumStride, 0.0f);

@@ -25,7 +25,7 @@ inline void choose_experts(float* logits, Index experts, Index count, Choice* ch
 }
 
 template <class T>
-void run_experts(int threads, const MixtureWeights& weights, Rows x, Rows into) {
+void run_experts(const Threads& threads, const MixtureWeights& weights, Rows x, Rows into) {
   const Index experts = std::ssize(weights.experts), top = weights.top;
   const Scratch<float> logits(x.count * experts), totals(x.count * x.width);
   const Scratch<Choice> choices(x.count * top);

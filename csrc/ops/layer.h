@@ -2,7 +2,7 @@
 // only on their way into a product or the cache.
 
 // Applies a QK norm that covers all heads. A per-head norm is left to normalize_and_rotate.
-inline void normalize_across_heads(int threads, const Norm& norm, Rows x, Index size) {
+inline void normalize_across_heads(const Threads& threads, const Norm& norm, Rows x, Index size) {
   if (std::ssize(norm.gain) <= size) return;
   for_rows(threads, x.count, [&](Index row) { normalize(norm, x[row], x[row], x.width); });
 }
@@ -27,7 +27,7 @@ void normalize_and_rotate(const Norm& norm, const Batch& batch, Index row, const
 }
 
 // into += norm(y). Overwrites `y`.
-inline void add_rows(int threads, Rows y, const Norm& norm, Rows into) {
+inline void add_rows(const Threads& threads, Rows y, const Norm& norm, Rows into) {
   for_rows(threads, y.count, [&](Index row) {
     float *const from = y[row], *const to = into[row];
     normalize(norm, from, from, y.width);
@@ -37,8 +37,8 @@ inline void add_rows(int threads, Rows y, const Norm& norm, Rows into) {
 }
 
 template <class T>
-void add_projection(int threads, const Inputs<T>& inputs, const Matrix& matrix, const Norm& after,
-                    Rows x) {
+void add_projection(const Threads& threads, const Inputs<T>& inputs, const Matrix& matrix,
+                    const Norm& after, Rows x) {
   const Scratch<float> buffer(x.count * x.width);
   const Rows y{buffer.at(0), x.count, x.width};
   project_into(threads, inputs, matrix, y);
@@ -46,7 +46,7 @@ void add_projection(int threads, const Inputs<T>& inputs, const Matrix& matrix, 
 }
 
 template <class T>
-void run_keys(int threads, const KeyWeights& weights, Rows x, const Pages& pages,
+void run_keys(const Threads& threads, const KeyWeights& weights, Rows x, const Pages& pages,
               const Batch& batch) {
   const Index width = weights.key->outputs, size = pages.head_size;
   const Inputs<T> inputs(threads, x, weights.before, *weights.key);
@@ -67,8 +67,8 @@ void run_keys(int threads, const KeyWeights& weights, Rows x, const Pages& pages
 }
 
 template <class T>
-void run_attention(int threads, const AttentionWeights& weights, Rows x, const Pages& pages,
-                   const Batch& batch) {
+void run_attention(const Threads& threads, const AttentionWeights& weights, Rows x,
+                   const Pages& pages, const Batch& batch) {
   const Index width = weights.query->outputs, size = pages.head_size;
   const Inputs<T> inputs(threads, x, weights.before, *weights.query);
   const Scratch<float> buffer(x.count * width);
@@ -94,8 +94,8 @@ void run_attention(int threads, const AttentionWeights& weights, Rows x, const P
 
 // hidden = act(gate(x)) * up(x). Without a gate, hidden = act(up(x)), times `factors` if given.
 template <class T>
-void project_hidden(int threads, const FeedForwardWeights& weights, const Inputs<T>& inputs,
-                    const Inputs<T>& hidden, Rows factors) {
+void project_hidden(const Threads& threads, const FeedForwardWeights& weights,
+                    const Inputs<T>& inputs, const Inputs<T>& hidden, Rows factors) {
   const Activation activation = weights.activation;
   const bool gated = weights.gate != nullptr;
   project(threads, inputs, *weights.up, weights.gate,
@@ -106,7 +106,7 @@ void project_hidden(int threads, const FeedForwardWeights& weights, const Inputs
 }
 
 template <class T>
-void run_feed_forward(int threads, const FeedForwardWeights& weights, Rows x, Rows into,
+void run_feed_forward(const Threads& threads, const FeedForwardWeights& weights, Rows x, Rows into,
                       Rows factors) {
   const Inputs<T> inputs(threads, x, weights.before, *weights.up);
   const Inputs<T> hidden(x.count, *weights.down);

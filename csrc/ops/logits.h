@@ -9,7 +9,8 @@ inline float largest_of(const float* x, Index count) {
 }
 
 template <class T>
-void run_head(int threads, const HeadWeights& weights, Rows x, Rows logits, float* log_sum_exp) {
+void run_head(const Threads& threads, const HeadWeights& weights, Rows x, Rows logits,
+              float* log_sum_exp) {
   const Inputs<T> inputs(threads, x, weights.before, *weights.output);
   const float cap = weights.softcap;
   project(threads, inputs, *weights.output, nullptr, [=](Index row, Index i, auto n, Vec y, Vec) {

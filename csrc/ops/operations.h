@@ -15,15 +15,15 @@
 
 template <class T>
 struct OperationsFor final : Operations {
-  void write(int threads, const Pages& pages, const Batch& batch, Heads keys,
+  void write(const Threads& threads, const Pages& pages, const Batch& batch, Heads keys,
              Heads values) const override {
     write_pages<T>(threads, pages, batch, [&](Index row, Index head, T* key, T* value) {
       std::copy_n(keys.at<T>(row, head), pages.head_size, key);
       std::copy_n(values.at<T>(row, head), pages.head_size, value);
     });
   }
-  void attend(int threads, const Pages& pages, const Batch& batch, const Scoring& scoring,
-              Heads queries, Heads out, float* log_sum_exp) const override {
+  void attend(const Threads& threads, const Pages& pages, const Batch& batch,
+              const Scoring& scoring, Heads queries, Heads out, float* log_sum_exp) const override {
     attend_batch<T>(
         threads, pages, batch, scoring, queries.heads,
         [&](const Batch&, Index row, Index head, auto* query) {
@@ -34,43 +34,44 @@ struct OperationsFor final : Operations {
           if (log_sum_exp) log_sum_exp[row * out.heads + head] = get_log_sum_exp();
         });
   }
-  void attend_backward(int threads, const BackwardInputs& inputs, const Batch& batch,
+  void attend_backward(const Threads& threads, const BackwardInputs& inputs, const Batch& batch,
                        const Scoring& scoring, const Gradients& out) const override {
     Backward<T>(inputs, batch, scoring).run(threads, out);
   }
-  void pack(int threads, const Matrix& matrix, Index first_output, const void* rows,
-            Index count) const override {
-    pack_rows<T>(threads, matrix, first_output, rows, count);
+  void pack(const Threads& threads, const Matrix& matrix, Slab slab) const override {
+    pack_rows<T>(threads, matrix, slab);
   }
   void embed(const Matrix& matrix, const std::vector<Index>& tokens, Rows out) const override {
     unpack_rows<T>(matrix, tokens, out);
   }
-  void store_keys(int threads, const KeyWeights& weights, Rows x, const Pages& pages,
+  void store_keys(const Threads& threads, const KeyWeights& weights, Rows x, const Pages& pages,
                   const Batch& batch) const override {
     run_keys<T>(threads, weights, x, pages, batch);
   }
-  void add_attention(int threads, const AttentionWeights& weights, Rows x, const Pages& pages,
-                     const Batch& batch) const override {
+  void add_attention(const Threads& threads, const AttentionWeights& weights, Rows x,
+                     const Pages& pages, const Batch& batch) const override {
     run_attention<T>(threads, weights, x, pages, batch);
   }
-  void add_feed_forward(int threads, const FeedForwardWeights& weights, Rows x, Rows into,
-                        Rows factors) const override {
+  void add_feed_forward(const Threads& threads, const FeedForwardWeights& weights, Rows x,
+                        Rows into, Rows factors) const override {
     run_feed_forward<T>(threads, weights, x, into, factors);
   }
-  void add_experts(int threads, const MixtureWeights& weights, Rows x, Rows into) const override {
+  void add_experts(const Threads& threads, const MixtureWeights& weights, Rows x,
+                   Rows into) const override {
     run_experts<T>(threads, weights, x, into);
   }
-  void linear(int threads, const Matrix& matrix, Rows x, Rows out) const override {
+  void linear(const Threads& threads, const Matrix& matrix, Rows x, Rows out) const override {
     project_into(threads, Inputs<T>(threads, x, {}, matrix), matrix, out);
   }
-  void add_normalized(int threads, const Norm& norm, Rows x, Rows into) const override {
+  void add_normalized(const Threads& threads, const Norm& norm, Rows x, Rows into) const override {
     add_rows(threads, x, norm, into);
   }
-  void head(int threads, const HeadWeights& weights, Rows x, Rows logits,
+  void head(const Threads& threads, const HeadWeights& weights, Rows x, Rows logits,
             float* log_sum_exp) const override {
     run_head<T>(threads, weights, x, logits, log_sum_exp);
   }
-  void sample(int threads, Rows logits, std::span<const Draw> draws, Index* tokens) const override {
+  void sample(const Threads& threads, Rows logits, std::span<const Draw> draws,
+              Index* tokens) const override {
     sample_rows(threads, logits, draws, tokens);
   }
 };

@@ -9,18 +9,32 @@ void write_column(T* panel, Index column, const T* from, Index depth) {
   if (whole < depth) panel[panel_offset<T>(whole, column)] = from[whole];
 }
 
+template <class T>
+void convert_from(DType dtype, const void* from, T* to, Index size) {
+  if (dtype == DType::kFloat32) return convert(static_cast<const float*>(from), to, size);
+  if (dtype == DType::kBFloat16) return convert(static_cast<const BFloat16*>(from), to, size);
+  convert(static_cast<const Float16*>(from), to, size);
+}
+
 // Padding is never written, so the matrix's storage must start zeroed.
 template <class T>
-void pack_rows(int threads, const Matrix& matrix, Index first_output, const void* rows,
-               Index count) {
-  parallel_for(threads, ceil_div(count, 4 * kPanel), [&](Index task, int) {
-    for (Index i = task * 4 * kPanel; i < std::min(count, (task + 1) * 4 * kPanel); ++i) {
-      const Index output = first_output + i;
+void pack_rows(const Threads& threads, const Matrix& matrix, Slab slab) {
+  constexpr Index kRowsPerTask = 4 * kPanel;
+  const Scratch<T> converted(threads.count * matrix.inputs);
+  parallel_for(threads, ceil_div(slab.rows, kRowsPerTask), [&](Index task, int worker) {
+    for (Index i = task * kRowsPerTask; i < std::min(slab.rows, (task + 1) * kRowsPerTask); ++i) {
+      const Index output = slab.first_output + i;
+      const void* row = slab.data + i * slab.row_bytes;
+      if (matrix.quant_type != QuantType::kMxfp4 && slab.dtype != matrix.dtype) {
+        T* const to = converted.at(worker * matrix.inputs);
+        convert_from(slab.dtype, row, to, matrix.inputs);
+        row = to;
+      }
       if (matrix.quant_type == QuantType::kPlain) {
-        write_column(matrix.panel_of<T>(output), output % kPanel,
-                     static_cast<const T*>(rows) + i * matrix.inputs, matrix.inputs);
+        write_column(matrix.panel_of<T>(output), output % kPanel, static_cast<const T*>(row),
+                     matrix.inputs);
       } else {
-        pack_quantized_row<T>(matrix, output, rows, i);
+        pack_quantized_row<T>(matrix, output, row);
       }
     }
   });
@@ -59,7 +73,7 @@ inline float quantize_head(const float* x, Index size, std::int8_t* codes) {
 // Writes each row of the batch to its slot. fill(row, head, key, value) supplies a head as T, or
 // for int8 as floats.
 template <class T, class Fill>
-void write_pages(int threads, const Pages& pages, const Batch& batch, const Fill& fill) {
+void write_pages(const Threads& threads, const Pages& pages, const Batch& batch, const Fill& fill) {
   // One task per page and head: neighbouring positions share cache lines, so finer tasks would
   // cause false sharing.
   struct Piece {

@@ -21,7 +21,7 @@ void normalize(const Norm& norm, const float* x, Out* out, Index width) {
 }
 
 template <class Body>
-void for_rows(int threads, Index rows, const Body& body) {
+void for_rows(const Threads& threads, Index rows, const Body& body) {
   constexpr Index kRowsPerTask = 16;
   parallel_for(threads, ceil_div(rows, kRowsPerTask), [&](Index task, int) {
     const Index end = std::min(rows, (task + 1) * kRowsPerTask);
@@ -45,7 +45,8 @@ class Inputs {
     }
   }
 
-  Inputs(int threads, Rows x, const Norm& norm, const Matrix& matrix) : Inputs(x.count, matrix) {
+  Inputs(const Threads& threads, Rows x, const Norm& norm, const Matrix& matrix)
+      : Inputs(x.count, matrix) {
     for_rows(threads, rows, [&](Index row) { normalize(norm, x[row], (*this)[row], x.width); });
   }
 
@@ -60,8 +61,8 @@ class Inputs {
 // Multiplies by one matrix, or by two of one shape, and hands each vector of outputs to
 // emit(row, output, count, first, second) while it is still in the cache.
 template <class T, class Emit>
-void project(int threads, const Inputs<T>& inputs, const Matrix& first, const Matrix* second,
-             const Emit& emit) {
+void project(const Threads& threads, const Inputs<T>& inputs, const Matrix& first,
+             const Matrix* second, const Emit& emit) {
   constexpr Index kStrip = Multiplier<T>::kRows, kMaxRows = 576, kMaxWidth = 4 * kPanel;
   // A task's weights are read once for each strip; 256 KB of them stay in the L2 cache.
   constexpr Index kMaxDepth = 256 * 1024 / kMaxWidth / sizeof(T);
@@ -74,11 +75,13 @@ void project(int threads, const Inputs<T>& inputs, const Matrix& first, const Ma
   const Index row_blocks = ceil_div(inputs.rows, kMaxRows);
   const Index height = round_up(ceil_div(inputs.rows, row_blocks), kStrip);
   Index width = kMaxWidth;
-  while (width > kPanel && row_blocks * ceil_div(first.outputs, width) < threads) width /= 2;
+  while (width > kPanel && row_blocks * ceil_div(first.outputs, width) < threads.count) {
+    width /= 2;
+  }
   const Index column_blocks = ceil_div(first.outputs, width);
   const Index run_depth = round_up(ceil_div(first.depth, ceil_div(first.depth, kMaxDepth)), 32);
   const Matrix* const matrices[] = {&first, second};
-  const Scratch<Sums> workspaces(threads);
+  const Scratch<Sums> workspaces(threads.count);
   std::optional<QuantizedRows> quantized;
   if (first.quant_type != QuantType::kPlain) {
     quantized.emplace(inputs.rows, first.depth, std::is_same_v<T, float> ? 2 : 1);
@@ -127,7 +130,7 @@ void project(int threads, const Inputs<T>& inputs, const Matrix& first, const Ma
 }
 
 template <class T>
-void project_into(int threads, const Inputs<T>& inputs, const Matrix& matrix, Rows out) {
+void project_into(const Threads& threads, const Inputs<T>& inputs, const Matrix& matrix, Rows out) {
   project(threads, inputs, matrix, nullptr,
           [=](Index row, Index i, auto n, Vec y, Vec) { store(out[row] + i, y, n); });
 }

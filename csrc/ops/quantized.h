@@ -95,19 +95,18 @@ inline float quantize_group(const float* weights, bool is_int8, std::uint16_t* c
 
 // MXFP4 rows arrive quantized (per group, 16 code bytes and an exponent) and are only repacked.
 template <class T>
-void pack_quantized_row(const Matrix& matrix, Index output, const void* rows, Index row) {
+void pack_quantized_row(const Matrix& matrix, Index output, const void* row) {
   const Index groups = matrix.depth / kGroup;
   for (Index group = 0; group < groups; ++group) {
     std::uint16_t codes[kGroup];
     std::uint8_t* scales = matrix.block_of(output, group) + code_bytes(matrix.quant_type);
     if (matrix.quant_type == QuantType::kMxfp4) {
-      const auto* source =
-          static_cast<const std::uint8_t*>(rows) + (row * groups + group) * kMxfp4Bytes;
+      const auto* source = static_cast<const std::uint8_t*>(row) + group * kMxfp4Bytes;
       for (Index d = 0; d < kGroup; ++d) codes[d] = source[d / 2] >> (4 * (d % 2));
       scales[output % kPanel] = source[kGroup / 2];
     } else {
       float weights[kGroup] = {};
-      convert(static_cast<const T*>(rows) + row * matrix.inputs + group * kGroup, weights,
+      convert(static_cast<const T*>(row) + group * kGroup, weights,
               std::min(kGroup, matrix.inputs - group * kGroup));
       const float scale = quantize_group(weights, matrix.quant_type == QuantType::kInt8, codes);
       store(reinterpret_cast<Float16*>(scales) + output % kPanel, splat(scale), 1);

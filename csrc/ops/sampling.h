@@ -143,11 +143,12 @@ inline void adjust(float* logits, Index count, const Draw& draw, const SamplingS
 }
 
 // A row is one task, so its token depends neither on the other rows nor on the thread count.
-inline void sample_rows(int threads, Rows logits, std::span<const Draw> draws, Index* tokens) {
+inline void sample_rows(const Threads& threads, Rows logits, std::span<const Draw> draws,
+                        Index* tokens) {
   std::vector<SamplingSettings> settings;
   for (const Draw& draw : draws) settings.emplace_back(draw.settings);
   const Index width = logits.width, per_worker = width + RowSampler::blocks_in(width);
-  const Scratch<float> scratch(threads * per_worker);
+  const Scratch<float> scratch(threads.count * per_worker);
   parallel_for(threads, std::ssize(draws), [&](Index task, int worker) {
     const Draw& draw = draws[task];
     float* const copy = scratch.at(worker * per_worker);

@@ -23,6 +23,6 @@
 #endif
 
 #include "paths.h"
-#include "runtime.h"
+#include "scratch.h"
 
 #define SASH_INLINE [[gnu::always_inline]] inline

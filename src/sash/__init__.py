@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from sash.errors import SashError
+from sash.extras import require
 from sash.patterns import Chunked, Fixed, Longformer, Strided
 from sash.window import Window
 
@@ -26,11 +27,11 @@ __all__ = [
     "hf",
 ]
 
-# These load torch, so they are imported on first use.
+# Imported on first use. Each has its module, and the extra that it needs.
 _HOMES = {
-    "LLM": "sash.llm",
-    "RollingCache": "sash.cache.rolling",
-    "attention": "sash.kernels.attention",
+    "LLM": ("sash.llm", None),
+    "RollingCache": ("sash.cache.rolling", "torch"),
+    "attention": ("sash.kernels.attention", "torch"),
 }
 
 
@@ -39,5 +40,8 @@ def __getattr__(name: str) -> object:
         return import_module("sash.hf")
     if name not in _HOMES:
         raise AttributeError(f"module 'sash' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    module, extra = _HOMES[name]
+    if extra:
+        require(extra, f"sash.{name}")
+    value = globals()[name] = getattr(import_module(module), name)
     return value

@@ -1,6 +1,7 @@
-"""KV page geometry, shared by kernels, caches and the planner. It does not import torch."""
+"""KV page geometry, shared by kernels, caches and the planner."""
 
 PAGE_SIZE = 64
+FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sash.errors import whole_number
+from sash.extras import require
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +24,7 @@ class Pattern(ABC):
 
     def mask(self, length: int) -> torch.Tensor:
         """Dense `[length, length]` booleans, true where the row's query sees the column's key."""
+        require("torch", "a mask")
         import torch
 
         positions = torch.arange(length)

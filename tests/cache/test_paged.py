@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sash import Window
 from sash.cache.paged import PagedCache
 from sash.cache.prefix import page_keys
-from sash.kernels.paths import choose_kernels
+from sash.kernels.paths import engine_kernels
 from sash.paging import PAGE_SIZE
 from sash.topology import KeyShape, Topology
 from support import assert_pages_conserved
@@ -22,7 +22,7 @@ WINDOWS = st.sampled_from([None, 1, 4, 64, 65, 66, 150])
 def make(sizes, budget=1 << 28, chunk_size=500):
     shapes = tuple(KeyShape(Window.of(size), 1, 1) for size in sizes)
     topology = Topology(shapes, tuple(range(len(sizes))))
-    return PagedCache(choose_kernels(), topology, torch.float16, budget, chunk_size)
+    return PagedCache(engine_kernels(), topology, "float16", budget, chunk_size)
 
 
 def cold(cache, prompt_length=1):
@@ -89,7 +89,7 @@ def test_a_page_given_back_is_used_again_and_comes_zeroed():
         assert {page.slot for page in sequence.tables[0].pages} <= {0, 1}
         page = cache.storage[0][sequence.tables[0].pages[-1].slot]
         assert (page == 0).all() == (length % PAGE_SIZE == 1)
-        page.fill_(torch.nan)
+        page[:] = torch.nan
         cache.commit(sequence, length, None)
 
 

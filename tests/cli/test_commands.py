@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import sash
 import support
-from sash.kernels.paths import choose_kernels
+from sash.kernels.tensor_paths import choose_kernels
 from support import with_tokenizer
 
 SASH = str(Path(sys.executable).with_name("sash"))

@@ -9,6 +9,7 @@ from sash.kernels.paths import choose_device
 from sash.kernels.triton import TritonKernels
 from sash.kernels.triton.gpu import Gpu
 from sash.model import selfcheck
+from sash.paging import dtype_name
 from support import DTYPES, assert_matches, load_transformers, token_ids
 
 
@@ -55,7 +56,7 @@ def test_the_check_at_the_start_stops_wrong_kernels(triton_path, tiny, monkeypat
 
     monkeypatch.setattr(selfcheck, "_passed", set())
     if fault == "none":
-        assert sash.LLM(tiny("mistral"), dtype=dtype).dtype == dtype
+        assert sash.LLM(tiny("mistral"), dtype=dtype).dtype == dtype_name(dtype)
         return
     if fault == "wider window":
         monkeypatch.setattr(TritonKernels, "batch", wider)
@@ -83,15 +84,15 @@ def test_a_gpu_that_cannot_be_used_is_named(tiny, monkeypatch, machine, device, 
 def test_auto_takes_a_gpu_that_it_can_use(monkeypatch):
     monkeypatch.delenv("SASH_KERNEL")
     pretend_gpu(monkeypatch)
-    assert choose_device("auto") == torch.device("cuda:0")
+    assert choose_device("auto") == "cuda:0"
     pretend_gpu(monkeypatch, capability=(7, 5))
-    assert choose_device("auto") == torch.device("cpu")
+    assert choose_device("auto") == "cpu"
 
 
 def test_a_forced_path_must_suit_the_device(tiny, monkeypatch):
     pretend_gpu(monkeypatch)
     monkeypatch.setenv("SASH_KERNEL", "reference")
-    assert choose_device("auto") == torch.device("cpu")
+    assert choose_device("auto") == "cpu"
     with pytest.raises(sash.SashError, match="reference does not run on the device cuda:0"):
         sash.LLM(tiny("mistral"), device="cuda")
 
@@ -100,10 +101,10 @@ def test_what_does_not_fit_is_refused_at_load_with_the_bytes(tiny, monkeypatch):
     weights = 4 * sum(
         w.numel() for w in load_transformers(tiny("mistral")).parameters() if w.ndim > 1
     )
-    monkeypatch.setattr("sash.model.open.free_bytes", lambda _: weights - 1)
+    monkeypatch.setattr("sash.machine.free_memory", lambda: weights - 1)
     with pytest.raises(sash.SashError, match=f"need {weights:,} bytes, .* {weights - 1:,} free"):
         sash.LLM(tiny("mistral"))
-    monkeypatch.setattr("sash.model.open.free_bytes", lambda _: weights + 99_999)
+    monkeypatch.setattr("sash.machine.free_memory", lambda: weights + 99_999)
     with pytest.raises(sash.SashError, match=f"kv_budget of 100,000 need {weights + 100_000:,}"):
         sash.LLM(tiny("mistral"), kv_budget=100_000)
     assert sash.LLM(tiny("mistral"), kv_budget=99_999).cache.budget == 99_999
@@ -120,6 +121,7 @@ def test_float32_products_are_never_rounded_to_tf32():
 
 
 def pretend_gpu(monkeypatch, cuda="13.0", count=1, capability=(9, 0)):
+    monkeypatch.setattr("sash.machine.has_nvidia_driver", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)

@@ -95,8 +95,8 @@ def test_nan_in_every_free_page_changes_nothing(path, tiny):
         tiny("gemma3_text"), dtype="bfloat16", chunk_size=33, kv_budget=1 << 21, reuse=False
     )
     expected = llm.generate(token_ids(400), max_tokens=70, **GREEDY).logprobs
-    llm.cache.storage[0].fill_(torch.nan)
-    llm.cache.storage[1].fill_(torch.nan)
+    llm.cache.storage[0][:] = torch.nan
+    llm.cache.storage[1][:] = torch.nan
     assert llm.generate(token_ids(400), max_tokens=70, **GREEDY).logprobs == expected
 
 

@@ -19,6 +19,7 @@ from triton.runtime import driver
 
 from sash import Window
 from sash.kernels import interface as ops
+from sash.kernels.tensors import SavedForBackward
 from sash.kernels.triton import TritonKernels
 from sash.kernels.triton.gpu import Interpreter
 from sash.kernels.triton.tiles import TILES
@@ -67,7 +68,7 @@ def compile_backward(gpu, kernels):
     gpu.case = None
     for dtype, size in [*((torch.bfloat16, size) for size in (64, 256, 512)), (torch.float32, 128)]:
         x, bounds = torch.zeros(1, 9, 1, size, dtype=dtype), torch.zeros(1, 9, 2, dtype=torch.int64)
-        attended = ops.SavedForBackward(x, x, x, x, torch.zeros(1, 9, 1))
+        attended = SavedForBackward(x, x, x, x, torch.zeros(1, 9, 1))
         kernels.attend_backward(attended, bounds, ops.Scoring(1.0, 50.0), x)
 
 

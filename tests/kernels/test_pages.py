@@ -5,7 +5,6 @@ import torch
 
 from sash import Window
 from sash.kernels.interface import Scoring, Span
-from sash.kernels.memory import Reservation
 from sash.paging import PAGE_SIZE, page_shape
 from support import DTYPES, assert_exact, current_kernels, heads
 
@@ -65,16 +64,14 @@ def test_queries_may_be_anywhere_and_give_their_log_sum_exp(path):
 
 
 def test_offsets_and_positions_past_32_bits(path):
-    shape, device = page_shape(2, 16, torch.bfloat16), torch.get_default_device()
+    shape, reserve = page_shape(2, 16, torch.bfloat16), current_kernels().arrays.reserve
     far = 2**31 // torch.Size(shape).numel() + 1
-    storage = Reservation((far + 1, *shape), torch.bfloat16, device).tensor
+    storage = reserve((far + 1, *shape), "bfloat16").array
     q, k, v = heads(100, dtype=torch.bfloat16)
     first_page = 2**33 // PAGE_SIZE
     kernels, pages = written(storage, [0, far], k, v, first_page)
     batch = kernels.batch([Span(2**33 + 98, 2, first_page, [0, far])], Window(50))
-    spread = Reservation((2**31 + 64,), torch.bfloat16, device).tensor.as_strided(
-        (2, 4, 16), (2**31, 16, 1)
-    )
+    spread = reserve((2**31 + 64,), "bfloat16").array.as_strided((2, 4, 16), (2**31, 16, 1))
     spread.copy_(to_rows(q)[98:])
     assert_exact(
         from_rows(kernels.attend(pages, batch, SCORING, spread), 1), q[:, :, 98:], k, v, 50

@@ -75,7 +75,7 @@ def test_mistral_with_layer_types_against_float64_angles(path, tiny, length):
 def test_16_bits_are_no_further_from_float32_than_transformers_is(path, tiny, family, dtype):
     folder, tokens = tiny(family, dtype=dtype), token_ids(400)
     llm = sash.LLM(folder)
-    assert llm.dtype == dtype
+    assert getattr(torch, llm.dtype) == dtype
     truth = support.scores(load_transformers(folder), tokens)
     theirs = support.scores(load_transformers(folder, dtype), tokens)
     assert (torch.tensor(llm.score(tokens)) - truth).abs().mean() <= (theirs - truth).abs().mean()
@@ -132,7 +132,7 @@ def test_smollm2_under_a_mistral_config(tmp_path):
 @pytest.mark.hub
 def test_smollm2_in_bfloat16_is_no_further_from_float32_than_transformers_is():
     llm = sash.LLM(support.SMOL)
-    assert llm.dtype == torch.bfloat16
+    assert llm.dtype == "bfloat16"
     tokens = llm.tokenizer.encode(support.DOCUMENT.read_text())[:400]
     truth = support.scores(load_transformers(support.SMOL), tokens)
     theirs = (support.scores(load_transformers(support.SMOL, llm.dtype), tokens) - truth).abs()

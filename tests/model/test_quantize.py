@@ -172,7 +172,7 @@ def test_a_model_too_large_is_refused_before_its_weights_are_sought(
     tmp_path, monkeypatch, free, advice
 ):
     (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
-    monkeypatch.setattr("sash.model.open.free_bytes", lambda _: int(free))
+    monkeypatch.setattr("sash.machine.free_memory", lambda: int(free))
     with pytest.raises(sash.SashError, match=advice):
         sash.LLM(tmp_path, dtype="float32" if free > 15e9 else "auto")
 

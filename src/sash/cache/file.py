@@ -4,20 +4,19 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+import numpy as np
+from safetensors import SafetensorError
 
 from sash.cache.paged import PagedCache
 from sash.cache.pool import Page
 from sash.cache.prefix import CachedPrefix, PageKeys, common_pages, page_keys, tokens_of
 from sash.errors import SashError
+from sash.kernels.arrays import HostArray, dtype_of
+from sash.tensor_file import DTYPES, TensorFile, write_tensors
 
 FORMAT, VERSION = "sash-cache", 1
 
@@ -34,16 +33,14 @@ def save(
     cache: PagedCache, path: Path, fingerprint: Mapping[str, str], note: str, only: PageKeys | None
 ) -> None:
     names: dict[Page, str] = {}
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, HostArray] = {}
     entries: list[dict[str, object]] = []
     for prefix in cache.prefixes.all():
         keys = [node.key for node in prefix.path[: _stored_length(cache, prefix)]]
         if only is not None:
             del keys[common_pages(keys, only) :]
         if keys:
-            tensors[f"tokens.{len(entries)}"] = torch.frombuffer(
-                tokens_of(keys), dtype=torch.int32
-            ).long()
+            tensors[f"tokens.{len(entries)}"] = np.array(tokens_of(keys), np.int64)
             pages = [
                 [
                     (number, names.setdefault(page, f"page.{len(names)}"))
@@ -56,7 +53,10 @@ def save(
             entries.append(
                 {"pages": pages, "tips": prefix.end_checkpoints, "spares": prefix.extra_checkpoints}
             )
-    tensors |= {name: cache.storage[page.group][page.slot] for page, name in names.items()}
+    tensors |= {
+        name: cache.arrays.to_host(cache.storage[page.group][page.slot])
+        for page, name in names.items()
+    }
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
@@ -83,7 +83,7 @@ def _stored_length(cache: PagedCache, prefix: CachedPrefix) -> int:
 class CacheFile:
     """An open file that has passed every check."""
 
-    def __init__(self, path: Path, file: Any, metadata: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, file: TensorFile, metadata: Mapping[str, str]) -> None:
         self._path, self._file = path, file
         self._entries = json.loads(metadata["trails"])
         self.note: str = json.loads(metadata["note"])
@@ -103,7 +103,7 @@ class CacheFile:
     def add_to(self, cache: PagedCache) -> None:
         """Pages that the cache already has are not read again."""
         prefixes = cache.prefixes
-        tokens = (self._file.get_tensor(f"tokens.{index}") for index in range(len(self._entries)))
+        tokens = (self._file.read(f"tokens.{index}") for index in range(len(self._entries)))
         keyed = list(zip(self._entries, (page_keys(ids.tolist()) for ids in tokens), strict=True))
         pages: dict[str, Page] = {}  # each with a reference, so that loading evicts none of them
         for entry, keys in keyed:
@@ -114,7 +114,8 @@ class CacheFile:
         for group, _, name in (stored for entry in self._entries for stored in _pages_of(entry)):
             if name not in pages:
                 pages[name] = cache.new_page(group)
-                cache.storage[group][pages[name].slot] = self._file.get_tensor(name)
+                stored = cache.arrays.from_host(self._file.read(name))
+                cache.storage[group][pages[name].slot] = stored
 
         for entry, keys in keyed:
             prefix = prefixes.start(keys, "")
@@ -135,20 +136,18 @@ def _pages_of(entry: Mapping[str, Any]) -> list[tuple[int, int, str]]:
     return [(group, number, name) for group, pages in groups for number, name in pages]
 
 
-@contextmanager
-def opened(path: Path, fingerprint: Mapping[str, str]) -> Iterator[CacheFile]:
+def read(path: Path, fingerprint: Mapping[str, str]) -> CacheFile:
     try:
-        file = safe_open(path, framework="pt")
+        file = TensorFile(path)
     except OSError as error:
         raise SashError(f"cannot read the cache file {path}: {error}") from error
     except SafetensorError as error:
         raise SashError(f"{path} is truncated or is not a Sash cache file: {error}") from error
-    with file:
-        yield CacheFile(path, file, _checked(path, file, fingerprint))
+    return CacheFile(path, file, _checked(path, file, fingerprint))
 
 
-def _checked(path: Path, file: Any, fingerprint: Mapping[str, str]) -> dict[str, str]:
-    metadata = dict(file.metadata() or {})
+def _checked(path: Path, file: TensorFile, fingerprint: Mapping[str, str]) -> dict[str, str]:
+    metadata = dict(file.metadata)
     if metadata.get("format") != FORMAT:
         raise SashError(f"{path} is not a Sash cache file")
     if (version := metadata.get("version")) != str(VERSION):
@@ -156,7 +155,8 @@ def _checked(path: Path, file: Any, fingerprint: Mapping[str, str]) -> dict[str,
             f"{path} has the format version {version}, and this Sash reads {VERSION}; upgrade Sash"
         )
     stated = metadata.pop("checksum", None)
-    if stated != _checksum(metadata, map(file.get_tensor, sorted(file.keys()))):
+    readable = all(tensor.code in DTYPES for tensor in file.tensors.values())
+    if not readable or stated != _checksum(metadata, map(file.read, sorted(file.tensors))):
         raise SashError(f"{path} is corrupt: its checksum does not match")
     stored = json.loads(metadata["fingerprint"])
     for part, ours in fingerprint.items():
@@ -171,20 +171,22 @@ def _checked(path: Path, file: Any, fingerprint: Mapping[str, str]) -> dict[str,
     return metadata
 
 
-def _checksum(metadata: Mapping[str, str], tensors: Iterable[Tensor]) -> str:
+def _checksum(metadata: Mapping[str, str], tensors: Iterable[HostArray]) -> str:
     digest = hashlib.sha256(json.dumps(metadata, sort_keys=True).encode())
     for tensor in tensors:
-        digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-        digest.update(tensor.cpu().view(torch.uint8).numpy().data)
+        digest.update(
+            f"torch.{dtype_of(tensor)}{list(tensor.shape)}".encode()
+        )  # as format 1 has it
+        digest.update(tensor.data)
     return digest.hexdigest()
 
 
-def _write_atomically(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+def _write_atomically(path: Path, tensors: dict[str, HostArray], metadata: dict[str, str]) -> None:
     if path.exists() and not path.is_file():
         raise OSError("it is not a regular file")
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         partial = Path(folder, "partial")
-        save_file(tensors, partial, metadata)
+        write_tensors(partial, tensors, metadata)
         partial.chmod(0o600)  # it holds the user's text
         with partial.open("rb") as file:
             os.fsync(file.fileno())

@@ -1,11 +1,9 @@
 """The engine's cache: the manager, and the memory behind it."""
 
-import torch
-
 from sash.cache.manager import CacheManager
 from sash.cache.pool import Page
+from sash.kernels.arrays import Array
 from sash.kernels.interface import AnyKernels
-from sash.kernels.memory import Reservation
 from sash.topology import Topology
 
 
@@ -14,26 +12,26 @@ class PagedCache(CacheManager):
         self,
         kernels: AnyKernels,
         topology: Topology,
-        dtype: torch.dtype,
+        dtype: str,
         budget: int,
         chunk_size: int,
     ) -> None:
         super().__init__(topology, dtype, budget, chunk_size)
+        self.arrays = kernels.arrays
         groups, pool = self.groups, self.pool
         # Each group sees the whole of the memory as its pages; the pool keeps them apart.
-        storage = self.storage = list[torch.Tensor]()
+        storage = self.storage = list[Array]()
 
         def move(group: int, source: int, target: int) -> None:
             storage[group][target] = storage[group][source]
 
         pool.move = move
-        self._memory = Reservation((pool.budget,), torch.uint8, kernels.device)
+        self._memory = self.arrays.reserve((pool.budget,), "uint8")
         for group, (size, shape) in enumerate(
             zip(groups.page_bytes, groups.page_shapes, strict=True)
         ):
-            memory = self._memory.tensor[pool.offset(group) :][: pool.capacity(group) * size]
-            with torch.inference_mode(False):
-                storage.append(memory.view(dtype).view(-1, *shape))
+            memory = self._memory.array[pool.offset(group) :][: pool.capacity(group) * size]
+            storage.append(self.arrays.view(memory, dtype, (-1, *shape)))
         self.layer_pages = [
             kernels.pages(
                 storage[group][:, groups.writers[group].index(source)],
@@ -45,7 +43,7 @@ class PagedCache(CacheManager):
     def new_page(self, group: int) -> Page:
         """The page is zeroed."""
         page = super().new_page(group)
-        self.storage[group][page.slot].zero_()
+        self.storage[group][page.slot] = 0
         return page
 
     def reset(self) -> None:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from sash.errors import SashError, whole_number
-from sash.kernels.interface import AnyKernels, Span
-from sash.kernels.memory import Reservation, upload
+from sash.kernels.interface import Span
 from sash.kernels.packed import to_rows
-from sash.kernels.paths import choose_kernels
+from sash.kernels.tensor_paths import choose_kernels
+from sash.kernels.tensors import AnyTensorKernels, upload
 from sash.paging import PAGE_SIZE, page_shape, pages_of
 from sash.window import Window
 
@@ -24,7 +24,7 @@ class Ring:
     def __init__(self, window: Window) -> None:
         self.window = window
         self.position = self.capacity = 0  # the capacity is in pages
-        self.kernels: AnyKernels
+        self.kernels: AnyTensorKernels
         self.storage = torch.empty(0, 0)  # [sequences, pages, *page_shape]
         self._anchor_pages = len(pages_of(0, window.first))
         self._oldest_page = self._head_size = 0
@@ -48,7 +48,7 @@ class Ring:
             return
         end = pages_of(0, self.position).stop
         shape = (sequences, self._anchor_pages + capacity, *page_shape(heads, size, keys.dtype))
-        storage = Reservation(shape, keys.dtype, keys.device).tensor
+        storage = self.kernels.arrays.reserve(shape, keys.dtype).array
         oldest = max(self._oldest_page, end - capacity)
         for page in {*range(min(self._anchor_pages, end)), *range(oldest, end)}:
             storage[:, self._slot(page, capacity)] = old[:, self._slot(page, self.capacity)]
@@ -106,7 +106,7 @@ class Ring:
         if not chosen or max(chosen) >= len(self.storage):
             raise SashError(f"cannot select rows {chosen} of a batch of {len(self.storage)}")
         old = self.storage
-        storage = Reservation((len(chosen), *old.shape[1:]), old.dtype, old.device).tensor
+        storage = self.kernels.arrays.reserve((len(chosen), *old.shape[1:]), old.dtype).array
         self.storage = torch.index_select(old, 0, upload(chosen, old.device), out=storage)
 
     def _store(self, start: int, keys: Tensor, values: Tensor) -> None:

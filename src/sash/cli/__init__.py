@@ -1,6 +1,7 @@
 """The `sash` command. Each command imports the engine only when it runs."""
 
 import io
+import os
 import sys
 
 import typer
@@ -27,6 +28,8 @@ app.add_typer(probe.app, name="probe")
 
 
 def main() -> None:
+    # Sash does no BLAS, whose threads start with NumPy and spin on the cores that loading needs.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a model may write what the locale cannot
     try:

@@ -13,12 +13,11 @@ from sash.cli.flags import Given, with_flags
 from sash.cli.sizes import parse_bytes, parse_count, show_bytes
 from sash.engine.config import EngineConfig
 from sash.errors import SashError
-from sash.paging import ELEMENT_BYTES
+from sash.paging import ELEMENT_BYTES, FLOAT_DTYPES
 from sash.topology import KeyShape, Topology
 from sash.window import Window
 
 _SHAPE = "A shape, in place of MODEL"
-_DTYPES = ("float32", "bfloat16", "float16")
 
 
 @with_flags("lossy", EngineConfig, only=["window", "pattern", "quantize", "kv_dtype"])
@@ -58,8 +57,8 @@ def plan(
     """Work out what a model or a layout costs: cache, reads, attention and reach."""
     window, pattern = lossy.get("window"), lossy.get("pattern")
     quantize, kv_dtype = lossy.get("quantize"), lossy.get("kv_dtype")
-    if dtype not in ("auto", *_DTYPES):
-        raise SashError(f"--dtype must be auto, {', '.join(_DTYPES)}, not {dtype}")
+    if dtype not in ("auto", *FLOAT_DTYPES):
+        raise SashError(f"--dtype must be auto, {', '.join(FLOAT_DTYPES)}, not {dtype}")
     if kv_dtype not in (None, "int8"):
         raise SashError(f"--kv-dtype must be int8, not {kv_dtype}")
     if compare and pattern:
@@ -121,7 +120,7 @@ def _from_config(model: str, dtype: str | None, quantize: str | None) -> Design:
         for section in (config, config.get("text_config") or {})
         for key in ("dtype", "torch_dtype")
     )
-    dtype = dtype or next((name for name in stated if name in _DTYPES), "float32")
+    dtype = dtype or next((name for name in stated if name in FLOAT_DTYPES), "float32")
     held, read = (
         spec.weight_bytes(ELEMENT_BYTES[dtype], active=active) for active in (False, True)
     )

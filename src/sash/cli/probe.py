@@ -48,8 +48,8 @@ def reach(
 ) -> None:
     """How far the last output moves when one earlier token is changed."""
     text = None if file is None else arguments.read_text(file)
-    from sash import LLM
     from sash.analysis import probes
+    from sash.llm import LLM
 
     llm = LLM(model, **engine)
     result = probes.reach(llm, text, context, trials, seed, terminal.track)
@@ -80,8 +80,8 @@ def needle(
 ) -> None:
     """Whether it finds a pass key, by the text's length and the key's depth."""
     text = None if file is None else arguments.read_text(file)
-    from sash import LLM
     from sash.analysis import probes
+    from sash.llm import LLM
 
     llm = LLM(model, **engine)
     result = probes.needle(llm, text, context, steps, trials, seed, terminal.track)
@@ -107,8 +107,8 @@ def perplexity(
 ) -> None:
     """Perplexity by position, on your text."""
     text = arguments.read_text(file)
-    from sash import LLM
     from sash.analysis import probes
+    from sash.llm import LLM
 
     llm = LLM(model, **engine)
     result = probes.perplexity(llm, text, context, passages, terminal.track)

@@ -56,7 +56,8 @@ def serve(
         else:
             template = config.chat_template and _absolute(config.chat_template)
             config = replace(config, model=_absolute(model), chat_template=template)
-            _, _, inputs, _ = read_model(config)
+            _, _, load_inputs, _ = read_model(config)
+            inputs = load_inputs()
             backend = stack.enter_context(replicated(config, replicas, max_queue))
         service = stack.enter_context(closing(Service(backend, inputs, name or model, max_queue)))
         app = make_app(service, keys)

@@ -6,11 +6,12 @@ from functools import partial
 
 from sash.engine.options import check_options, option
 from sash.errors import SashError, whole_number
-from sash.paging import dtype_name
+from sash.paging import FLOAT_DTYPES, dtype_name
 from sash.window import Window
 
-_DTYPES = ("auto", "float32", "bfloat16", "float16")
+_DTYPES = ("auto", *FLOAT_DTYPES)
 _positive = partial(whole_number, least=1)
+_thread_count = partial(whole_number, least=1, most=4096)
 
 
 def _dtype(name: str, value: object) -> str:
@@ -27,6 +28,7 @@ class EngineConfig:
     chat_template: str | None = option(None, "Jinja, a file of it, or a stored template's name.")
     dtype: str = option("auto", "auto, float32, bfloat16 or float16.", _dtype)
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
+    threads: int | None = option(None, "CPU threads. By default one a core.", _thread_count)
     chunk_size: int | None = option(None, "Prompt tokens computed in one step.", _positive)
     kv_budget: int | None = option(
         None, "The most cache, as 8GB. By default half of free memory.", _positive

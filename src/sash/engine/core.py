@@ -19,12 +19,11 @@ from sash.engine.sampler import SamplingState
 from sash.engine.scheduler import Scheduler
 from sash.engine.state import RequestState
 from sash.errors import SashError
-from sash.kernels.paths import choose_device, choose_kernels
+from sash.kernels.paths import choose_device, engine_kernels
 from sash.model.logprobs import TokenLogprob
 from sash.model.open import open_model
 from sash.model.runner import Logits, Wanted
 from sash.model.step import Chunk
-from sash.paging import dtype_name
 from sash.text.stream import ReplyStream
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
@@ -42,10 +41,12 @@ class Engine:
         self, config: EngineConfig, chunk_sizes: Mapping[str, int] = DEFAULT_CHUNK_SIZES
     ) -> None:
         self.config, self.device = config, choose_device(config.device)
-        kernels = choose_kernels(self.device)
-        chunk_size = config.chunk_size or chunk_sizes[self.device.type]
-        source, self.spec, self.inputs, self._config_digest = read_model(config)
-        opened = open_model(source, self.spec, kernels, config.dtype, config.kv_budget, chunk_size)
+        kernels = engine_kernels(self.device, config.threads)
+        chunk_size = config.chunk_size or chunk_sizes[self.device.partition(":")[0]]
+        source, self.spec, load_inputs, self._config_digest = read_model(config)
+        opened, self.inputs = open_model(
+            source, self.spec, kernels, config.dtype, config.kv_budget, chunk_size, load_inputs
+        )
         self.runner, self._checkpoint, self.dtype = opened
         self.cache = self.runner.cache
         self._scheduler = Scheduler(self.cache, config.reuse)
@@ -130,11 +131,11 @@ class Engine:
 
     def load_cache(self, path: Path) -> str:
         self._recover()
-        with file.opened(path, self.fingerprint()) as saved:
-            saved.check_fits(self.cache)
-            with self._bookkeeping():
-                saved.add_to(self.cache)
-            return saved.note
+        saved = file.read(path, self.fingerprint())
+        saved.check_fits(self.cache)
+        with self._bookkeeping():
+            saved.add_to(self.cache)
+        return saved.note
 
     def clear_cache(self) -> None:
         with self._bookkeeping():
@@ -147,7 +148,7 @@ class Engine:
         return {
             "weights digest": self._checkpoint.digest,
             "config digest": self._config_digest,
-            "dtype": dtype_name(self.dtype),
+            "dtype": self.dtype,
             "kernel path": self.runner.decoder.kernels.name,
         }
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 
 from sash.engine.config import EngineConfig
 from sash.engine.inputs import InputProcessor, Limits
@@ -12,7 +13,7 @@ from sash.model.spec import ModelSpec
 from sash.text.load import load_tokenizer
 
 
-def read_model(config: EngineConfig) -> tuple[Source, ModelSpec, InputProcessor, str]:
+def read_model(config: EngineConfig) -> tuple[Source, ModelSpec, Callable[[], InputProcessor], str]:
     """The string is the config's digest. This must come before the weights, which `Source` takes
     as the sign of a finished download."""
     source = Source(config.model, config.revision)
@@ -25,8 +26,7 @@ def read_model(config: EngineConfig) -> tuple[Source, ModelSpec, InputProcessor,
     defaults = read_generation_config(source, stored, spec.vocabulary)
     tokenizer = load_tokenizer(source, config.chat_template)
     limits = Limits(spec.vocabulary, spec.positions, spec.max_length)
-    inputs = InputProcessor(tokenizer, defaults, limits)
     # Lossy options make it another model, whose keys no cache file may pass to this one.
     lossy = {"sash lossy": spec.lossy} if spec.lossy else {}
     digest = hashlib.sha256(json.dumps(stored | lossy, sort_keys=True).encode()).hexdigest()
-    return source, spec, inputs, digest
+    return source, spec, lambda: InputProcessor(tokenizer, defaults, limits), digest

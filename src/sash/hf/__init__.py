@@ -4,6 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from sash.extras import require
+
+require("hf", "sash.hf")
+
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 

@@ -4,14 +4,18 @@ import torch
 from torch import Tensor
 
 from sash.errors import SashError, positive_number
-from sash.kernels.interface import DTYPES, MAX_HEAD_SIZE, Scoring
+from sash.kernels.interface import MAX_HEAD_SIZE, Scoring
+from sash.kernels.tensors import torch_dtype
+from sash.paging import FLOAT_DTYPES
+
+_DTYPES = tuple(map(torch_dtype, FLOAT_DTYPES))
 
 
 def autocast(*tensors: Tensor) -> list[Tensor]:
     """Casts to the active autocast dtype, as SDPA does. Invalid inputs are left to the checks."""
 
     def cast(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, Tensor) and tensor.dtype in DTYPES.values():
+        if isinstance(tensor, Tensor) and tensor.dtype in _DTYPES:
             device = tensor.device.type
             if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
                 return tensor.to(torch.get_autocast_dtype(device))
@@ -27,9 +31,9 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor, last_rows: bool = True) -> None
             raise SashError(
                 f"{name} must be [batch, heads, tokens, head_dim], not {list(tensor.shape)}"
             )
-    if not q.dtype == k.dtype == v.dtype or q.dtype not in DTYPES.values():
+    if not q.dtype == k.dtype == v.dtype or q.dtype not in _DTYPES:
         raise SashError(
-            f"q, k and v must share one dtype among {', '.join(DTYPES)}; "
+            f"q, k and v must share one dtype among {', '.join(FLOAT_DTYPES)}; "
             f"they are {q.dtype}, {k.dtype} and {v.dtype}"
         )
     (batch, heads, queries, size), (key_batch, key_heads, keys, key_size) = q.shape, k.shape

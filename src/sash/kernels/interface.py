@@ -3,17 +3,14 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
 
-import torch
-from torch import Tensor
-
+from sash.kernels.arrays import Array, Arrays
 from sash.window import Window
 
-CPU = torch.device("cpu")
 MAX_HEAD_SIZE = 512
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 GROUP = 32  # quantized weights per scale
 
@@ -23,7 +20,7 @@ QuantType = Literal["int8", "int4", "mxfp4"]
 QUANT_BITS: dict[QuantType, float] = {"int8": 8.5, "int4": 4.5, "mxfp4": 4.25}
 # Captures a call as a CUDA graph and returns a function that replays it on the same tensors. The
 # call must be idempotent, because it also runs once as a warm-up.
-GraphCapture = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
+GraphCapture = Callable[[Callable[[], Array]], Callable[[], Array]]
 
 # Opaque handles: each path defines these types, and callers only pass them back to it.
 MatrixT = TypeVar("MatrixT")
@@ -50,24 +47,7 @@ class Scoring(NamedTuple):
 
     scale: float
     softcap: float | None = None
-    sinks: Tensor | None = None
-
-
-class SavedForBackward(NamedTuple):
-    """Tensors saved for the backward pass, as `[sequences, tokens, heads, ...]`."""
-
-    queries: Tensor
-    keys: Tensor
-    values: Tensor
-    out: Tensor
-    log_sum_exp: Tensor
-
-
-class Gradients(NamedTuple):
-    queries: Tensor
-    keys: Tensor
-    values: Tensor
-    products: Tensor  # rowsum(dO * O), FlashAttention's delta; gives the sinks' gradient
+    sinks: Array | None = None
 
 
 class Draw(NamedTuple):
@@ -87,8 +67,8 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True)
 class Norm:
-    gain: Tensor
-    bias: Tensor | None
+    gain: Array
+    bias: Array | None
     epsilon: float
     centered: bool  # LayerNorm, not RMSNorm
 
@@ -129,14 +109,14 @@ class MixtureWeights(Generic[MatrixT]):
     before_router: Norm | None
     router: MatrixT
     top: int
-    gains: Tensor | None  # one for each expert
+    gains: Array | None  # one for each expert
     before: Norm | None
     experts: Sequence[FeedForwardWeights[MatrixT]]  # without norms
     after: Norm | None
 
 
 class FeedForward(Protocol):
-    def __call__(self, x: Tensor, into: Tensor, factors: Tensor | None = None, /) -> None:
+    def __call__(self, x: Array, into: Array, factors: Array | None = None, /) -> None:
         """Adds to `into`, which may be `x`. With no gate, `factors` multiply the hidden values."""
 
 
@@ -154,7 +134,7 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
     """
 
     name: str
-    device = CPU
+    arrays: Arrays
     quantizes = True  # supports quantized weights and an int8 KV cache
     proven = True  # tested on real hardware; if not, the engine checks it against the reference
 
@@ -166,11 +146,15 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         """
         return None
 
+    def loading(self) -> AbstractContextManager[None]:
+        """Inside it `matrix` may pack in the background. No matrix is ready until it is left."""
+        return nullcontext()
+
     def __deepcopy__(self, _: object) -> Self:
         return self
 
     @abstractmethod
-    def pages(self, storage: Tensor, head_size: int) -> PagesT:
+    def pages(self, storage: Array, head_size: int) -> PagesT:
         """Views `[pages, *page_shape]` as one layer's cache. Slots never written must be zero."""
 
     @abstractmethod
@@ -184,7 +168,7 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         """
 
     @abstractmethod
-    def band(self, spans: Sequence[Span], bounds: Tensor, width: int) -> BatchT:
+    def band(self, spans: Sequence[Span], bounds: Array, width: int) -> BatchT:
         """Like `batch`, but each row sees the keys `[begin, end)` given by its int64 `bounds`.
 
         Within a span the bounds never decrease. No row sees more than `width` keys; one that sees
@@ -192,7 +176,7 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         """
 
     @abstractmethod
-    def write(self, pages: PagesT, batch: BatchT, keys: Tensor, values: Tensor) -> None:
+    def write(self, pages: PagesT, batch: BatchT, keys: Array, values: Array) -> None:
         """Stores `[rows, key heads, head size]` at the rows' positions."""
 
     @abstractmethod
@@ -201,51 +185,41 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         pages: PagesT,
         batch: BatchT,
         scoring: Scoring,
-        queries: Tensor,
-        log_sum_exp: Tensor | None = None,
-    ) -> Tensor:
+        queries: Array,
+        log_sum_exp: Array | None = None,
+    ) -> Array:
         """Attends from `[rows, heads, head size]` to keys already written, the rows' own too.
 
         Fills `log_sum_exp`, float32 `[rows, heads]`, if it is given.
         """
 
     @abstractmethod
-    def attend_backward(
-        self, attended: SavedForBackward, bounds: Tensor, scoring: Scoring, grad: Tensor
-    ) -> Gradients:
-        """The gradients through the keys in `bounds`, `[sequences, queries, 2]`.
-
-        The forward pass may also have covered other keys and sinks; its output and log-sum-exp
-        account for them.
-        """
-
-    @abstractmethod
     def matrix(
         self,
         shape: tuple[int, int],
-        dtype: torch.dtype,
-        slabs: Iterable[Tensor],
-        bias: Tensor | None = None,
+        dtype: str,
+        slabs: Iterable[Array],
+        bias: Array | None = None,
         quant_type: QuantType | None = None,
     ) -> MatrixT:
         """Takes an `[outputs, inputs]` weight a few rows at a time, so no whole copy is needed.
 
-        The rows are quantized to `quant_type`, if given. MXFP4 rows arrive already quantized: for
-        each group, 16 bytes of codes and then the exponent.
+        The rows are converted to `dtype`, and quantized to `quant_type` if it is given. MXFP4 rows
+        arrive already quantized: for each group, 16 bytes of codes and then the exponent.
         """
 
     @abstractmethod
-    def embed(self, matrix: MatrixT, tokens: Tensor) -> Tensor:
+    def embed(self, matrix: MatrixT, tokens: Array) -> Array:
         """The matrix's rows, as float32."""
 
     @abstractmethod
-    def key_writer(self, weights: KeyWeights[MatrixT]) -> Callable[[Tensor, PagesT, BatchT], None]:
+    def key_writer(self, weights: KeyWeights[MatrixT]) -> Callable[[Array, PagesT, BatchT], None]:
         """An operation that projects `x` to keys and values, rotates the keys and writes both."""
 
     @abstractmethod
     def attention(
         self, weights: AttentionWeights[MatrixT]
-    ) -> Callable[[Tensor, PagesT, BatchT], None]:
+    ) -> Callable[[Array, PagesT, BatchT], None]:
         """An operation that projects `x` to queries, attends and adds the projection to `x`."""
 
     @abstractmethod
@@ -253,26 +227,26 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         """An operation that adds the MLP's output."""
 
     @abstractmethod
-    def mixture(self, weights: MixtureWeights[MatrixT]) -> Callable[[Tensor, Tensor], None]:
+    def mixture(self, weights: MixtureWeights[MatrixT]) -> Callable[[Array, Array], None]:
         """An operation that adds the experts' output for its first argument to its second."""
 
     @abstractmethod
-    def linear(self, matrix: MatrixT) -> Callable[[Tensor], Tensor]:
+    def linear(self, matrix: MatrixT) -> Callable[[Array], Array]:
         """An operation that only projects."""
 
     @abstractmethod
-    def norm_adder(self, norm: Norm) -> Callable[[Tensor, Tensor], None]:
+    def norm_adder(self, norm: Norm) -> Callable[[Array, Array], None]:
         """An operation that adds its first argument, normalised, to its second.
 
         It may overwrite the first.
         """
 
     @abstractmethod
-    def head(self, weights: HeadWeights[MatrixT]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    def head(self, weights: HeadWeights[MatrixT]) -> Callable[[Array], tuple[Array, Array]]:
         """An operation that gives the logits of `x` and each row's log-sum-exp."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
         """Samples one token per draw, without modifying `logits`.
 
         It inverts the filtered distribution's CDF, in order of token id, at `draw.uniform`.

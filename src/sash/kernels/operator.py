@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from sash.kernels.bands import Band
-from sash.kernels.interface import Gradients, SavedForBackward, Scoring
+from sash.kernels.interface import Scoring
 from sash.kernels.merge import merge
 from sash.kernels.packed import Packed, to_rows
-from sash.kernels.paths import choose_kernels
+from sash.kernels.tensor_paths import choose_kernels
+from sash.kernels.tensors import Gradients, SavedForBackward
 
 
 def attend_bands(

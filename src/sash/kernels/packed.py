@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from sash.kernels.interface import AnyKernels, Span
-from sash.kernels.memory import Reservation
+from sash.kernels.interface import Span
+from sash.kernels.tensors import AnyTensorKernels
 from sash.paging import page_shape, pages_of
 from sash.window import Window
 
@@ -13,7 +13,9 @@ from sash.window import Window
 class Packed:
     """Takes `[sequences, tokens, heads, size]`. The first key is at the position `origin`."""
 
-    def __init__(self, kernels: AnyKernels, keys: Tensor, values: Tensor, origin: int = 0) -> None:
+    def __init__(
+        self, kernels: AnyTensorKernels, keys: Tensor, values: Tensor, origin: int = 0
+    ) -> None:
         sequences, length, heads, size = keys.shape
         page_range = pages_of(origin, origin + length)
         shape = (sequences * len(page_range), *page_shape(heads, size, keys.dtype))
@@ -27,7 +29,7 @@ class Packed:
             )
             for i in range(sequences)
         ]
-        self.pages = kernels.pages(Reservation(shape, keys.dtype, keys.device).tensor, size)
+        self.pages = kernels.pages(kernels.arrays.reserve(shape, keys.dtype).array, size)
         batch = kernels.batch(self._spans, Window(1))
         kernels.write(self.pages, batch, to_rows(keys), to_rows(values))
 

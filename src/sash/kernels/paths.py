@@ -1,16 +1,26 @@
-"""Chooses the device and its kernel path: the fastest that runs, or the one in `SASH_KERNEL`."""
+"""Chooses an engine's device and kernel path: the fastest that runs, or the one in `SASH_KERNEL`.
 
+On the CPU it imports no torch.
+"""
+
+import logging
 import os
 from functools import cache
-from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-import torch
+from sash import extras, machine
+from sash.errors import SashError, prefixed_errors
+from sash.kernels.arrays import NumpyArrays
+from sash.kernels.interface import AnyKernels
 
-from sash.errors import SashError
-from sash.kernels.interface import CPU, AnyKernels
-from sash.kernels.reference import ReferenceKernels
+if TYPE_CHECKING:
+    from sash.kernels.cpu import NativePath
 
-_MIN_CAPABILITY = (8, 0)  # the first with bfloat16
+TORCH_PATHS = ("reference", "triton")
+
+
+def forced_path() -> str:
+    return os.environ.get("SASH_KERNEL", "")
 
 
 def available_paths() -> list[str]:
@@ -22,65 +32,10 @@ def available_paths() -> list[str]:
     return [name for name, path in NATIVE_PATHS.items() if path.runs_here()] + ["reference"]
 
 
-def choose_device(wanted: object) -> torch.device:
-    """Resolves a device name. `auto` picks a usable GPU, unless `SASH_KERNEL` is a CPU path."""
-    if wanted == "auto":
-        on_gpu = _forced_path() in ("", "triton") and _why_no_gpu(None) is None
-        wanted = "cuda" if on_gpu else "cpu"
-    kind, colon, number = str(wanted).partition(":")
-    if kind not in ("cpu", "cuda") or (colon and not number.isdecimal()):
-        raise SashError(f"device must be auto, cpu, cuda or cuda:N, not {wanted!r}")
-    if kind == "cpu":
-        return CPU
-    if reason := _why_no_gpu(int(number) if colon else None):
-        raise SashError(f"cannot run on the device {wanted}: {reason}")
-    return torch.device("cuda", int(number) if colon else torch.cuda.current_device())
-
-
-def choose_kernels(device: torch.device = CPU) -> AnyKernels:
-    return _kernels_for(device, _forced_path())
-
-
-def _forced_path() -> str:
-    return os.environ.get("SASH_KERNEL", "")
-
-
-def _why_no_gpu(index: int | None) -> str | None:
-    if torch.version.cuda is None:
-        return f"torch {torch.__version__} is built without CUDA"
-    if not torch.cuda.is_available():
-        return "no GPU was found; check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES"
-    if (index or 0) >= (count := torch.cuda.device_count()):
-        return f"GPUs are numbered from 0, and this machine has {count}"
-    if (capability := torch.cuda.get_device_capability(index)) < _MIN_CAPABILITY:
-        return "{} has compute capability {}.{}, and Sash needs {}.{} or later".format(
-            torch.cuda.get_device_name(index), *capability, *_MIN_CAPABILITY
-        )
-    return None if find_spec("triton") else "Triton is not installed"
-
-
-@cache
-def _kernels_for(device: torch.device, name: str) -> AnyKernels:
-    if device.type == "cpu" and name != "triton":
-        return _cpu_kernels(name)
-    if name not in ("", "triton"):
-        raise SashError(f"SASH_KERNEL={name} does not run on the device {device}")
-    if device.type != "cpu":
-        device = choose_device(device)
-    elif os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"):
-        raise SashError("SASH_KERNEL=triton needs a GPU, or Triton with TRITON_INTERPRET=1")
-
-    from sash.kernels.triton import TritonKernels
-    from sash.kernels.triton.gpu import Gpu, Interpreter
-
-    return TritonKernels(Interpreter() if device.type == "cpu" else Gpu(device))
-
-
-def _cpu_kernels(name: str) -> AnyKernels:
-    if name == "reference":
-        return ReferenceKernels()
+def native_path(name: str) -> "NativePath":
+    """An empty name is the default."""
     try:
-        from sash.kernels.cpu import NATIVE_PATHS, NativeKernels
+        from sash.kernels.cpu import NATIVE_PATHS
     except ImportError as error:
         raise SashError(f"the CPU needs Sash's C++ extension; reinstall Sash: {error}") from error
 
@@ -89,4 +44,50 @@ def _cpu_kernels(name: str) -> AnyKernels:
     if name not in available:
         cause = "cannot run on this machine" if name in NATIVE_PATHS else "is not in this build"
         raise SashError(f"SASH_KERNEL={name} {cause}; choose from {', '.join(available)}")
-    return NativeKernels(NATIVE_PATHS[name])
+    return NATIVE_PATHS[name]
+
+
+def choose_device(wanted: object) -> str:
+    """`cpu` or `cuda:N`. `auto` picks a usable GPU, unless `SASH_KERNEL` is a CPU path."""
+    if wanted == "auto":
+        if forced_path() not in ("", "triton") or not machine.has_nvidia_driver():
+            return "cpu"
+        try:
+            return _gpu(None)
+        except SashError as error:
+            _warn_once(f"Sash runs on the CPU, though this machine has a GPU driver: {error}")
+            return "cpu"
+    kind, colon, number = str(wanted).partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not number.isdecimal()):
+        raise SashError(f"device must be auto, cpu, cuda or cuda:N, not {wanted!r}")
+    if kind == "cpu":
+        return kind
+    with prefixed_errors(f"cannot run on the device {wanted}: "):
+        return _gpu(int(number) if colon else None)
+
+
+def engine_kernels(device: str = "cpu", threads: int | None = None) -> AnyKernels:
+    """Each call has a thread pool of its own, so that engines can run side by side."""
+    if device == "cpu" and forced_path() not in TORCH_PATHS:
+        path = native_path(forced_path())
+        from sash.kernels.cpu import NativeKernels
+        from sash.kernels.cpu.threads import own_threads
+
+        return NativeKernels(path, NumpyArrays(), own_threads(threads))
+    extras.require("torch", f"SASH_KERNEL={forced_path()}")
+    from sash.kernels.tensor_paths import choose_kernels
+
+    return choose_kernels(device)
+
+
+def _gpu(index: int | None) -> str:
+    if cause := extras.why_missing("torch"):
+        raise SashError(cause)
+    from sash.kernels.tensor_paths import usable_gpu
+
+    return str(usable_gpu(index))
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)

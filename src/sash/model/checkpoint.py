@@ -4,61 +4,55 @@ import hashlib
 import re
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from safetensors import SafetensorError
 
 from sash.errors import SashError
+from sash.kernels.arrays import HostArray, to_float32
 from sash.model.source import WEIGHTS, WEIGHTS_INDEX, Source
+from sash.tensor_file import DTYPES, TensorFile
 
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_FLOAT_CODES = ("F32", "BF16", "F16")
 
 
 class Checkpoint:
     def __init__(self, source: Source, ignored: str) -> None:
-        self._paths: dict[str, Path] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._files: dict[str, TensorFile] = {}
         matrix_dtypes = set()
         self._stamps = {path: _size_and_mtime(path) for path in _weight_files(source)}
-        for path in self._stamps:
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    if re.search(ignored, name):
-                        continue
-                    view = file.get_slice(name)
-                    is_mxfp4 = view.get_dtype() == "U8" and name.endswith(("_blocks", "_scales"))
-                    if view.get_dtype() not in _DTYPES and not is_mxfp4:
-                        raise SashError(
-                            f"{name} is stored as {view.get_dtype()}; "
-                            f"Sash reads {', '.join(_DTYPES)}"
-                        )
-                    self._paths[name], self._shapes[name] = path, tuple(view.get_shape())
-                    if len(self._shapes[name]) > 1 and not is_mxfp4:
-                        matrix_dtypes.add(_DTYPES[view.get_dtype()])
-        self._unread = set(self._paths)
+        for file in map(_open, self._stamps):
+            for name, (code, shape, _) in file.tensors.items():
+                if re.search(ignored, name):
+                    continue
+                is_mxfp4 = code == "U8" and name.endswith(("_blocks", "_scales"))
+                if code not in _FLOAT_CODES and not is_mxfp4:
+                    raise SashError(
+                        f"{name} is stored as {code}; Sash reads {', '.join(_FLOAT_CODES)}"
+                    )
+                self._files[name] = file
+                if len(shape) > 1 and not is_mxfp4:
+                    matrix_dtypes.add(DTYPES[code])
+        self._unread = set(self._files)
         # The narrowest type that holds every matrix exactly.
-        self.dtype = matrix_dtypes.pop() if len(matrix_dtypes) == 1 else torch.float32
+        self.dtype = matrix_dtypes.pop() if len(matrix_dtypes) == 1 else "float32"
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths
+        return name in self._files
 
-    def vector(self, name: str, size: int) -> Tensor:
-        with _open(self._check_and_mark_read(name, (size,))) as file:
-            vector: Tensor = file.get_tensor(name)
-            return vector.to(torch.float32, copy=True)
+    def vector(self, name: str, size: int) -> HostArray:
+        return to_float32(self.part(name, (size,), slice(None)))
 
-    def part(self, name: str, shape: tuple[int, ...], rows: slice) -> Tensor:
-        """A slice along the first axis.
-
-        Each call maps the file anew, so that its pages leave this process's memory as soon as the
-        slice is dropped.
-        """
-        with _open(self._check_and_mark_read(name, shape)) as file:
-            part: Tensor = file.get_slice(name)[rows]
-            return part
+    def part(self, name: str, shape: tuple[int, ...], rows: slice) -> HostArray:
+        """A slice along the first axis, as a view of the file."""
+        if name not in self._files:
+            raise SashError(f"the checkpoint lacks the tensor {name}")
+        if (stored := self._files[name].tensors[name].shape) != shape:
+            raise SashError(
+                f"{name} has the shape {list(stored)}, but the config implies {list(shape)}"
+            )
+        self._unread.discard(name)
+        return self._files[name].read(name, rows)
 
     @cached_property
     def digest(self) -> str:
@@ -71,23 +65,14 @@ class Checkpoint:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
-    def check_all_read(self) -> None:
+    def finish(self) -> None:
+        """Lets go of the files, and refuses them if any tensor was never read."""
         if self._unread:
             raise SashError(
                 f"the checkpoint has {len(self._unread)} tensors that its config does not account "
                 f"for, such as {min(self._unread)}"
             )
-
-    def _check_and_mark_read(self, name: str, shape: tuple[int, ...]) -> Path:
-        if name not in self._paths:
-            raise SashError(f"the checkpoint lacks the tensor {name}")
-        if self._shapes[name] != shape:
-            raise SashError(
-                f"{name} has the shape {list(self._shapes[name])}, "
-                f"but the config implies {list(shape)}"
-            )
-        self._unread.discard(name)
-        return self._paths[name]
+        self._files.clear()
 
 
 def _weight_files(source: Source) -> list[Path]:
@@ -120,8 +105,8 @@ def _size_and_mtime(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path) -> TensorFile:
     try:
-        return safe_open(path, framework="pt")
+        return TensorFile(path)
     except (SafetensorError, OSError) as error:
         raise SashError(f"{path} is truncated or is not a safetensors file: {error}") from error

@@ -4,17 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
+from sash.kernels.arrays import Array
 from sash.kernels.interface import AnyKernels, FeedForward
 from sash.model.spec import ModelSpec
 from sash.model.step import Step
 
 
 class Layer(NamedTuple):
-    store_keys: Callable[[Tensor, Any, Any], None] | None  # None if it shares another layer's KV
-    add_attention: Callable[[Tensor, Any, Any], None]
-    add_feed_forward: Callable[[Tensor, Tensor], None]
+    store_keys: Callable[[Array, Any, Any], None] | None  # None if it shares another layer's KV
+    add_attention: Callable[[Array, Any, Any], None]
+    add_feed_forward: Callable[[Array, Array], None]
     add_input: FeedForward | None  # mixes in the per-layer embedding (Gemma 4)
     gain: float
 
@@ -26,11 +25,11 @@ class Decoder:
     embedding: object
     position_embedding: object | None
     layers: Sequence[Layer]
-    head: Callable[[Tensor], tuple[Tensor, Tensor]]
+    head: Callable[[Array], tuple[Array, Array]]
     # Maps (tokens, x) to per-layer embeddings of shape [rows, layers, size].
-    layer_inputs: Callable[[Tensor, Tensor], Tensor] | None
+    layer_inputs: Callable[[Array, Array], Array] | None
 
-    def forward(self, step: Step, layer_pages: Sequence[object]) -> Tensor | None:
+    def forward(self, step: Step, layer_pages: Sequence[object]) -> Array | None:
         """Writes the step's KV, and returns the last layer's hidden states if any are needed.
 
         The cone narrows on the way up: each layer keeps only the rows that are its queries.
@@ -52,7 +51,7 @@ class Decoder:
                 return None
             if queries.index is not None:
                 x, inputs = x[queries.index], None if inputs is None else inputs[queries.index]
-            source = x.clone() if self.spec.parallel else x
+            source = self.kernels.arrays.copy(x) if self.spec.parallel else x
             layer.add_attention(x, pages, queries.batch)
             layer.add_feed_forward(source, x)
             if layer.add_input and inputs is not None:

@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-import torch
-
 from sash.errors import SashError
 from sash.kernels.interface import AnyKernels
 from sash.model.spec import ModelSpec
+from sash.paging import ELEMENT_BYTES
 
 
-def check_fit(
-    spec: ModelSpec, dtype: torch.dtype, kv_budget: int | None, kernels: AnyKernels, free: int
-) -> None:
-    def needed(variant: ModelSpec, element_bytes: int = dtype.itemsize) -> int:
+def check_fit(spec: ModelSpec, dtype: str, kv_budget: int | None, kernels: AnyKernels) -> None:
+    free = kernels.arrays.free_bytes()
+
+    def needed(variant: ModelSpec, element_bytes: int = ELEMENT_BYTES[dtype]) -> int:
         return variant.weight_bytes(element_bytes, packed=kernels.quantizes) + (kv_budget or 0)
 
     if needed(spec) <= free:
@@ -32,6 +31,6 @@ def check_fit(
         advice = f"no option makes room enough, the least being {min(ways.values()):,}"
     what = f"the weights and the kv_budget of {kv_budget:,}" if kv_budget else "the weights"
     raise SashError(
-        f"{what} need {needed(spec):,} bytes, and the device {kernels.device} has {free:,} free; "
-        f"{advice}"
+        f"{what} need {needed(spec):,} bytes, and the device {kernels.arrays.device} has "
+        f"{free:,} free; {advice}"
     )

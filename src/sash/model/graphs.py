@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from sash.kernels.interface import GraphCapture
-from sash.model.step import Step
-
-Forward = Callable[[Step], Tensor | None]
+from sash.model.step import Forward, Step
 
 
 class GraphRunner:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from sash.kernels.arrays import Array
 from sash.kernels.interface import (
     AnyKernels,
     AttentionWeights,
@@ -18,15 +18,13 @@ from sash.kernels.interface import (
     Norm,
     Scoring,
 )
-from sash.kernels.memory import return_freed_memory
+from sash.machine import return_freed_memory
 from sash.model.decoder import Decoder, Layer
 from sash.model.spec import ExpertSpec, LayerInputs, ModelSpec, Role
 from sash.model.weight_reader import WeightReader, Weights
 
 
-def load_decoder(
-    spec: ModelSpec, checkpoint: Weights, kernels: AnyKernels, dtype: torch.dtype
-) -> Decoder:
+def load_decoder(spec: ModelSpec, checkpoint: Weights, kernels: AnyKernels, dtype: str) -> Decoder:
     names, hidden = spec.names, spec.hidden_size
     reader = WeightReader(spec, checkpoint, kernels, dtype)
     present = (body for body in names.bodies if f"{body}{names.final_norm}.weight" in checkpoint)
@@ -39,7 +37,7 @@ def load_decoder(
     layers = []
     for index in range(len(spec.layers)):
         prefix = body + names.layer.format(index)
-        layers.append(_LayerLoader(spec, index, prefix, checkpoint, reader, kernels).layer())
+        layers.append(_LayerLoader(spec, index, prefix, reader, kernels).layer())
         return_freed_memory()  # otherwise loading gpt-oss-20b leaves 5 GB of freed buffers resident
     inputs = spec.layer_inputs
     return Decoder(
@@ -62,7 +60,7 @@ def _embedding_and_output(
     both = [body + spec.names.embedding, head]
     stored = [name for name in both if f"{name}.weight" in checkpoint]
     if spec.tied and (
-        len(stored) == 1 or all(map(torch.equal, *(reader.slabs(name, shape) for name in both)))
+        len(stored) == 1 or all(map(np.array_equal, *(reader.slabs(name, shape) for name in both)))
     ):
         shared = reader.matrix(stored[0], shape)
         return shared, shared
@@ -71,7 +69,7 @@ def _embedding_and_output(
 
 def _layer_inputs(
     spec: ModelSpec, per_layer: LayerInputs, reader: WeightReader, kernels: AnyKernels, body: str
-) -> Callable[[Tensor, Tensor], Tensor]:
+) -> Callable[[Array, Array], Array]:
     width = len(spec.layers) * per_layer.size
     table = reader.matrix(body + per_layer.table, (spec.vocabulary, width))
     project = kernels.linear(reader.matrix(body + per_layer.projection, (width, spec.hidden_size)))
@@ -80,10 +78,11 @@ def _layer_inputs(
     norm = reader.norm(body + per_layer.norm, per_layer.size, 0.5**0.5)
     add = kernels.norm_adder(replace(norm, epsilon=norm.epsilon * spec.hidden_size))
 
-    def run(tokens: Tensor, x: Tensor) -> Tensor:
-        inputs = kernels.embed(table, tokens).mul_((per_layer.size / 2) ** 0.5)
-        add(project(x).view(-1, per_layer.size), inputs.view(-1, per_layer.size))
-        return inputs.view(len(x), -1, per_layer.size)
+    def run(tokens: Array, x: Array) -> Array:
+        inputs = kernels.embed(table, tokens)
+        inputs *= (per_layer.size / 2) ** 0.5
+        add(project(x).reshape(-1, per_layer.size), inputs.reshape(-1, per_layer.size))
+        return inputs.reshape(len(x), -1, per_layer.size)
 
     return run
 
@@ -94,12 +93,11 @@ class _LayerLoader:
         spec: ModelSpec,
         index: int,
         prefix: str,
-        checkpoint: Weights,
         reader: WeightReader,
         kernels: AnyKernels,
     ) -> None:
         self._spec, self._index, self._layer_spec = spec, index, spec.layers[index]
-        self._checkpoint, self._reader, self._kernels = checkpoint, reader, kernels
+        self._reader, self._kernels = reader, kernels
         self._names = {role: prefix + name for role, name in spec.names.roles.items()}
         self._hidden = spec.hidden_size
 
@@ -122,10 +120,10 @@ class _LayerLoader:
             gain=1.0 if gain is None else gain.item(),
         )
 
-    def _key_writer(self, before: Norm | None) -> Callable[[Tensor, Any, Any], None]:
+    def _key_writer(self, before: Norm | None) -> Callable[[Array, Any, Any], None]:
         layer, norm = self._layer_spec, self._spec.norm
         key = self._heads("key", layer.feature_order)
-        ones = torch.ones(layer.head_size, dtype=torch.float32, device="cpu")
+        ones = self._kernels.arrays.from_host(np.ones(layer.head_size, np.float32))
         weights = KeyWeights(
             before=before,
             key=key,
@@ -135,7 +133,7 @@ class _LayerLoader:
         )
         return self._kernels.key_writer(weights)
 
-    def _feed_forward(self) -> Callable[[Tensor, Tensor], None]:
+    def _feed_forward(self) -> Callable[[Array, Array], None]:
         """The MLP, the experts, or the normalised sum of both."""
         if not self._spec.experts:
             return self._mlp()
@@ -143,9 +141,10 @@ class _LayerLoader:
         if (norm := self._norm("after_both")) is None:
             return add_experts
         add_mlp, add_sum = self._mlp(), self._kernels.norm_adder(norm)
+        arrays = self._kernels.arrays
 
-        def add_both(x: Tensor, into: Tensor) -> None:
-            add_mlp(x, both := torch.zeros_like(x))
+        def add_both(x: Array, into: Array) -> None:
+            add_mlp(x, both := arrays.zeros_like(x))
             add_experts(x, both)
             add_sum(both, into)
 
@@ -164,7 +163,7 @@ class _LayerLoader:
         )
         return self._kernels.feed_forward(weights)
 
-    def _mixture(self, spec: ExpertSpec) -> Callable[[Tensor, Tensor], None]:
+    def _mixture(self, spec: ExpertSpec) -> Callable[[Array, Array], None]:
         roles: tuple[Role, ...] = ("expert_gate", "expert_up", "expert_down")
         names, experts = [self._names[role] for role in roles], []
         for index in range(spec.count):
@@ -220,6 +219,6 @@ class _LayerLoader:
         name = self._names.get(role)
         return self._reader.norm(name, size or self._hidden) if name else None
 
-    def _vector(self, role: Role, size: int) -> Tensor | None:
+    def _vector(self, role: Role, size: int) -> Array | None:
         name = self._names.get(role)
-        return self._checkpoint.vector(name, size) if name else None
+        return self._reader.vector(name, size) if name else None

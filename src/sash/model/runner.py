@@ -1,19 +1,15 @@
-"""Runs the decoder over the cache. It keeps the tensors to itself, and gives out plain numbers."""
+"""Runs the decoder over the cache. It keeps the arrays to itself, and gives out plain numbers."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from sash.cache.paged import PagedCache
+from sash.kernels.arrays import Array
 from sash.kernels.interface import AnyKernels, Draw
-from sash.kernels.memory import upload
 from sash.model.decoder import Decoder
-from sash.model.graphs import Forward, GraphRunner
 from sash.model.logprobs import TokenLogprob
-from sash.model.step import Chunk, StepBuilder
+from sash.model.step import Chunk, Forward, StepBuilder
 
 # Scoring holds at most this many logits, and this many rows of them, at a time.
 _SCORE_LOGITS = 8 << 20
@@ -31,7 +27,7 @@ class Wanted(NamedTuple):
 class Logits:
     """Rows of the head's output."""
 
-    def __init__(self, kernels: AnyKernels, values: Tensor, log_sum_exp: Tensor) -> None:
+    def __init__(self, kernels: AnyKernels, values: Array, log_sum_exp: Array) -> None:
         self._kernels, self._values = kernels, values
         self.log_sum_exp: list[float] = log_sum_exp.tolist()
 
@@ -40,15 +36,16 @@ class Logits:
 
     def logprobs(self, tokens: Sequence[int], tops: Sequence[int]) -> list[TokenLogprob]:
         """Of one token in each row, with that row's number of likeliest ones."""
-        values = self._values
-        chosen = values.gather(1, upload(tokens, values.device)[:, None]).tolist()
+        values, arrays = self._values, self._kernels.arrays
+        chosen = values[arrays.integers(range(len(tokens))), arrays.integers(tokens)].tolist()
         logprobs = []
         for row, total in enumerate(self.log_sum_exp):
             top = []
             if tops[row]:
-                logits, likeliest = (part.tolist() for part in values[row].topk(tops[row]))
+                indices = arrays.top(values[row], tops[row])
+                likeliest, logits = indices.tolist(), values[row][indices].tolist()
                 top = [(t, logit - total) for t, logit in zip(likeliest, logits, strict=True)]
-            logprobs.append(TokenLogprob(tokens[row], chosen[row][0] - total, top))
+            logprobs.append(TokenLogprob(tokens[row], chosen[row] - total, top))
         return logprobs
 
 
@@ -58,6 +55,8 @@ class ModelRunner:
         self._steps = StepBuilder(decoder.spec, decoder.kernels, cache.groups.of_layer)
         self._forward: Forward = partial(decoder.forward, layer_pages=cache.layer_pages)
         if not decoder.spec.experts and (record := decoder.kernels.graph_capture()):
+            from sash.model.graphs import GraphRunner  # it needs torch
+
             self._forward = GraphRunner(self._forward, record)
 
     def run(
@@ -78,18 +77,19 @@ class ModelRunner:
             return scores, None
         return scores, self._logits(rows if len(last_rows) == stop else rows[last_rows])
 
-    def forward(self, chunks: Sequence[Chunk]) -> Tensor:
+    def forward(self, chunks: Sequence[Chunk]) -> Array:
         """The top layer's rows that the cones want, chunk after chunk. There may be none."""
         rows = self._forward(self._steps.build(chunks))
-        return torch.empty(0) if rows is None else rows
+        return self.decoder.kernels.arrays.empty((0,), "float32") if rows is None else rows
 
-    def _score(self, rows: Tensor, wanted: Wanted) -> list[TokenLogprob]:
+    def _score(self, rows: Array, wanted: Wanted) -> list[TokenLogprob]:
         scores: list[TokenLogprob] = []
         size = min(_SCORE_ROWS, max(1, _SCORE_LOGITS // self.decoder.spec.vocabulary))
-        for block in rows[: len(wanted.targets)].split(size):
-            targets = wanted.targets[len(scores) : len(scores) + len(block)]
-            scores += self._logits(block).logprobs(targets, [wanted.top] * len(block))
+        for start in range(0, len(wanted.targets), size):
+            targets = wanted.targets[start : start + size]
+            logits = self._logits(rows[start : start + len(targets)])
+            scores += logits.logprobs(targets, [wanted.top] * len(targets))
         return scores
 
-    def _logits(self, rows: Tensor) -> Logits:
+    def _logits(self, rows: Array) -> Logits:
         return Logits(self.decoder.kernels, *self.decoder.head(rows))

@@ -1,15 +1,13 @@
 """A step: a flat batch of tokens from any number of sequences, and each layer's share of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
-
 from sash.cache.groups import anchor_pages
 from sash.cache.sequence import PageTable
+from sash.kernels.arrays import Array
 from sash.kernels.interface import AnyKernels, Span
-from sash.kernels.memory import upload
 from sash.model.spec import ModelSpec
 from sash.topology import LayerRows
 
@@ -29,7 +27,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    index: Tensor | None  # into the rows that the layer receives; None for all of them
+    index: Array | None  # into the rows that the layer receives; None for all of them
     batch: object
 
 
@@ -39,9 +37,12 @@ class LayerWork(NamedTuple):
 
 
 class Step(NamedTuple):
-    tokens: Tensor
-    positions: Tensor
+    tokens: Array
+    positions: Array
     layers: list[LayerWork]
+
+
+Forward = Callable[[Step], Array | None]
 
 
 class StepBuilder:
@@ -74,8 +75,8 @@ class StepBuilder:
             given = queries
         tokens = [token for chunk in chunks for token in chunk.tokens]
         positions = [position for chunk in chunks for position in range(chunk.start, chunk.stop)]
-        device = self._kernels.device
-        return Step(upload(tokens, device), upload(positions, device), layers)
+        integers = self._kernels.arrays.integers
+        return Step(integers(tokens), integers(positions), layers)
 
     def _rows(
         self, chunks: Sequence[Chunk], layer: int, given: Sequence[int], starts: Sequence[int]
@@ -95,7 +96,7 @@ class StepBuilder:
         if not spans:
             return None
         batch = self._kernels.batch(spans, spec.window, spec.frequencies)
-        return Rows(None if len(index) == end else upload(index, self._kernels.device), batch)
+        return Rows(None if len(index) == end else self._kernels.arrays.integers(index), batch)
 
 
 def _clipped(chunks: Sequence[Chunk], starts: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:

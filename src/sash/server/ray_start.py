@@ -6,6 +6,7 @@ import secrets
 from unittest import mock
 
 from sash.errors import SashError
+from sash.extras import require
 
 
 def start_ray(address: str | None) -> None:
@@ -16,10 +17,9 @@ def start_ray(address: str | None) -> None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         # Whoever reaches Ray can run code, and other users of the machine reach loopback.
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    try:
-        import ray.serve
-    except ImportError as error:
-        raise SashError("--replicas needs Ray: install Sash with its extra, '.[ray]'") from error
+    require("ray", "--replicas")
+    import ray.serve
+
     quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
     if address:
         try:

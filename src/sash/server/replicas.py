@@ -9,14 +9,11 @@ from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from sash.engine.config import EngineConfig
 from sash.engine.core import Engine
 from sash.engine.request import EngineStats, Update
 from sash.errors import SashError
-from sash.kernels.interface import CPU
-from sash.kernels.memory import free_bytes
+from sash.machine import free_memory
 from sash.server.driver import CHUNK_SIZES, AsyncDriver
 from sash.server.errors import ApiError
 from sash.server.job import Job
@@ -27,8 +24,7 @@ _ANSWER_SECONDS = 30
 
 
 class Replica:
-    def __init__(self, config: EngineConfig, threads: int) -> None:
-        torch.set_num_threads(threads)
+    def __init__(self, config: EngineConfig) -> None:
         # Told on request, since Ray would answer an error here by starting the replica again.
         self._refusal = ""
         try:
@@ -108,7 +104,7 @@ def replicated(config: EngineConfig, count: int, max_queue: int) -> Iterator[Ray
         resources = _share_of_cluster(ray.nodes(), count, config.device)
         if local and config.kv_budget is None and not resources["num_gpus"]:
             # Each would otherwise count on the same half of the memory.
-            config = replace(config, kv_budget=free_bytes(CPU) // (2 * count + 2))
+            config = replace(config, kv_budget=free_memory() // (2 * count + 2))
         deployment = serve.deployment(
             num_replicas=count,
             max_ongoing_requests=max_queue + 1,  # one for metrics
@@ -121,8 +117,8 @@ def replicated(config: EngineConfig, count: int, max_queue: int) -> Iterator[Ray
         serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
         if not local:
             stack.callback(serve.delete, name)
-        threads = max(1, int(resources["num_cpus"]))
-        handle = serve.run(deployment.bind(config, threads), name=name, route_prefix=None)
+        config = replace(config, threads=config.threads or max(1, int(resources["num_cpus"])))
+        handle = serve.run(deployment.bind(config), name=name, route_prefix=None)
         for refusal in handle.broadcast("refusal").results():
             if refusal:
                 raise SashError(refusal)

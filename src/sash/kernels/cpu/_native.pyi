@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import TypeAlias, overload
 
-_Array: TypeAlias = object  # a DLPack capsule
+_Array: TypeAlias = object  # a DLPack capsule, or an array that makes one
 
 class DType(Enum):
     float32 = 0
@@ -102,15 +102,25 @@ class MixtureWeights:
 class HeadWeights:
     def __init__(self, before: Norm, output: Matrix, softcap: float, /) -> None: ...
 
+class Threads:
+    count: int
+    def __init__(self, count: int, openmp: int = 0) -> None: ...
+
+class PackQueue:
+    def __init__(self, path: Path, threads: int, /) -> None: ...
+    def add(self, matrix: Matrix, first: int, rows: _Array, /) -> None: ...
+    def pack_next(self) -> bool: ...
+    def stop(self) -> None: ...
+
 class Path:
     name: str
     def runs_here(self) -> bool: ...
     def write(
-        self, threads: int, pages: Pages, batch: Batch, keys: _Array, values: _Array, /
+        self, threads: Threads, pages: Pages, batch: Batch, keys: _Array, values: _Array, /
     ) -> None: ...
     def attend(
         self,
-        threads: int,
+        threads: Threads,
         pages: Pages,
         batch: Batch,
         scoring: Scoring,
@@ -121,7 +131,7 @@ class Path:
     ) -> None: ...
     def attend_backward(
         self,
-        threads: int,
+        threads: Threads,
         keys: Pages,
         values: Pages,
         batch: Batch,
@@ -132,33 +142,39 @@ class Path:
         deltas: _Array,
         /,
     ) -> None: ...
-    def pack(self, threads: int, matrix: Matrix, first: int, rows: _Array, /) -> None: ...
+    def pack(self, threads: Threads, matrix: Matrix, first: int, rows: _Array, /) -> None: ...
     def embed(self, matrix: Matrix, tokens: Sequence[int], out: _Array, /) -> None: ...
     def store_keys(
-        self, weights: KeyWeights, threads: int, x: _Array, pages: Pages, batch: Batch, /
+        self, weights: KeyWeights, threads: Threads, x: _Array, pages: Pages, batch: Batch, /
     ) -> None: ...
     def add_attention(
-        self, weights: AttentionWeights, threads: int, x: _Array, pages: Pages, batch: Batch, /
+        self, weights: AttentionWeights, threads: Threads, x: _Array, pages: Pages, batch: Batch, /
     ) -> None: ...
     def add_feed_forward(
         self,
         weights: FeedForwardWeights,
-        threads: int,
+        threads: Threads,
         x: _Array,
         into: _Array,
         factors: _Array | None,
         /,
     ) -> None: ...
     def add_experts(
-        self, weights: MixtureWeights, threads: int, x: _Array, into: _Array, /
+        self, weights: MixtureWeights, threads: Threads, x: _Array, into: _Array, /
     ) -> None: ...
-    def linear(self, matrix: Matrix, threads: int, x: _Array, out: _Array, /) -> None: ...
-    def add_normalized(self, norm: Norm, threads: int, x: _Array, into: _Array, /) -> None: ...
+    def linear(self, matrix: Matrix, threads: Threads, x: _Array, out: _Array, /) -> None: ...
+    def add_normalized(self, norm: Norm, threads: Threads, x: _Array, into: _Array, /) -> None: ...
     def head(
-        self, weights: HeadWeights, threads: int, x: _Array, logits: _Array, log_sum_exp: _Array, /
+        self,
+        weights: HeadWeights,
+        threads: Threads,
+        x: _Array,
+        logits: _Array,
+        log_sum_exp: _Array,
+        /,
     ) -> None: ...
     def sample(
-        self, threads: int, logits: _Array, draws: Sequence[tuple[object, ...]], /
+        self, threads: Threads, logits: _Array, draws: Sequence[tuple[object, ...]], /
     ) -> list[int]: ...
 
 def paths() -> list[Path]: ...

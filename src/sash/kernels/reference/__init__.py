@@ -11,25 +11,30 @@ from sash.kernels.interface import (
     Draw,
     FeedForward,
     FeedForwardWeights,
-    Gradients,
     HeadWeights,
-    Kernels,
     KeyWeights,
     MixtureWeights,
     Norm,
     QuantType,
-    SavedForBackward,
     Scoring,
     Span,
 )
 from sash.kernels.reference import attention, backward, layer, quantize, sampling
 from sash.kernels.reference.attention import Batch, Pages
 from sash.kernels.reference.layer import Matrix
+from sash.kernels.tensors import (
+    Gradients,
+    SavedForBackward,
+    TensorKernels,
+    TorchArrays,
+    torch_dtype,
+)
 from sash.window import Window
 
 
-class ReferenceKernels(Kernels[Matrix, Pages, Batch]):
+class ReferenceKernels(TensorKernels[Matrix, Pages, Batch]):
     name = "reference"
+    arrays = TorchArrays()
 
     def pages(self, storage: Tensor, head_size: int) -> Pages:
         return attention.view_pages(storage, head_size)
@@ -66,14 +71,13 @@ class ReferenceKernels(Kernels[Matrix, Pages, Batch]):
     def matrix(
         self,
         shape: tuple[int, int],
-        dtype: torch.dtype,
+        dtype: str,
         slabs: Iterable[Tensor],
         bias: Tensor | None = None,
         quant_type: QuantType | None = None,
     ) -> Matrix:
-        return Matrix(
-            torch.cat([quantize.effective_weights(slab, dtype, quant_type) for slab in slabs]), bias
-        )
+        rows = [quantize.effective_weights(slab, torch_dtype(dtype), quant_type) for slab in slabs]
+        return Matrix(torch.cat(rows), bias)
 
     def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
         return matrix.weight[tokens].float()

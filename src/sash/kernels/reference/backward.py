@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from sash.kernels.interface import Gradients, SavedForBackward, Scoring
+from sash.kernels.interface import Scoring
 from sash.kernels.reference.attention import SLICE, scores_of, visible_keys
+from sash.kernels.tensors import Gradients, SavedForBackward
 
 
 def attend_backward(

@@ -92,7 +92,7 @@ def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
     if norm.centered:
         x = x - x.mean(dim=-1, keepdim=True)
     x = x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.epsilon) * norm.gain
-    return x if norm.bias is None else x + norm.bias
+    return x if norm.bias is None else torch.add(x, norm.bias)
 
 
 def _heads(x: Tensor, norm: Norm | None, pages: Pages) -> Tensor:

@@ -16,21 +16,24 @@ from sash.kernels.interface import (
     Draw,
     FeedForward,
     FeedForwardWeights,
-    Gradients,
     GraphCapture,
     HeadWeights,
-    Kernels,
     KeyWeights,
     MixtureWeights,
     Norm,
     QuantType,
-    SavedForBackward,
     Scoring,
     Span,
 )
 from sash.kernels.reference import sampling
 from sash.kernels.reference.layer import Matrix, add_experts
 from sash.kernels.reference.quantize import effective_weights
+from sash.kernels.tensors import (
+    Gradients,
+    SavedForBackward,
+    TensorKernels,
+    TorchArrays,
+)
 from sash.kernels.triton import heads, rows
 from sash.kernels.triton.attention import attend
 from sash.kernels.triton.backward import attend_backward
@@ -39,13 +42,13 @@ from sash.kernels.triton.paging import Batch, Pages, make_batch
 from sash.window import Window
 
 
-class TritonKernels(Kernels[Matrix, Pages, Batch]):
+class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
     name = "triton"
     proven = quantizes = False
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self.device = gpu.device
+        self.device, self.arrays = gpu.device, TorchArrays(gpu.device)
 
     def graph_capture(self) -> GraphCapture:
         return self._gpu.graph_capture()
@@ -83,16 +86,16 @@ class TritonKernels(Kernels[Matrix, Pages, Batch]):
     def matrix(
         self,
         shape: tuple[int, int],
-        dtype: torch.dtype,
+        dtype: str,
         slabs: Iterable[Tensor],
         bias: Tensor | None = None,
         quant_type: QuantType | None = None,
     ) -> Matrix:
         """MXFP4 is dequantized to `dtype`, which is exact in bfloat16 or float32."""
-        weight, first = torch.empty(shape, dtype=dtype, device=self.device), 0
+        weight, first = self.arrays.empty(shape, dtype), 0
         for slab in slabs:
             weight[first : first + len(slab)] = effective_weights(
-                slab.to(self.device), dtype, quant_type
+                slab.to(self.device), weight.dtype, quant_type
             )
             first += len(slab)
         return Matrix(weight, self._vector(bias))

@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sash.kernels.interface import Span
-from sash.kernels.memory import upload
+from sash.kernels.tensors import upload
 from sash.paging import PAGE_SIZE
 from sash.window import Window
 
