@@ -7,7 +7,6 @@ import json
 import shutil
 import sys
 import threading
-from importlib import import_module
 
 import huggingface_hub.constants
 import pytest
@@ -43,7 +42,7 @@ def truncate(file, keep):
         (lambda f: truncate(f / WEIGHTS, 0), "model.safetensors is truncated"),
         (lambda f: truncate(f / "config.json", 40), "cannot read .*config.json as JSON"),
         (lambda f: (f / "config.json").unlink(), "no config.json"),
-        (lambda f: (f / "tokenizer.json").write_text("{"), "cannot load the tokenizer"),
+        (lambda f: (f / "tokenizer.json").write_text("{"), "tokenizer from .*tokenizer.json"),
         (lambda f: rewrite(f, lambda w: w.pop("lm_head.weight")), "lacks the tensor lm_head"),
         (lambda f: rewrite(f, lambda w: w.update({"x.bias": torch.ones(1)})), "such as x.bias"),
         (lambda f: rewrite(f, lambda w: w.update({"x": torch.ones(1).char()})), "stored as I8"),
@@ -273,17 +272,9 @@ def test_a_broken_template_does_not_stop_plain_text(tiny, tmp_path):
         llm.chat([user("a")])
 
 
-def test_mistral_s_own_vocabulary_file_is_passed_over(tiny, tmp_path, monkeypatch):
-    """With mistral-common installed, transformers would take it for another kind of tokenizer."""
+def test_mistral_s_own_vocabulary_file_is_passed_over(tiny, tmp_path):
     folder = with_tokenizer(tiny("mistral"), tmp_path)
     (folder / "tekken.json").write_text("{}")
-    auto = "transformers.models.auto.tokenization_auto"
-    monkeypatch.setitem(
-        import_module(auto).TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend"
-    )
-    monkeypatch.setattr(
-        "transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True
-    )
     assert sash.LLM(folder).chat([user("a")], max_tokens=1).tokens
 
 

@@ -10,7 +10,7 @@ from sash.model.config import read_spec
 from sash.model.generation_config import read_generation_config
 from sash.model.source import Source
 from sash.model.spec import ModelSpec
-from sash.text.load import load_tokenizer
+from sash.text.load import find_tokenizer
 
 
 def read_model(config: EngineConfig) -> tuple[Source, ModelSpec, Callable[[], InputProcessor], str]:
@@ -24,7 +24,7 @@ def read_model(config: EngineConfig) -> tuple[Source, ModelSpec, Callable[[], In
     if config.streaming is not None:
         spec = spec.streaming(config.streaming)
     defaults = read_generation_config(source, stored, spec.vocabulary)
-    tokenizer = load_tokenizer(source, config.chat_template)
+    tokenizer = files.load() if (files := find_tokenizer(source, config.chat_template)) else None
     limits = Limits(spec.vocabulary, spec.positions, spec.max_length)
     # Lossy options make it another model, whose keys no cache file may pass to this one.
     lossy = {"sash lossy": spec.lossy} if spec.lossy else {}

@@ -1,0 +1,88 @@
+"""Finds a checkpoint's vocabulary and parses it into a tokenizer of the tokenizers library.
+
+tokenizer.json is taken as it is. transformers replaces its pre-tokenizer with that of a tokenizer
+class, which is wrong for models that only borrow the class, as SmolLM2 does GPT-2's.
+"""
+
+import ctypes
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
+
+from sash.errors import SashError
+from sash.model.source import Source
+from sash.text.tokenizer_config import TokenizerConfig
+
+_VOCABULARY = "tokenizer.json"
+# The older forms, and the modules that convert each.
+_CONVERTERS = {
+    "vocab.json": ["transformers"],
+    "merges.txt": ["transformers"],
+    "tokenizer.model": ["transformers", "sentencepiece", "google", "google.protobuf"],
+    "tekken.json": ["transformers"],
+}
+
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN_PATTERN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def find_vocabulary(source: Source) -> Path | None:
+    if path := source.find(_VOCABULARY):
+        return path
+    if not (older := [*filter(None, map(source.find, _CONVERTERS))]):
+        return None
+    if not all(map(find_spec, _CONVERTERS[older[0].name])):
+        raise SashError(
+            f"{source.name} has its vocabulary only as {older[0].name}, which needs the extra hf; "
+            "in Sash's folder, run pip install '.[hf]'"
+        )
+    return older[0]
+
+
+def read_vocabulary(path: Path, config: TokenizerConfig) -> tuple[Any, TokenizerConfig]:
+    """Also returns the config, amended by what only the vocabulary shows."""
+    try:
+        return (_parse if path.name == _VOCABULARY else _convert)(path, config)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise SashError(f"cannot load the tokenizer from {path}: {error}") from error
+
+
+def _parse(path: Path, config: TokenizerConfig) -> tuple[Any, TokenizerConfig]:
+    backend: Any = Tokenizer.from_file(str(path))
+    # The parser frees several times the file's size in small blocks, which glibc would keep.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+    if config.tokenizer_class == "Llama":
+        if backend.model.token_to_id("▁") is None:  # byte-level, under a borrowed class
+            return backend, replace(config, tokenizer_class="")
+        _set_leading_space(backend, config.prepend_scheme)
+    if config.fix_mistral_regex and isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):
+        backend.pre_tokenizer[0] = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), "isolated")
+    return backend, config
+
+
+def _set_leading_space(backend: Any, scheme: str) -> None:
+    """Older files put a space after every special token, whatever their config asks for."""
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    strip = [] if scheme == "never" else [decoders.Strip(" ", left=1)]
+    backend.decoder = decoders.Sequence([*steps, *strip])
+
+
+def _convert(path: Path, config: TokenizerConfig) -> tuple[Any, TokenizerConfig]:
+    from transformers import AutoTokenizer  # imported late because it takes seconds
+
+    # mistral-common's tokenizer, which transformers prefers if it can, has no such backend.
+    loaded = AutoTokenizer.from_pretrained(
+        path.parent, trust_remote_code=False, mistral_format=False
+    )
+    # SentencePiece names tokens of its own, and the conversion has set the added tokens' flags.
+    named = {role: AddedToken(text) for role, text in loaded.special_tokens_map.items()}
+    return loaded.backend_tokenizer, replace(config, named={**named, **config.named}, added=[])
