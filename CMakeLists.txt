@@ -1,11 +1,13 @@
 cmake_minimum_required(VERSION 3.18)
 project(sash LANGUAGES CXX)
 
-option(SASH_SANITIZE "A build for tests: AddressSanitizer, UBSan and the model of AMX" OFF)
+option(SASH_MODELS "For tests: the AVX-512 and AMX paths over models of their instructions" OFF)
+option(SASH_SANITIZE "For tests: AddressSanitizer and UBSan" OFF)
 
-if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
-  message(FATAL_ERROR "Sash needs GCC 12 or later, whose OpenMP runtime it shares with torch. "
-                      "Name one with CXX=g++-12.")
+set(oldest_GNU 12)
+set(oldest_Clang 19)
+if(CMAKE_CXX_COMPILER_VERSION VERSION_LESS "${oldest_${CMAKE_CXX_COMPILER_ID}}")
+  message(FATAL_ERROR "Sash needs GCC 12 or Clang 19, or later. Name one, as with CXX=g++-12.")
 endif()
 
 set(CMAKE_CXX_STANDARD 20)
@@ -25,14 +27,18 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 # another, and results would then depend on how the work was cut.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
+if(SASH_MODELS)
+  file(GLOB models CONFIGURE_DEPENDS tests/kernels/native/*.cpp)
+  target_sources(_native PRIVATE ${models})
+  # Their vectors are wider than the registers, and never leave the file.
+  set_source_files_properties(${models} PROPERTIES COMPILE_OPTIONS "-O1;-Wno-psabi")
+  set_source_files_properties(csrc/paths.cpp PROPERTIES COMPILE_DEFINITIONS SASH_MODELS)
+endif()
+
 if(SASH_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_compile_options(_native PRIVATE ${sanitizers} -O1 -g1 -DSASH_SANITIZE)
   target_link_options(_native PRIVATE ${sanitizers})
-  if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-    target_sources(_native PRIVATE tests/kernels/native/amx_model.cpp)
-    target_compile_options(_native PRIVATE -DSASH_AMX_MODEL -Wno-psabi)
-  endif()
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION sash/kernels/cpu)

@@ -13,6 +13,8 @@ SASH_DECLARE_PATH(avx2)
 SASH_DECLARE_PATH(avx512)
 SASH_DECLARE_PATH(avx512_bf16)
 SASH_DECLARE_PATH(amx)
+SASH_DECLARE_PATH(avx512_model)
+SASH_DECLARE_PATH(avx512_bf16_model)
 SASH_DECLARE_PATH(amx_model)
 
 namespace {
@@ -42,7 +44,9 @@ const std::vector<Path>& paths() {
       {"avx2", has_avx2, avx2::operations},
 #endif
       {"portable", always, portable::operations},
-#ifdef SASH_AMX_MODEL
+#ifdef SASH_MODELS
+      {"avx512_model", always, avx512_model::operations},
+      {"avx512_bf16_model", always, avx512_bf16_model::operations},
       {"amx_model", always, amx_model::operations},
 #endif
   };

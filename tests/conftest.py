@@ -16,6 +16,7 @@ from styles import STYLES
 
 HAS_GPU = torch.cuda.is_available()
 NATIVE_PATHS = available_paths()[:-1]
+MODEL_PATHS = [name for name in NATIVE_PATHS if name.endswith("_model")]
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
@@ -61,6 +62,17 @@ path = _on_paths(*NATIVE_PATHS, "reference", "triton")
 fast_path = _on_paths(*NATIVE_PATHS, "triton")
 native_path = _on_paths(*NATIVE_PATHS)
 triton_path = _on_paths("triton")
+
+
+def pytest_collection_modifyitems(items):
+    """The models of instruction sets are slow, so they run only the tests of arithmetic."""
+
+    def wanted(item):
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        on_model = any(isinstance(value, str) and value in MODEL_PATHS for value in values)
+        return not on_model or item.path.parent.name == "kernels" or "quantize" in item.path.name
+
+    items[:] = filter(wanted, items)
 
 
 @pytest.fixture(scope="session")

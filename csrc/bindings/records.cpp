@@ -24,7 +24,8 @@ void bind_storage(nb::module_& m) {
   nb::enum_<DType>(m, "DType")
       .value("float32", DType::kFloat32)
       .value("bfloat16", DType::kBFloat16)
-      .value("float16", DType::kFloat16);
+      .value("float16", DType::kFloat16)
+      .value("int8", DType::kInt8);
   nb::enum_<QuantType>(m, "QuantType")
       .value("plain", QuantType::kPlain)
       .value("int8", QuantType::kInt8)
@@ -32,19 +33,21 @@ void bind_storage(nb::module_& m) {
       .value("mxfp4", QuantType::kMxfp4);
   m.def("matrix_bytes", matrix_bytes);
   nb::class_<OwnedPages>(m, "Pages")
-      .def("__init__", [](OwnedPages* self, Array<4> storage, Index head_size) {
-        const DType dtype = dtype_of(storage);
-        const Index padded = padded_depth(head_size, dtype);
-        const Index slab = kPage * (padded + (dtype == DType::kInt8 ? sizeof(float) : 0));
-        require(head_size > 0 && head_size <= kMaxHeadSize && size(storage, 1) > 0 &&
-                    size(storage, 2) == 2 && size(storage, 3) == slab && storage.stride(3) == 1 &&
-                    storage.stride(2) == slab &&
-                    (storage.stride(1) == 2 * slab || size(storage, 1) == 1),
-                "the storage is not laid out as pages");
-        new (self) OwnedPages{{storage.data(), dtype, size(storage, 0), storage.stride(0),
-                               size(storage, 1), head_size, padded, slab},
-                              storage};
-      });
+      .def("__init__",
+           [](OwnedPages* self, Array<4> storage, Index head_size) {
+             const DType dtype = dtype_of(storage);
+             const Index padded = padded_depth(head_size, dtype);
+             const Index slab = kPage * (padded + (dtype == DType::kInt8 ? sizeof(float) : 0));
+             require(head_size > 0 && head_size <= kMaxHeadSize && size(storage, 1) > 0 &&
+                         size(storage, 2) == 2 && size(storage, 3) == slab &&
+                         storage.stride(3) == 1 && storage.stride(2) == slab &&
+                         (storage.stride(1) == 2 * slab || size(storage, 1) == 1),
+                     "the storage is not laid out as pages");
+             new (self) OwnedPages{{storage.data(), dtype, size(storage, 0), storage.stride(0),
+                                    size(storage, 1), head_size, padded, slab},
+                                   storage};
+           })
+      .def_ro("dtype", &OwnedPages::dtype);
   nb::class_<OwnedMatrix>(m, "Matrix")
       .def("__init__",
            [](OwnedMatrix* self, Array<1, std::uint8_t, nb::c_contig> storage, Index outputs,

@@ -1,4 +1,4 @@
-// GCC's generic vectors. The file that includes this one defines kLanes.
+// The compiler's generic vectors. The file that includes this one defines kLanes.
 
 using Vec [[gnu::vector_size(4 * kLanes)]] = float;
 using Bits [[gnu::vector_size(4 * kLanes)]] = std::uint32_t;
@@ -30,7 +30,11 @@ SASH_INLINE Pairs look_up(const std::int8_t (&table)[16], Pairs bytes) {
   using Bytes [[gnu::vector_size(4 * kLanes)]] = std::int8_t;
   Bytes entries{};
   std::memcpy(&entries, table, sizeof table);
+#ifdef __clang__
+  return Pairs(__builtin_shufflevector(entries, Bytes(bytes)));
+#else
   return Pairs(__builtin_shuffle(entries, Bytes(bytes)));
+#endif
 }
 
 // Like vpmaddwd: adds the two 16-bit products of each 32-bit lane to `sum`.

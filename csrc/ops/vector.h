@@ -86,14 +86,16 @@ SASH_INLINE Vec first_lanes(Vec x, Index count, float fill) {
   return lane_numbers() < static_cast<float>(count) ? x : splat(fill);
 }
 
+template <int kStep, int... kLane>
+SASH_INLINE Vec swap_lanes(Vec x, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(x, x, (kLane ^ kStep)...);
+}
+
 // Combines the lanes in a fixed tree.
-template <class Combine>
+template <int kStep = kLanes / 2, class Combine>
 SASH_INLINE float reduce(Vec x, const Combine& combine) {
-  const Bits lanes = __builtin_convertvector(lane_numbers(), Bits);
-#pragma GCC unroll 4
-  for (unsigned step = kLanes / 2; step > 0; step /= 2) {
-    x = combine(x, __builtin_shuffle(x, lanes ^ step));
-  }
+  x = combine(x, swap_lanes<kStep>(x, std::make_integer_sequence<int, kLanes>{}));
+  if constexpr (kStep > 1) return reduce<kStep / 2>(x, combine);
   return x[0];
 }
 

@@ -1,7 +1,7 @@
 #include "paths/prelude.h"
 
 #ifdef __x86_64__
-#pragma GCC target("avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512bw,avx512dq,avx512bf16,avx512vnni")
+SASH_BEGIN_TARGET("avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512bw,avx512dq,avx512bf16,avx512vnni")
 #define SASH_VNNI
 
 namespace sash::amx {
@@ -15,4 +15,5 @@ namespace sash::amx {
 #include "ops/operations.h"
 // clang-format on
 }  // namespace sash::amx
+SASH_END_TARGET
 #endif

@@ -1,7 +1,7 @@
 #include "paths/prelude.h"
 
 #ifdef __x86_64__
-#pragma GCC target("avx2,fma,f16c,bmi2")
+SASH_BEGIN_TARGET("avx2,fma,f16c,bmi2")
 
 namespace sash::avx2 {
 // clang-format off
@@ -11,4 +11,5 @@ namespace sash::avx2 {
 #include "ops/operations.h"
 // clang-format on
 }  // namespace sash::avx2
+SASH_END_TARGET
 #endif

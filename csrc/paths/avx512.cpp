@@ -1,7 +1,7 @@
 #include "paths/prelude.h"
 
 #ifdef __x86_64__
-#pragma GCC target("avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512bw,avx512dq")
+SASH_BEGIN_TARGET("avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512bw,avx512dq")
 
 namespace sash::avx512 {
 // clang-format off
@@ -11,4 +11,5 @@ namespace sash::avx512 {
 #include "ops/operations.h"
 // clang-format on
 }  // namespace sash::avx512
+SASH_END_TARGET
 #endif

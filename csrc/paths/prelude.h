@@ -13,6 +13,7 @@
 #include <numeric>
 #include <optional>
 #include <span>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -24,5 +25,15 @@
 
 #include "paths.h"
 #include "scratch.h"
+
+#define SASH_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define SASH_BEGIN_TARGET(features) \
+  SASH_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define SASH_END_TARGET SASH_PRAGMA(clang attribute pop)
+#else
+#define SASH_BEGIN_TARGET(features) SASH_PRAGMA(GCC target(features))
+#define SASH_END_TARGET
+#endif
 
 #define SASH_INLINE [[gnu::always_inline]] inline

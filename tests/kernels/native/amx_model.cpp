@@ -1,8 +1,9 @@
-// The AMX path for machines without AMX: the same code over a scalar model of the tile
-// instructions and 16 portable lanes. `make sanitize` builds it as the path `amx_model`.
+// The amx path for any processor: the same code over a scalar model of the tile instructions.
 #include <cstdlib>
 
 #include "paths/prelude.h"
+
+#define SASH_VNNI
 
 namespace sash::amx_model {
 
@@ -76,11 +77,12 @@ void multiply_tiles() {
   add_product(state[kSum], state[kLeft], state[kRight]);
 }
 
-constexpr Index kLanes = 16;
 // clang-format off
-#include "isa/portable.h"
+#include "avx512_model.h"
+#include "isa/avx512.h"
 #include "ops/vector.h"
 #include "ops/multiply.h"
+#include "isa/avx512_bf16.h"
 #include "isa/amx.h"
 #include "ops/operations.h"
 // clang-format on
