@@ -1,10 +1,10 @@
 import gc
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import sash
 import support
@@ -95,24 +95,20 @@ def test_nan_in_every_free_page_changes_nothing(path, tiny):
         tiny("gemma3_text"), dtype="bfloat16", chunk_size=33, kv_budget=1 << 21, reuse=False
     )
     expected = llm.generate(token_ids(400), max_tokens=70, **GREEDY).logprobs
-    llm.cache.storage[0][:] = torch.nan
-    llm.cache.storage[1][:] = torch.nan
+    for storage in llm.cache.storage:
+        torch.as_tensor(storage).view(torch.bfloat16).fill_(torch.nan)
     assert llm.generate(token_ids(400), max_tokens=70, **GREEDY).logprobs == expected
 
 
 def test_score_never_holds_all_the_logits(tiny):
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            sizes.append(result.numel() if torch.is_tensor(result) else 0)
-            return result
-
     llm = sash.LLM(tiny("mistral", vocab_size=20_000), chunk_size=4096)
-    with Watch():
+    tracemalloc.start()  # which sees NumPy's arrays
+    try:
         assert len(llm.score(token_ids(2000))) == 1999
-    assert 20_000 <= max(sizes) <= 100 * 20_000
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 50 <= peak / (4 * 20_000) <= 150  # in rows of logits
     assert llm.score([5]) == []
 
 

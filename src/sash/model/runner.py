@@ -87,8 +87,8 @@ class ModelRunner:
         size = min(_SCORE_ROWS, max(1, _SCORE_LOGITS // self.decoder.spec.vocabulary))
         for start in range(0, len(wanted.targets), size):
             targets = wanted.targets[start : start + size]
-            logits = self._logits(rows[start : start + len(targets)])
-            scores += logits.logprobs(targets, [wanted.top] * len(targets))
+            block = rows[start : start + len(targets)]
+            scores += self._logits(block).logprobs(targets, [wanted.top] * len(block))
         return scores
 
     def _logits(self, rows: Array) -> Logits:

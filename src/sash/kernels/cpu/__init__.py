@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
+from typing import Self
 
 from sash.kernels.arrays import Array, Arrays, is_file_view
-from sash.kernels.cpu import _native
+from sash.kernels.cpu import _native, selfcheck
 from sash.kernels.cpu._native import Batch, Matrix, Pages, Threads
 from sash.kernels.interface import (
     AttentionWeights,
@@ -28,11 +30,14 @@ NATIVE_PATHS = {path.name: path for path in _native.paths()}
 
 NativePath = _native.Path
 
+_passed: set[tuple[object, ...]] = set()  # the self-checks, by path
+
 
 class NativeKernels(Kernels[Matrix, Pages, Batch]):
     def __init__(self, path: NativePath, arrays: Arrays, threads: Callable[[], Threads]) -> None:
         self.name, self.arrays = path.name, arrays
         self._path, self._threads, self._export = path, threads, arrays.to_dlpack
+        self._checks_itself = path.name != "portable"
         self._queue: _native.PackQueue | None = None
         self._queued: list[tuple[Matrix, Array]] = []  # the queue holds only their addresses
 
@@ -48,7 +53,9 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
             self._queue, self._queued = None, []
 
     def pages(self, storage: Array, head_size: int) -> Pages:
-        return Pages(self._export(storage), head_size)
+        pages = Pages(self._export(storage), head_size)
+        self._check(selfcheck.attention, pages.dtype.name)
+        return pages
 
     def batch(
         self, spans: Sequence[Span], window: Window, frequencies: Sequence[float] = ()
@@ -89,6 +96,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         bias: Array | None = None,
         quant_type: QuantType | None = None,
     ) -> Matrix:
+        self._check(selfcheck.projections, dtype_name(dtype), quant_type)
         types = _native.DType[dtype_name(dtype)], _native.QuantType[quant_type or "plain"]
         storage = self.arrays.reserve((_native.matrix_bytes(*shape, *types),), "uint8").array
         matrix = Matrix(self._export(storage), *shape, *types, _floats(bias))
@@ -183,7 +191,19 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         return run
 
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
+        self._check(selfcheck.sampling, "float32")
         return self._path.sample(self._threads(), self._export(logits), draws)
+
+    def _check(self, run: selfcheck.Run, dtype: str, *more: object) -> None:
+        if self._checks_itself and (case := (self.name, run, dtype, more)) not in _passed:
+            portable = self._unchecked_on(NATIVE_PATHS["portable"])
+            selfcheck.compare(self._unchecked_on(self._path), portable, run, dtype, *more)
+            _passed.add(case)
+
+    def _unchecked_on(self, path: NativePath) -> Self:
+        twin, alone = copy(self), Threads(1)
+        twin._path, twin._threads, twin._checks_itself = path, lambda: alone, False
+        return twin
 
 
 def _floats(vector: Array | None) -> list[float]:

@@ -8,6 +8,7 @@ class DType(Enum):
     float32 = 0
     bfloat16 = 1
     float16 = 2
+    int8 = 3
 
 class QuantType(Enum):
     plain = 0
@@ -18,6 +19,7 @@ class QuantType(Enum):
 def matrix_bytes(outputs: int, inputs: int, dtype: DType, quant_type: QuantType, /) -> int: ...
 
 class Pages:
+    dtype: DType
     def __init__(self, storage: _Array, head_size: int, /) -> None: ...
 
 class Matrix:

@@ -1,17 +1,19 @@
 """The C++ kernels inside a torch program: on its tensors and its threads, with a backward pass."""
 
 import ctypes
+import os
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
 
-from sash.kernels.cpu import NativeKernels, NativePath, bound_scoring
+from sash.kernels.cpu import NativeKernels, NativePath, bound_scoring, selfcheck
 from sash.kernels.cpu._native import Batch, Matrix, Pages, Threads
 from sash.kernels.interface import Scoring
 from sash.kernels.packed import Packed, to_rows
 from sash.kernels.tensors import Gradients, SavedForBackward, TensorKernels, TorchArrays
+from sash.paging import dtype_name
 
 
 class NativeTensorKernels(NativeKernels, TensorKernels[Matrix, Pages, Batch]):
@@ -22,6 +24,7 @@ class NativeTensorKernels(NativeKernels, TensorKernels[Matrix, Pages, Batch]):
         self, attended: SavedForBackward, bounds: Tensor, scoring: Scoring, grad: Tensor
     ) -> Gradients:
         queries, keys, values, out, log_sum_exp = attended
+        self._check(backward, dtype_name(queries.dtype))
         packed_keys, packed_values = Packed(self, keys, keys), Packed(self, values, values)
         grads = [self.arrays.empty_like(x) for x in (queries, keys, values)]
         deltas, export = log_sum_exp.new_empty(log_sum_exp.shape), self.arrays.to_dlpack
@@ -39,9 +42,24 @@ class NativeTensorKernels(NativeKernels, TensorKernels[Matrix, Pages, Batch]):
         return Gradients(grads[0], grads[1], grads[2], deltas)
 
 
+def backward(kernels: NativeTensorKernels, dtype: str) -> Gradients:
+    """The self-check's run. Any output and log-sum-exp will do, since both paths get the same."""
+    queries, out, grad = selfcheck.noise(kernels, (3, 1, 70, 2, 40), dtype)
+    keys, values = selfcheck.noise(kernels, (2, 1, 70, 1, 40), dtype)
+    attended = SavedForBackward(
+        queries, keys, values, out, 3 + selfcheck.noise(kernels, (1, 70, 2))
+    )
+    bounds = kernels.arrays.integers(n for row in range(70) for n in (max(0, row - 12), row + 1))
+    return kernels.attend_backward(attended, bounds.view(1, -1, 2), Scoring(0.3, 5.0), grad)
+
+
+@cache
 def _torch_threads() -> Callable[[], Threads]:
     """The team of whichever OpenMP runtime torch is linked to, or a pool if it has none."""
     parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
     address = ctypes.cast(parallel, ctypes.c_void_p).value or 0
+    if address:
+        # Once the team has run, torch's own operations would wait for it for ever in a child.
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     team = lru_cache(1)(Threads)
     return lambda: team(torch.get_num_threads(), address)

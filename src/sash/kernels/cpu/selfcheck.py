@@ -1,0 +1,133 @@
+"""Small runs of each kind of operation, on which a path must agree with the portable one.
+
+No test suite meets every processor and compiler, so each run happens on the user's machine, before
+the first operation of its kind. The sizes leave a remainder after every tile and vector.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sash.errors import SashError
+from sash.kernels.arrays import Array, HostArray, to_float32
+from sash.kernels.interface import (
+    GROUP,
+    AnyKernels,
+    AttentionWeights,
+    Draw,
+    FeedForwardWeights,
+    HeadWeights,
+    KeyWeights,
+    MixtureWeights,
+    Norm,
+    QuantType,
+    Scoring,
+    Span,
+)
+from sash.paging import FLOAT_DTYPES, page_shape
+from sash.window import Window
+
+# Takes the kernels, a dtype and perhaps more, and gives the results to compare.
+Run = Callable[..., Sequence[Array]]
+
+# Relative to a result's norm. In 16 bits a path may round what goes into each product, and in an
+# int8 cache a value may round the other way.
+_TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2, "int8": 3e-2}
+_WIDTH, _HEAD_SIZE = 96, 40
+# A prompt across a page's end, and a decode step across a key segment's.
+_SPANS = [Span(50, 19, 0, [0, 1]), Span(260, 1, 3, [2, 3])]
+_ROWS, _PAGES, _WINDOW = 20, 4, Window(13)
+
+
+def compare(kernels: AnyKernels, portable: AnyKernels, run: Run, dtype: str, *more: object) -> None:
+    results = zip(run(kernels, dtype, *more), run(portable, dtype, *more), strict=True)
+    for pair in results:
+        actual, expected = (to_float32(kernels.arrays.to_host(x)) for x in pair)
+        error = math.sqrt(np.square(actual - expected).sum() / np.square(expected).sum())
+        if not error <= _TOLERANCES[dtype]:
+            types = " and ".join(str(name) for name in (dtype, *more) if name)
+            raise SashError(
+                f"on this processor, the {kernels.name} kernels differ from the portable ones in "
+                f"{run.__name__} with {types}: by {error:.2g}, where {_TOLERANCES[dtype]:.2g} is "
+                "allowed. Please report it, and meanwhile set SASH_KERNEL to another path"
+            )
+
+
+def projections(kernels: AnyKernels, dtype: str, quant_type: QuantType | None) -> list[Array]:
+    matrix, norm = _matrix(kernels, (_WIDTH, _WIDTH), dtype, quant_type), _norm(kernels, _WIDTH)
+    mlp = FeedForwardWeights(norm, matrix, matrix, "gelu_tanh", matrix, None)
+    router = _matrix(kernels, (2, _WIDTH), dtype)
+    mixture = MixtureWeights(norm, router, 2, None, norm, [mlp, mlp], None)
+    head = kernels.head(HeadWeights(norm, _matrix(kernels, (75, _WIDTH), dtype, quant_type), 9.0))
+    results = [kernels.embed(matrix, kernels.arrays.integers([0, 17, _WIDTH - 1]))]
+    for x in (noise(kernels, (rows, _WIDTH)) for rows in (1, 35)):
+        for add in (kernels.feed_forward(mlp), kernels.mixture(mixture)):
+            results.append(kernels.arrays.zeros_like(x))
+            add(x, results[-1])
+        results += head(x)
+    return results
+
+
+def attention(kernels: AnyKernels, dtype: str) -> list[Array]:
+    """`dtype` is that of the pages."""
+    shape = (_PAGES, *page_shape(1, _HEAD_SIZE, dtype))
+    pages = kernels.pages(kernels.arrays.reserve(shape, dtype).array, _HEAD_SIZE)
+    scoring, results = Scoring(0.3, 5.0, noise(kernels, (2,))), []
+    if dtype != "int8":
+        keys, values = noise(kernels, (2, _ROWS, 1, _HEAD_SIZE), dtype)
+        kernels.write(pages, batch := kernels.batch(_SPANS, _WINDOW), keys, values)
+        queries = noise(kernels, (_ROWS, 2, _HEAD_SIZE), dtype)
+        results.append(kernels.attend(pages, batch, scoring, queries))
+    batch = kernels.batch(_SPANS, _WINDOW, [0.7**pair for pair in range(_HEAD_SIZE // 2)])
+    norm, head_norm = _norm(kernels, _WIDTH), _norm(kernels, _HEAD_SIZE)
+    for weights_dtype in FLOAT_DTYPES if dtype == "int8" else [dtype]:
+        key, query, output = (
+            _matrix(kernels, shape, weights_dtype)
+            for shape in ((_HEAD_SIZE, _WIDTH), (2 * _HEAD_SIZE, _WIDTH), (_WIDTH, 2 * _HEAD_SIZE))
+        )
+        results.append(x := noise(kernels, (_ROWS, _WIDTH)))
+        kernels.key_writer(KeyWeights(norm, key, key, head_norm))(x, pages, batch)
+        weights = AttentionWeights(norm, query, head_norm, scoring, output, norm)
+        kernels.attention(weights)(x, pages, batch)
+    return results
+
+
+def sampling(kernels: AnyKernels, dtype: str) -> list[Array]:
+    settings = {"temperature": 0.2, "top_k": 40, "top_p": 0.9, "min_p": 0.01}
+    settings |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+    draws = [Draw(0, settings, uniform) for uniform in (0.1, 0.5, 0.9)]
+    draws.append(Draw(0, settings | {"temperature": 0}, 0))
+    return [kernels.arrays.integers(kernels.sample(noise(kernels, (1, 301), dtype), draws))]
+
+
+def noise(kernels: AnyKernels, shape: Sequence[int], dtype: str = "float32") -> Array:
+    """Fixed values from -1 to 1. Importing NumPy's generators takes longer than all the runs."""
+    values = _uniform(shape).astype(np.float32)
+    if dtype == "bfloat16":
+        return kernels.arrays.from_host((values.view(np.uint32) >> 16).astype(np.uint16))
+    return kernels.arrays.from_host(values.astype(dtype))
+
+
+def _uniform(shape: Sequence[int]) -> HostArray:
+    squares = np.arange(1, math.prod(shape) + 1, dtype=np.uint32) ** 2
+    return (squares * np.uint32(2654435761) / 2**31 - 1).reshape(shape)  # Knuth's hash
+
+
+def _norm(kernels: AnyKernels, size: int) -> Norm:
+    return Norm(1 + noise(kernels, (size,)) / 4, None, 1e-5, False)
+
+
+def _matrix(
+    kernels: AnyKernels, shape: tuple[int, int], dtype: str, quant_type: QuantType | None = None
+) -> object:
+    if quant_type == "mxfp4":
+        groups = (shape[0], shape[1] // GROUP, GROUP // 2 + 1)
+        rows = (128 * (_uniform(groups) + 1)).astype(np.uint8)
+        rows[..., -1] = 121 + rows[..., -1] % 2  # the exponents
+    else:
+        # Each group spans the codes of four bits, so that every path quantizes it without loss.
+        rows = (np.floor(8 * _uniform(shape)) / 32).astype(np.float32)
+        rows[:, ::GROUP] = -8 / 32
+    slab = kernels.arrays.from_host(rows.reshape(shape[0], -1))
+    return kernels.matrix(shape, dtype, [slab], None, quant_type)

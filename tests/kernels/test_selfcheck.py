@@ -1,0 +1,93 @@
+"""A path that computes wrongly is stopped before it gives a result."""
+
+import pytest
+import torch
+
+import sash
+from sash.kernels import cpu
+from sash.kernels.interface import Kernels
+from sash.kernels.paths import engine_kernels
+from support import token_ids
+
+
+class Faulty:
+    """The portable path, but for one operation whose output is off by a factor."""
+
+    def __init__(self, operation, output, factor):
+        self.name, self.calls = f"faulty_{operation}_{factor}", 0
+        self._operation, self._output, self._factor = operation, output, factor
+
+    def __getattr__(self, name):
+        real = getattr(cpu.NATIVE_PATHS["portable"], name)
+
+        def spoiled(*arguments):
+            self.calls += 1
+            if name == "sample":
+                return [int(token * self._factor) for token in real(*arguments)]
+            # A capsule can be taken only once, so the output is taken here and passed on.
+            output = torch.from_dlpack(arguments[self._output])
+            arguments = [*arguments]
+            arguments[self._output] = torch.utils.dlpack.to_dlpack(output)
+            real(*arguments)
+            return output.mul_(self._factor)
+
+        return spoiled if name == self._operation else real
+
+
+@pytest.fixture
+def use(monkeypatch):
+    monkeypatch.setattr(cpu.NativeKernels, "loading", Kernels.loading)  # the queue is native too
+
+    def register(path):
+        monkeypatch.setitem(cpu.NATIVE_PATHS, path.name, path)
+        monkeypatch.setenv("SASH_KERNEL", path.name)
+        return path
+
+    return register
+
+
+@pytest.mark.parametrize(
+    ("operation", "output", "factor", "run"),
+    [
+        ("embed", 2, 1.001, "projections"),
+        ("add_feed_forward", 3, 1.001, "projections"),
+        ("add_experts", 3, float("nan"), "projections"),
+        ("head", 3, 1.001, "projections"),
+        ("add_attention", 2, 1.001, "attention"),
+        ("sample", None, 0.9, "sampling"),
+    ],
+)
+def test_the_engine_stops(use, tiny, operation, output, factor, run):
+    name = use(Faulty(operation, output, factor)).name
+    for _ in range(2):
+        with pytest.raises(sash.SashError, match=f"the {name} kernels differ .* in {run} with"):
+            sash.LLM(tiny("mistral")).generate(token_ids(9), max_tokens=1)
+
+
+def test_attention_stops(use):
+    use(Faulty("attend", 5, 1.001))
+    with pytest.raises(sash.SashError, match=r"in attention with float32.*SASH_KERNEL"):
+        sash.attention(*torch.randn(3, 1, 1, 9, 8), window=4)
+
+
+def test_training_stops(use):
+    use(Faulty("attend_backward", 8, 1.001))
+    out = sash.attention(*torch.randn(3, 1, 1, 9, 8, requires_grad=True), window=4)
+    with pytest.raises(sash.SashError, match="in backward with float32"):
+        out.sum().backward()
+
+
+def test_a_run_happens_once_for_each_dtype(use):
+    path, counts = use(Faulty("attend", 5, 1)), []
+    for dtype in (torch.float32, torch.float32, torch.bfloat16, torch.bfloat16):
+        sash.attention(*torch.randn(3, 1, 1, 9, 8, dtype=dtype), window=4)
+        counts.append(path.calls)
+    assert counts == [2, 3, 5, 6]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_every_path_passes_every_run(native_path, tiny, dtype):
+    for options in ({}, {"quantize": "int8", "kv_dtype": "int8"}, {"quantize": "int4"}):
+        assert sash.LLM(tiny("mistral"), dtype=dtype, **options).generate([5], max_tokens=1).tokens
+    codes = torch.zeros(1, 17, dtype=torch.uint8).numpy()
+    assert engine_kernels().matrix((1, 32), dtype, [codes], None, "mxfp4").inputs == 32
