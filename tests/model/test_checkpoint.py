@@ -283,3 +283,12 @@ def test_a_sentencepiece_vocabulary_names_its_extra(tiny, tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
     with pytest.raises(sash.SashError, match=r"pip install '\.\[hf\]'"):
         sash.LLM(tmp_path)
+
+
+@pytest.mark.parametrize("padding", [1, 2, 3])
+def test_tensors_need_not_be_aligned_in_their_file(tiny, tmp_path, padding):
+    stored = (edited(tiny("gemma2"), tmp_path) / WEIGHTS).read_bytes()
+    size = int.from_bytes(stored[:8], "little")
+    header = (size + padding).to_bytes(8, "little") + stored[8 : 8 + size] + b" " * padding
+    (tmp_path / WEIGHTS).write_bytes(header + stored[8 + size :])
+    assert sash.LLM(tmp_path).score(token_ids(40)) == sash.LLM(tiny("gemma2")).score(token_ids(40))

@@ -27,6 +27,8 @@ SPELLINGS = [
     ("llama", {"rope_theta": 500000.0, "rope_scaling": LLAMA3 | LENGTH, "num_key_value_heads": 8}),
     ("llama", {"rope_scaling": LLAMA3, "num_key_value_heads": None, "head_dim": None}),
     ("llama", {"rope_scaling": None, "rope_theta": 100000}),
+    ("llama", {"rope_scaling": LLAMA3 | LENGTH, "original_max_position_embeddings": 64}),
+    ("mistral", {"rope_scaling": YARN, **LENGTH}),
     ("mistral", {"rope_scaling": {"type": "linear", "factor": 2.0}, "sliding_window": None}),
     ("mistral", {"rope_parameters": {"rope_theta": 5e5}, "rope_theta": 1e3}),
     ("ministral", {"sliding_window": None, "head_dim": 64}),
@@ -47,6 +49,7 @@ SPELLINGS = [
     ("gpt_oss", {"rope_scaling": YARN | LENGTH}),
     ("cohere2", {"rope_theta": 50000, "head_dim": 64, "sliding_window_pattern": 3}),
     ("olmo3", {"rope_parameters": {LOCAL: {}, GLOBAL: YARN}, "rope_theta": 1e4}),
+    ("olmo3", {"rope_scaling": YARN, **LENGTH}),
     ("exaone4", {"sliding_window": None, "layer_types": [GLOBAL] * 32}),
     ("exaone4", {"sliding_window_pattern": "LG", "layer_types": [LOCAL, GLOBAL] * 16}),
     ("phi3", {"sliding_window": 2047, "rope_scaling": None, "partial_rotary_factor": 0.75}),
@@ -134,7 +137,7 @@ def test_a_bad_value_is_refused_or_else_unread(name):
 def test_reading_a_config_does_not_import_transformers():
     code = f"""
 import sys
-sys.modules["transformers"] = None
+sys.modules["transformers"] = sys.modules["torch"] = None
 from sash.model.config import read_spec
 for name in {list(FAMILIES)}:
     read_spec({{"model_type": name}})

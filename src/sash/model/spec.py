@@ -11,7 +11,7 @@ from sash.topology import KeyShape, Topology
 from sash.window import Window
 
 MAX_SIZE = 2**31 - 1  # of any count in a config, since the kernels index with 32 bits
-MAX_LAYERS = 4096  # transformers makes lists of that length before Sash sees the config
+MAX_LAYERS = 4096  # a spec holds a record for each
 
 Role = Literal[
     "before_attention",

@@ -57,5 +57,8 @@ def scaled_in_global_layers(config: Config, local_theta: Callable[[], float]) ->
 
 
 def _with_trained_length(config: Config, own: Mapping[str, Any]) -> dict[str, Any]:
-    implied = {TRAINED_LENGTH: config.max_position_embeddings} if needs_trained_length(own) else {}
-    return {**implied, **own}
+    if not needs_trained_length(own):
+        return dict(own)
+    if own is stated(config) and (length := config.unchecked(TRAINED_LENGTH)):
+        return {**own, TRAINED_LENGTH: length}  # the top level's wins over a single block's
+    return {TRAINED_LENGTH: config.max_position_embeddings, **own}
