@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+# Built in place and in a kept folder, so that an edit recompiles only what it touches.
+INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/release
 NATIVE := $(shell find csrc tests/kernels/native -type f)
 
-.PHONY: setup demo test lint format sanitize bench bench-quick gpu-check
+.PHONY: setup demo wheel test lint format sanitize bench bench-quick gpu-check
 
 setup: .venv/built
 
@@ -12,12 +14,22 @@ setup: .venv/built
 	$(PIP) scikit-build-core nanobind cmake ninja
 	touch $@
 
-# Built in place and in a kept folder, so that an edit recompiles only what it touches.
-.venv/built: .venv/ready CMakeLists.txt $(NATIVE)
-	$(PIP) --no-build-isolation --config-settings=build-dir=build/release --editable '.[dev,hf,ray]'
+.venv/core: .venv/ready CMakeLists.txt $(NATIVE)
+	$(INSTALL) --editable .
 	touch $@
 
-demo: setup
+.venv/built: .venv/ready CMakeLists.txt $(NATIVE)
+	$(INSTALL) --config-settings=cmake.define.SASH_MODELS=ON --editable '.[dev,hf,ray]'
+	touch $@ .venv/core
+
+# For this machine's Python and glibc. cibuildwheel makes the set that runs on older systems too.
+wheel: .venv/ready
+	$(PIP) auditwheel patchelf
+	rm -rf build/wheel
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel .
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+
+demo: .venv/core
 	$(BIN)/sash generate EleutherAI/gpt-neo-125m --file examples/sash-windows.txt --max-tokens 100
 
 # Two at a time, so idle threads must sleep and not spin.
@@ -29,6 +41,7 @@ test: setup
 sanitize: setup
 	$(PIP) --no-build-isolation --no-deps --upgrade --target build/sanitize/site \
 	  --config-settings=build-dir=build/sanitize/cmake \
+	  --config-settings=cmake.define.SASH_MODELS=ON \
 	  --config-settings=cmake.define.SASH_SANITIZE=ON .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 \

@@ -14,8 +14,10 @@ from sash.text.load import find_tokenizer
 
 
 def read_model(config: EngineConfig) -> tuple[Source, ModelSpec, Callable[[], InputProcessor], str]:
-    """The string is the config's digest. This must come before the weights, which `Source` takes
-    as the sign of a finished download."""
+    """The function parses the vocabulary, which is slow. The string is the config's digest.
+
+    This must come before the weights, which `Source` takes as the sign of a finished download.
+    """
     source = Source(config.model, config.revision)
     stored = source.read_json("config.json") or {}
     spec = read_spec(stored).quantized(config.quantize, config.kv_dtype)
@@ -24,9 +26,13 @@ def read_model(config: EngineConfig) -> tuple[Source, ModelSpec, Callable[[], In
     if config.streaming is not None:
         spec = spec.streaming(config.streaming)
     defaults = read_generation_config(source, stored, spec.vocabulary)
-    tokenizer = files.load() if (files := find_tokenizer(source, config.chat_template)) else None
+    files = find_tokenizer(source, config.chat_template)
     limits = Limits(spec.vocabulary, spec.positions, spec.max_length)
     # Lossy options make it another model, whose keys no cache file may pass to this one.
     lossy = {"sash lossy": spec.lossy} if spec.lossy else {}
     digest = hashlib.sha256(json.dumps(stored | lossy, sort_keys=True).encode()).hexdigest()
-    return source, spec, lambda: InputProcessor(tokenizer, defaults, limits), digest
+
+    def load_inputs() -> InputProcessor:
+        return InputProcessor(files.load() if files else None, defaults, limits)
+
+    return source, spec, load_inputs, digest

@@ -4,15 +4,14 @@ tokenizer.json is taken as it is. transformers replaces its pre-tokenizer with t
 class, which is wrong for models that only borrow the class, as SmolLM2 does GPT-2's.
 """
 
-import ctypes
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
 
 from sash.errors import SashError
+from sash.extras import require
 from sash.model.source import Source
 from sash.text.tokenizer_config import TokenizerConfig
 
@@ -37,11 +36,8 @@ def find_vocabulary(source: Source) -> Path | None:
         return path
     if not (older := [*filter(None, map(source.find, _CONVERTERS))]):
         return None
-    if not all(map(find_spec, _CONVERTERS[older[0].name])):
-        raise SashError(
-            f"{source.name} has its vocabulary only as {older[0].name}, which needs the extra hf; "
-            "in Sash's folder, run pip install '.[hf]'"
-        )
+    name = older[0].name
+    require("hf", f"{source.name} has its vocabulary only as {name}, which", _CONVERTERS[name])
     return older[0]
 
 
@@ -55,9 +51,6 @@ def read_vocabulary(path: Path, config: TokenizerConfig) -> tuple[Any, Tokenizer
 
 def _parse(path: Path, config: TokenizerConfig) -> tuple[Any, TokenizerConfig]:
     backend: Any = Tokenizer.from_file(str(path))
-    # The parser frees several times the file's size in small blocks, which glibc would keep.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
     if config.tokenizer_class == "Llama":
         if backend.model.token_to_id("▁") is None:  # byte-level, under a borrowed class
             return backend, replace(config, tokenizer_class="")
