@@ -11,6 +11,7 @@ from benchmarks.race import Race
 from benchmarks.suites import (
     attention,
     bookkeeping,
+    busy,
     drop_in,
     gpu,
     length,
@@ -19,6 +20,7 @@ from benchmarks.suites import (
     quantized,
     reuse,
     serve,
+    start,
     window,
 )
 from benchmarks.worker import RESULTS
@@ -32,7 +34,8 @@ SUITES = {
     "decode": attention.decode,
     "length": length.run,
     "model": model.run,
-    "start": model.start,
+    "start": start.run,
+    "busy": busy.run,
     "overhead": model.overhead,
     "window": window.run,
     "edit": reuse.edit,

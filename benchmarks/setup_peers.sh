@@ -29,12 +29,12 @@ fi
 build() {
     local variant=$1
     shift
-    if [ ! -e "$variant/libllama.so" ]; then
+    if [ ! -e "$variant/llama-quantize" ]; then
         cmake -S source -B build -G Ninja -DCMAKE_BUILD_TYPE=Release \
             -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF \
             -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF "$@"
-        cmake --build build --target llama --parallel "$(nproc)"
-        cp -a build/bin "$variant"
+        cmake --build build --target llama llama-completion llama-quantize --parallel "$(nproc)"
+        cp -aT build/bin "$variant"
     fi
     g++ -O2 -Wno-deprecated-declarations "$driver" -Isource/include -Isource/ggml/include -L"$variant" -lllama \
         -Wl,-rpath,'$ORIGIN' -o "$variant/driver"

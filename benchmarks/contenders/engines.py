@@ -34,7 +34,6 @@ def engine(kind: str, **options: Any) -> Callable[..., Figures]:
     for module in _IMPORTS[kind]:
         importlib.import_module(module)
     imported = peak_bytes()
-    started = perf_counter()
     loaders: dict[str, Callable[..., Generate]] = {
         "sash": _sash,
         "transformers": _transformers,
@@ -47,8 +46,6 @@ def engine(kind: str, **options: Any) -> Callable[..., Figures]:
     def prompts(count: int, length: int) -> list[list[int]]:
         return [rng.choices(range(10, 256), k=length) for _ in range(count)]
 
-    generate(prompts(1, 16), 1)
-    start_seconds = perf_counter() - started
     generate(prompts(1, 600), 8)
 
     def measure(prompt_tokens: int, new_tokens: int, sequences: int = 1, edit: int = 0) -> Figures:
@@ -64,7 +61,6 @@ def engine(kind: str, **options: Any) -> Callable[..., Figures]:
             "decode": sequences * (new_tokens - 1) / timing.decode,
             "kv_bytes": timing.kv_bytes,
             "retained_bytes": timing.retained_bytes,
-            "start_seconds": start_seconds,
             "peak_bytes": peak_bytes() - imported,
         }
 

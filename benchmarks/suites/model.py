@@ -41,18 +41,6 @@ def run(race: Race) -> None:
     )
 
 
-def start(race: Race) -> None:
-    """Each start is a new process; the weights are in the system's file cache."""
-    rows: list[dict[str, object]] = []
-    for name in MODELS:
-        starts = [sash_engine(checkpoint(name), f"start {index}") for index in range(5)]
-        with race.heat():
-            medians = race.run(starts, {"prompt_tokens": SHORT, "new_tokens": 2})
-        seconds = sorted(figures["start_seconds"] for figures in medians.values())
-        rows.append({"Model": name, "Median": seconds[2], "Slowest": seconds[-1]})
-    race.table("Seconds from the end of the imports to the first token", rows)
-
-
 def overhead(race: Race) -> None:
     """A model with next to no weights spends its decode step on Python and the calls alone."""
     rows: list[dict[str, object]] = []
@@ -101,7 +89,6 @@ def _compare(
                     for contender in contenders
                     if _is_competitive(contender.name, medians)
                 ]
-    rows.append({"Case": "Start, s"} | {n: f["start_seconds"] for n, f in latest.items()})
     peaks = {name: figures["peak_bytes"] / 1e6 for name, figures in latest.items()}
     if element_bytes:
         held = spec.weight_bytes(element_bytes) + spec.topology.cache_bytes(length, element_bytes)
