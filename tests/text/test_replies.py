@@ -295,7 +295,8 @@ def test_values_without_quotes_take_their_type_from_the_schema(load):
 
 
 def test_chat_prints_reasoning_to_stderr(load, chat_model, monkeypatch, run):
-    script(monkeypatch, load("qwen"), "<think>\nwhy</think>\n\nso<eot>")
+    script(monkeypatch, llm := load("qwen"), "<think>\nwhy</think>\n\nso<eot>")
+    monkeypatch.setattr("sash.llm.LLM", lambda *_, **__: llm)
     code, out, err = run("chat", chat_model("qwen"), stdin=b"a")
     assert (code, out, err.splitlines()[0]) == (0, "so\n", "why")
 

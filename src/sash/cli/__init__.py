@@ -1,5 +1,7 @@
 """The `sash` command. Each command imports the engine only when it runs."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -30,6 +32,7 @@ app.add_typer(probe.app, name="probe")
 def main() -> None:
     # Sash does no BLAS, whose threads start with NumPy and spin on the cores that loading needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    atexit.register(gc.freeze)  # or the last collection frees a vocabulary word by word
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a model may write what the locale cannot
     try:

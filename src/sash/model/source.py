@@ -8,19 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import (
-    HfApi,
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    try_to_load_from_cache,
-)
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    HFValidationError,
-    OfflineModeIsEnabled,
-)
+import huggingface_hub as hub  # its parts load on first use, and its client takes 0.2 s
+from huggingface_hub import constants
 
 from sash.errors import SashError
 
@@ -86,13 +75,13 @@ class Source:
                 (self.folder.parent.parent / "refs" / _LAST_COMPLETE_REF).write_text(self._commit)
 
     def _cached_config(self) -> Path | None:
+        """Reads the hub's cache by its documented layout, so as not to import the client."""
+        cached = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
         configs = []
-        with suppress(HFValidationError):
-            for ref in ("main", _LAST_COMPLETE_REF):
-                if isinstance(
-                    path := try_to_load_from_cache(self.name, _CONFIG, revision=ref), str
-                ):
-                    configs.append(Path(path))
+        for ref in ("main", _LAST_COMPLETE_REF):
+            with suppress(OSError, ValueError):
+                config = cached / "snapshots" / (cached / "refs" / ref).read_text() / _CONFIG
+                configs += [config] if config.is_file() else []
         complete = (config for config in configs if _holds_weights(config.parent))
         return next(complete, configs[0] if configs else None)
 
@@ -109,21 +98,21 @@ class Source:
         if self._hub_is_down:
             return False
         try:
-            url = hf_hub_url(self.name, filename, revision=self._commit)
-            get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS)
+            url = hub.hf_hub_url(self.name, filename, revision=self._commit)
+            hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS)
         except Exception as error:  # the HTTP client has errors of its own
             if _status(error) == 404:
                 self._mark_absent(filename)
                 return False
             self._hub_is_down = True
-            if not isinstance(error, OfflineModeIsEnabled):
+            if not isinstance(error, hub.errors.OfflineModeIsEnabled):
                 _log.warning("%s runs from its cached files; the hub: %s", self.name, _cause(error))
         return not self._hub_is_down
 
     def _fetch(self, filename: str, revision: str | None) -> Path | None:
         try:
-            return Path(hf_hub_download(self.name, filename, revision=revision))
-        except HFValidationError as error:
+            return Path(hub.hf_hub_download(self.name, filename, revision=revision))
+        except hub.errors.HFValidationError as error:
             raise SashError(f"{self.name!r} is neither a folder nor a valid hub name") from error
         except Exception as error:  # the HTTP client has errors of its own
             if _status(error) == 404:
@@ -155,7 +144,7 @@ class Source:
         """Whether the model has the file, checked without downloading it."""
         try:
             return (self.folder / filename).is_file() or (
-                self._remote and HfApi().file_exists(self.name, filename, revision=self._commit)
+                self._remote and hub.HfApi().file_exists(self.name, filename, revision=self._commit)
             )
         except Exception:  # the result only improves an error message
             return False
@@ -172,7 +161,7 @@ class Source:
         return content
 
     def _explain(self, filename: str, error: Exception) -> str:
-        if isinstance(error, GatedRepoError):
+        if isinstance(error, hub.errors.GatedRepoError):
             return (
                 f"{self.name} is gated: accept its terms at https://huggingface.co/{self.name}, "
                 "then run `hf auth login` or set HF_TOKEN"
@@ -199,8 +188,8 @@ def _holds_weights(folder: Path) -> bool:
 
 
 def _status(error: Exception) -> int | None:
-    answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
-    return answer.response.status_code if isinstance(answer, HfHubHTTPError) else None
+    answer = error if isinstance(error, hub.errors.HfHubHTTPError) else error.__cause__
+    return answer.response.status_code if isinstance(answer, hub.errors.HfHubHTTPError) else None
 
 
 def _cause(error: Exception) -> str:

@@ -58,7 +58,6 @@ class Tokenizer:
         self.symbols = dict(zip(self.control, map(chr, _SYMBOLS), strict=False))
         self.token_of_symbol = {symbol: token for token, symbol in self.symbols.items()}
         self._symbol_of_spelling = {self.control[t]: symbol for t, symbol in self.symbols.items()}
-        self._spelling = any_of(self._symbol_of_spelling)
         self._spellings = {ord(symbol): self.control[t] for t, symbol in self.symbols.items()}
         self._shown = self._spellings | {
             ord(symbol): "" for token, symbol in self.symbols.items() if token in self.special
@@ -133,6 +132,10 @@ class Tokenizer:
             if set(piece) <= _BYTE_OF_LETTER.keys():
                 return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
         return text.encode()
+
+    @cached_property
+    def _spelling(self) -> re.Pattern[str]:
+        return any_of(self._symbol_of_spelling)
 
     @cached_property
     def _carrier(self) -> tuple[int, int]:
