@@ -1,0 +1,1 @@
+"""GGUF files: finding them, their header, and the config that their metadata stands for."""
