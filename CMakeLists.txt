@@ -30,14 +30,14 @@ target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -
 if(SASH_MODELS)
   file(GLOB models CONFIGURE_DEPENDS tests/kernels/native/*.cpp)
   target_sources(_native PRIVATE ${models})
-  # Their vectors are wider than the registers, and never leave the file.
-  set_source_files_properties(${models} PROPERTIES COMPILE_OPTIONS "-O1;-Wno-psabi")
+  # Their vectors are wider than the registers, and never leave the file. -Og unrolls no loops.
+  set_source_files_properties(${models} PROPERTIES COMPILE_OPTIONS "-Og;-Wno-psabi")
   set_source_files_properties(csrc/paths.cpp PROPERTIES COMPILE_DEFINITIONS SASH_MODELS)
 endif()
 
 if(SASH_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(_native PRIVATE ${sanitizers} -O1 -g1 -DSASH_SANITIZE)
+  target_compile_options(_native PRIVATE ${sanitizers} -Og -g1 -DSASH_SANITIZE)
   target_link_options(_native PRIVATE ${sanitizers})
 endif()
 

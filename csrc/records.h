@@ -5,10 +5,13 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <type_traits>
 #include <vector>
+
+#include "formats.h"
 
 namespace sash {
 
@@ -17,6 +20,10 @@ using Index = std::int64_t;
 enum class DType { kFloat32, kBFloat16, kFloat16, kInt8 };  // the last only for pages
 enum class BFloat16 : std::uint16_t {};
 enum class Float16 : std::uint16_t {};
+template <class T>
+constexpr DType kDType = std::is_same_v<T, float>      ? DType::kFloat32
+                         : std::is_same_v<T, BFloat16> ? DType::kBFloat16
+                                                       : DType::kFloat16;
 
 constexpr Index ceil_div(Index n, Index step) { return (n + step - 1) / step; }
 constexpr Index round_up(Index n, Index step) { return ceil_div(n, step) * step; }
@@ -143,28 +150,18 @@ struct Norm {
   bool centered = false;  // LayerNorm, not RMSNorm
 };
 
-// How a matrix is stored. kPlain is unquantized; ops/quantized.h describes the others' blocks.
-enum class QuantType { kPlain, kInt8, kInt4, kMxfp4 };
-constexpr Index kGroup = 32;
-constexpr Index kMxfp4Bytes = kGroup / 2 + 1;
-constexpr std::int8_t kFp4TimesTwo[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-constexpr Index code_bytes(QuantType quant_type) {
-  return kPanel * kGroup / (quant_type == QuantType::kInt8 ? 1 : 2);
-}
-constexpr Index block_bytes(QuantType quant_type) {
-  return code_bytes(quant_type) + kPanel * (quant_type == QuantType::kMxfp4 ? 1 : 2);
-}
-
-// A weight matrix as panels of 16 outputs. If it is quantized, `dtype` is that of its inputs.
+// A weight matrix as panels of 16 outputs.
 struct Matrix {
   void* data;
-  DType dtype;
+  DType dtype;  // of the operations that it is part of
+  Format format;
+  bool byte_inputs;  // a quantized matrix's inputs are rounded to 8 bits
   Index outputs, inputs, depth;
   std::vector<float> bias;  // may be empty
-  QuantType quant_type;
   std::uint8_t* block_of(Index output, Index group) const {
-    const Index block = output / kPanel * (depth / kGroup) + group;
-    return static_cast<std::uint8_t*>(data) + block * block_bytes(quant_type);
+    const Layout& layout = layout_of(format);
+    const Index block = (output / kPanel * (depth / kGroup) + group) / layout.groups;
+    return static_cast<std::uint8_t*>(data) + block * layout.bytes();
   }
   template <class T>
   T* panel_of(Index output) const {
@@ -172,10 +169,10 @@ struct Matrix {
   }
 };
 
-// Consecutive rows of a matrix, before they are packed. MXFP4 rows are bytes, and have no `dtype`.
+// Consecutive rows of a matrix, before they are packed.
 struct Slab {
   const std::byte* data;
-  DType dtype;
+  std::optional<DType> dtype;  // none if they are blocks of the matrix's format
   Index first_output, rows, row_bytes;
 };
 
@@ -189,6 +186,14 @@ struct KeyWeights {
   Norm value_norm;
 };
 
+enum class GateFunction { kSigmoid, kSoftplus };
+
+// The records below have the fields of those in kernels/interface.py, which says what they mean.
+struct QueryGrowth {
+  double rate;  // 0 for none
+  Index period;
+};
+
 struct AttentionWeights {
   Norm before;
   const Matrix* query;
@@ -196,6 +201,9 @@ struct AttentionWeights {
   Scoring scoring;
   const Matrix* output;
   Norm after;
+  const Matrix* gate;  // may be null
+  GateFunction gate_function;
+  QueryGrowth growth;
 };
 
 struct FeedForwardWeights {
@@ -207,11 +215,17 @@ struct FeedForwardWeights {
   Norm after;
 };
 
+struct Routing {
+  Index top;
+  bool sigmoid, normalized;
+  float softcap;  // 0 for none
+};
+
 struct MixtureWeights {
   Norm before_router;
   const Matrix* router;
-  Index top;
-  std::vector<float> gains;  // one for each expert, or none
+  Routing routing;
+  std::vector<float> gains, selection_bias;  // one for each expert, or none
   Norm before;
   std::vector<const FeedForwardWeights*> experts;  // whose own norms are not used
   Norm after;

@@ -44,8 +44,7 @@ void check_pages(const Pages& pages, const Matrix& matrix) {
 }
 
 void check_matrix(const Matrix& matrix, const Matrix& like, Index outputs, Index inputs) {
-  require(matrix.dtype == like.dtype && matrix.quant_type == like.quant_type &&
-              matrix.outputs == outputs && matrix.inputs == inputs,
+  require(matrix.dtype == like.dtype && matrix.outputs == outputs && matrix.inputs == inputs,
           "a matrix has the wrong shape or type");
 }
 
@@ -105,13 +104,21 @@ void attend_backward(const Path& path, const Threads& threads, const OwnedPages&
 using SlabArray = Array<2, nb::ro, nb::c_contig>;
 
 Slab slab_of(const Matrix& matrix, Index first, const SlabArray& rows) {
-  const bool is_mxfp4 = matrix.quant_type == QuantType::kMxfp4;
-  const Index width = is_mxfp4 ? matrix.depth / kGroup * kMxfp4Bytes : matrix.inputs;
-  require((rows.itemsize() == 1) == is_mxfp4 && size(rows, 1) == width && first >= 0 &&
+  const Format format = matrix.format;
+  const bool is_blocks = rows.itemsize() == 1;
+  Index width = matrix.inputs;
+  if (is_quantized(format)) {
+    require(is_blocks || format == Format::kQ8_0 || format == Format::kQ4_0,
+            "Sash does not quantize to this format");
+    const Layout& layout = layout_of(format);
+    if (is_blocks) width = matrix.depth / kGroup / layout.groups * layout.file_bytes;
+  }
+  require((is_quantized(format) || !is_blocks) && size(rows, 1) == width && first >= 0 &&
               first + size(rows, 0) <= matrix.outputs,
           "the rows do not fit the matrix");
-  return {static_cast<const std::byte*>(rows.data()), is_mxfp4 ? DType{} : dtype_of(rows), first,
-          size(rows, 0), width * static_cast<Index>(rows.itemsize())};
+  return {static_cast<const std::byte*>(rows.data()),
+          is_blocks ? std::nullopt : std::optional(dtype_of(rows)), first, size(rows, 0),
+          width * static_cast<Index>(rows.itemsize())};
 }
 
 void pack(const Path& path, const Threads& threads, const OwnedMatrix& matrix, Index first,
@@ -154,6 +161,11 @@ void add_attention(const Path& path, const AttentionWeights& weights, const Thre
   check_head_norm(weights.query_norm, heads, pages.head_size);
   check_matrix(*weights.output, *weights.query, width, heads * pages.head_size);
   check_norm(weights.after, width);
+  if (const Matrix* gate = weights.gate) {
+    check_matrix(*gate, *weights.query, gate->outputs == heads ? heads : heads * pages.head_size,
+                 width);
+  }
+  require(!weights.growth.rate || weights.growth.period > 0, "the growth has no period");
   check_queries(pages, batch, weights.scoring, heads);
   path.operations(weights.query->dtype)
       .add_attention(threads, weights, rows_of(x, width), pages, batch);
@@ -185,9 +197,10 @@ void add_feed_forward(const Path& path, const FeedForwardWeights& weights, const
 void add_experts(const Path& path, const MixtureWeights& weights, const Threads& threads,
                  const Floats<2>& x, const Floats<2>& into) {
   const Index count = std::ssize(weights.experts), width = size(x, 1);
-  require(0 < weights.top && weights.top <= count &&
-              (weights.gains.empty() || std::ssize(weights.gains) == count),
-          "too few experts or gains");
+  require(0 < weights.routing.top && weights.routing.top <= count, "too few experts");
+  for (const std::vector<float>* values : {&weights.gains, &weights.selection_bias}) {
+    require(values->empty() || std::ssize(*values) == count, "one gain or bias for each expert");
+  }
   const Matrix& up = *weights.experts[0]->up;
   for (const FeedForwardWeights* expert : weights.experts) check_feed_forward(*expert, up);
   check_matrix(*weights.router, *weights.router, count, width);

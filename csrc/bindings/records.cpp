@@ -10,14 +10,17 @@ namespace {
 
 using namespace nb::literals;
 
-Index depth_of(Index inputs, DType dtype, QuantType quant_type) {
-  return quant_type == QuantType::kPlain ? padded_depth(inputs, dtype) : round_up(inputs, kGroup);
+Index depth_of(Index inputs, Format format) {
+  if (is_quantized(format)) return round_up(inputs, kGroup);
+  return padded_depth(inputs, format == Format::kBFloat16 ? DType::kBFloat16 : DType::kFloat32);
 }
 
-Index matrix_bytes(Index outputs, Index inputs, DType dtype, QuantType quant_type) {
-  const Index panels = ceil_div(outputs, kPanel), depth = depth_of(inputs, dtype, quant_type);
-  if (quant_type != QuantType::kPlain) return panels * depth / kGroup * block_bytes(quant_type);
-  return panels * depth * kPanel * (dtype == DType::kFloat32 ? 4 : 2);
+Index matrix_bytes(Index outputs, Index inputs, Format format) {
+  const Index panels = ceil_div(outputs, kPanel), depth = depth_of(inputs, format);
+  if (!is_quantized(format)) return panels * depth * kPanel * (format == Format::kFloat32 ? 4 : 2);
+  const Layout& layout = layout_of(format);
+  require(depth / kGroup % layout.groups == 0, "the rows are not whole blocks");
+  return panels * (depth / kGroup / layout.groups) * layout.bytes();
 }
 
 void bind_storage(nb::module_& m) {
@@ -26,11 +29,14 @@ void bind_storage(nb::module_& m) {
       .value("bfloat16", DType::kBFloat16)
       .value("float16", DType::kFloat16)
       .value("int8", DType::kInt8);
-  nb::enum_<QuantType>(m, "QuantType")
-      .value("plain", QuantType::kPlain)
-      .value("int8", QuantType::kInt8)
-      .value("int4", QuantType::kInt4)
-      .value("mxfp4", QuantType::kMxfp4);
+  auto formats = nb::enum_<Format>(m, "Format")
+                     .value("float32", Format::kFloat32)
+                     .value("bfloat16", Format::kBFloat16)
+                     .value("float16", Format::kFloat16)
+                     .value("MXFP4_PAIRED", Format::kMxfp4Paired);
+  for (int i = int(Format::kQ8_0); i <= int(Format::kMxfp4); ++i) {
+    formats.value(layout_of(Format(i)).name, Format(i));
+  }
   m.def("matrix_bytes", matrix_bytes);
   nb::class_<OwnedPages>(m, "Pages")
       .def("__init__",
@@ -51,15 +57,15 @@ void bind_storage(nb::module_& m) {
   nb::class_<OwnedMatrix>(m, "Matrix")
       .def("__init__",
            [](OwnedMatrix* self, Array<1, std::uint8_t, nb::c_contig> storage, Index outputs,
-              Index inputs, DType dtype, QuantType quant_type, std::vector<float> bias) {
+              Index inputs, DType dtype, Format format, bool byte_inputs, std::vector<float> bias) {
              require(outputs > 0 && inputs > 0 &&
-                         size(storage, 0) == matrix_bytes(outputs, inputs, dtype, quant_type) &&
+                         size(storage, 0) == matrix_bytes(outputs, inputs, format) &&
                          (bias.empty() || std::ssize(bias) == outputs),
                      "the storage does not match the matrix");
-             const Index depth = depth_of(inputs, dtype, quant_type);
-             new (self) OwnedMatrix{
-                 {storage.data(), dtype, outputs, inputs, depth, std::move(bias), quant_type},
-                 storage};
+             const Index depth = depth_of(inputs, format);
+             new (self) OwnedMatrix{{storage.data(), dtype, format, byte_inputs, outputs, inputs,
+                                     depth, std::move(bias)},
+                                    storage};
            })
       .def_ro("outputs", &OwnedMatrix::outputs)
       .def_ro("inputs", &OwnedMatrix::inputs);
@@ -109,17 +115,25 @@ void bind_weights(nb::module_& m) {
   nb::class_<KeyWeights>(m, "KeyWeights")
       .def(nb::init<Norm, MatrixPtr, MatrixPtr, Norm, Norm>(), nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 4>());
+  nb::enum_<GateFunction>(m, "GateFunction")
+      .value("sigmoid", GateFunction::kSigmoid)
+      .value("softplus", GateFunction::kSoftplus);
+  nb::class_<QueryGrowth>(m, "QueryGrowth").def(nb::init<double, Index>());
+  nb::class_<Routing>(m, "Routing").def(nb::init<Index, bool, bool, float>());
   nb::class_<AttentionWeights>(m, "AttentionWeights")
-      .def(nb::init<Norm, MatrixPtr, Norm, Scoring, MatrixPtr, Norm>(), nb::keep_alive<1, 3>(),
-           nb::keep_alive<1, 6>());
+      .def(nb::init<Norm, MatrixPtr, Norm, Scoring, MatrixPtr, Norm, MatrixPtr, GateFunction,
+                    QueryGrowth>(),
+           "before"_a, "query"_a, "query_norm"_a, "scoring"_a, "output"_a, "after"_a,
+           "gate"_a.none(), "gate_function"_a, "growth"_a, nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 6>(), nb::keep_alive<1, 8>());
   nb::class_<FeedForwardWeights>(m, "FeedForwardWeights")
       .def(nb::init<Norm, MatrixPtr, MatrixPtr, Activation, MatrixPtr, Norm>(), "before"_a, "up"_a,
            "gate"_a.none(), "activation"_a, "down"_a, "after"_a, nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 4>(), nb::keep_alive<1, 6>());
   nb::class_<MixtureWeights>(m, "MixtureWeights")
-      .def(nb::init<Norm, MatrixPtr, Index, std::vector<float>, Norm,
+      .def(nb::init<Norm, MatrixPtr, Routing, std::vector<float>, std::vector<float>, Norm,
                     std::vector<const FeedForwardWeights*>, Norm>(),
-           nb::keep_alive<1, 3>(), nb::keep_alive<1, 7>());
+           nb::keep_alive<1, 3>(), nb::keep_alive<1, 8>());
   nb::class_<HeadWeights>(m, "HeadWeights")
       .def(nb::init<Norm, MatrixPtr, float>(), nb::keep_alive<1, 3>());
 }

@@ -16,12 +16,17 @@ SASH_INLINE Shorts to_half(Vec x) { return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_
 SASH_INLINE Ints extend_bytes(const std::int8_t* from) {
   return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
 }
-SASH_INLINE Pairs look_up(const std::int8_t (&table)[16], Pairs bytes) {
+SASH_INLINE Bits look_up(const std::uint8_t (&table)[16], Bits bytes) {
   const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
-  return Pairs(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(bytes)));
+  return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), __m256i(bytes)));
+}
+SASH_INLINE Ints in_register(Ints sum) {
+  asm("" : "+x"(sum));
+  return sum;
 }
 SASH_INLINE Ints dot_pairs(Ints sum, Pairs a, Pairs b) {
-  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-  asm("" : "+x"(sum));  // or GCC regroups the additions, and runs out of registers
-  return sum;
+  return in_register(sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+}
+SASH_INLINE Pairs multiply_bytes(Bits a, Bits b) {
+  return Pairs(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
 }

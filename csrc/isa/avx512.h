@@ -22,16 +22,26 @@ SASH_INLINE Ints extend_bytes(const std::int8_t* from) {
   return Ints(
       _mm512_maskz_cvtepi8_epi32(kAll, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
-SASH_INLINE Pairs look_up(const std::int8_t (&table)[16], Pairs bytes) {
+SASH_INLINE Bits look_up(const std::uint8_t (&table)[16], Bits bytes) {
   const __m128i entries = _mm_loadu_si128(reinterpret_cast<const __m128i*>(table));
-  return Pairs(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, entries), __m512i(bytes)));
+  return Bits(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(kAll, entries), __m512i(bytes)));
 }
-SASH_INLINE Ints dot_pairs(Ints sum, Pairs a, Pairs b) {
-#ifdef SASH_VNNI
-  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
-#else
-  sum += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-  asm("" : "+v"(sum));  // or GCC regroups the additions, and runs out of registers
+SASH_INLINE Ints in_register(Ints sum) {
+  asm("" : "+v"(sum));
   return sum;
-#endif
 }
+SASH_INLINE Pairs multiply_bytes(Bits a, Bits b) {
+  return Pairs(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+}
+#ifdef SASH_VNNI
+SASH_INLINE Ints dot_pairs(Ints sum, Pairs a, Pairs b) {
+  return Ints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+SASH_INLINE Ints dot_quads(Ints sum, Bits a, Bits b) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+}
+#else
+SASH_INLINE Ints dot_pairs(Ints sum, Pairs a, Pairs b) {
+  return in_register(sum + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))));
+}
+#endif

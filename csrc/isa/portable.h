@@ -26,14 +26,14 @@ SASH_INLINE Ints extend_bytes(const std::int8_t* from) {
 }
 
 // Replaces each byte b, which must be below 16, by table[b].
-SASH_INLINE Pairs look_up(const std::int8_t (&table)[16], Pairs bytes) {
+SASH_INLINE Bits look_up(const std::uint8_t (&table)[16], Bits bytes) {
   using Bytes [[gnu::vector_size(4 * kLanes)]] = std::int8_t;
   Bytes entries{};
   std::memcpy(&entries, table, sizeof table);
 #ifdef __clang__
-  return Pairs(__builtin_shufflevector(entries, Bytes(bytes)));
+  return Bits(__builtin_shufflevector(entries, Bytes(bytes)));
 #else
-  return Pairs(__builtin_shuffle(entries, Bytes(bytes)));
+  return Bits(__builtin_shuffle(entries, Bytes(bytes)));
 #endif
 }
 
@@ -41,6 +41,15 @@ SASH_INLINE Pairs look_up(const std::int8_t (&table)[16], Pairs bytes) {
 SASH_INLINE Ints dot_pairs(Ints sum, Pairs a, Pairs b) {
   return sum + (Ints(a) << 16 >> 16) * (Ints(b) << 16 >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
 }
+
+// Like vpmaddubsw: adds the two products of a's unsigned and b's signed bytes in each 16-bit lane.
+SASH_INLINE Pairs multiply_bytes(Bits a, Bits b) {
+  return Pairs(a & 0x00ff00ff) * (Pairs(b << 8 & 0xff00ff00) >> 8) +
+         Pairs(a >> 8 & 0x00ff00ff) * (Pairs(b) >> 8);
+}
+
+// Elsewhere, this keeps GCC from regrouping a chain of additions and running out of registers.
+SASH_INLINE Ints in_register(Ints sum) { return sum; }
 
 SASH_INLINE Vec from_half(Shorts half) {
   const Bits bits = extend(half), magnitude = (bits & 0x7fff) << 13;

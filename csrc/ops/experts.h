@@ -6,45 +6,58 @@ struct Choice {
   float weight;
 };
 
-// Top-k routing, then a softmax over the chosen logits. Ties go to the lower index.
-inline void choose_experts(float* logits, Index experts, Index count, Choice* chosen) {
-  for (Index i = 0; i < count; ++i) {
+// Ties go to the lower index. It overwrites the logits.
+inline void choose_experts(const MixtureWeights& weights, float* logits, Choice* chosen) {
+  const auto [top, sigmoid, normalized, cap] = weights.routing;
+  const Index experts = std::ssize(weights.experts);
+  const std::vector<float>& bias = weights.selection_bias;
+  // Without a bias the logits give the order, also where their sigmoids round alike.
+  const bool sigmoid_first = !bias.empty();
+  for_vectors(experts, [&](Index i, auto n) {
+    const Vec logit = cap > 0 ? tanh(load(logits + i, n) / cap) * cap : load(logits + i, n);
+    store(logits + i, sigmoid_first ? gate_value(GateFunction::kSigmoid, logit) : logit, n);
+  });
+  const auto rank = [&](Index e) { return sigmoid_first ? logits[e] + bias[e] : logits[e]; };
+  for (Index i = 0; i < top; ++i) {
     Index best = -1;
     for (Index e = 0; e < experts; ++e) {
       const auto is_expert_e = [e](Choice choice) { return choice.expert == e; };
-      if ((best < 0 || logits[e] > logits[best]) && std::none_of(chosen, chosen + i, is_expert_e))
+      if ((best < 0 || rank(e) > rank(best)) && std::none_of(chosen, chosen + i, is_expert_e))
         best = e;
     }
     chosen[i] = {best, logits[best]};
   }
   const float largest = chosen[0].weight;
   float sum = 0;
-  for (Choice& choice : std::span(chosen, count))
-    sum += choice.weight = std::exp(choice.weight - largest);
-  for (Choice& choice : std::span(chosen, count)) choice.weight /= sum;
+  for (auto& [_, weight] : std::span(chosen, top)) {
+    if (!sigmoid_first) weight = sigmoid ? 1 / (1 + std::exp(-weight)) : std::exp(weight - largest);
+    sum += weight;
+  }
+  if (!normalized) return;
+  for (Choice& choice : std::span(chosen, top)) choice.weight /= sum;
 }
 
 template <class T>
 void run_experts(const Threads& threads, const MixtureWeights& weights, Rows x, Rows into) {
-  const Index experts = std::ssize(weights.experts), top = weights.top;
+  const Index experts = std::ssize(weights.experts), top = weights.routing.top;
   const Scratch<float> logits(x.count * experts), totals(x.count * x.width);
   const Scratch<Choice> choices(x.count * top);
-  project_into(threads, Inputs<T>(threads, x, weights.before_router, *weights.router),
-               *weights.router, {logits.at(0), x.count, experts});
+  project_into(threads, Inputs<T>(threads, x, weights.before_router), *weights.router,
+               {logits.at(0), x.count, experts});
   for_rows(threads, x.count, [&](Index row) {
-    choose_experts(logits.at(row * experts), experts, top, choices.at(row * top));
+    choose_experts(weights, logits.at(row * experts), choices.at(row * top));
     std::fill_n(totals.at(row * x.width), x.width, 0.0f);
   });
   std::vector<std::vector<Index>> choices_by_expert(experts);
   for (Index i = 0; i < x.count * top; ++i) choices_by_expert[choices.at(i)->expert].push_back(i);
 
-  const Inputs<T> normalized(threads, x, weights.before, *weights.experts[0]->up);
+  const Inputs<T> normalized(threads, x, weights.before);
   for (Index e = 0; e < experts; ++e) {
     const std::vector<Index>& routed = choices_by_expert[e];
     if (routed.empty()) continue;
     const FeedForwardWeights& expert = *weights.experts[e];
-    const Inputs<T> inputs(std::ssize(routed), *expert.up),
-        hidden(std::ssize(routed), *expert.down);
+    const Inputs<T> inputs(std::ssize(routed), x.width),
+        hidden(std::ssize(routed), expert.down->inputs);
     for_rows(threads, inputs.rows,
              [&](Index r) { std::copy_n(normalized[routed[r] / top], x.width, inputs[r]); });
     project_hidden(threads, expert, inputs, hidden, {});

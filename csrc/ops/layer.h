@@ -49,7 +49,7 @@ template <class T>
 void run_keys(const Threads& threads, const KeyWeights& weights, Rows x, const Pages& pages,
               const Batch& batch) {
   const Index width = weights.key->outputs, size = pages.head_size;
-  const Inputs<T> inputs(threads, x, weights.before, *weights.key);
+  const Inputs<T> inputs(threads, x, weights.before);
   const Scratch<float> keys(x.count * width), values(x.count * width);
   project(threads, inputs, *weights.key, weights.value,
           [&](Index row, Index i, auto n, Vec key, Vec value) {
@@ -66,22 +66,44 @@ void run_keys(const Threads& threads, const KeyWeights& weights, Rows x, const P
   write_pages<T>(threads, pages, batch, fill);
 }
 
+inline void grow_queries(const Threads& threads, QueryGrowth growth, const Batch& batch, Rows x) {
+  for_rows(threads, x.count, [&](Index row) {
+    const Index periods = (batch.bounds[row].end - 1) / growth.period;
+    const float factor = static_cast<float>(1 + growth.rate * std::log1p(periods));
+    for_vectors(x.width,
+                [&](Index i, auto n) { store(x[row] + i, load(x[row] + i, n) * factor, n); });
+  });
+}
+
 template <class T>
 void run_attention(const Threads& threads, const AttentionWeights& weights, Rows x,
                    const Pages& pages, const Batch& batch) {
   const Index width = weights.query->outputs, size = pages.head_size;
-  const Inputs<T> inputs(threads, x, weights.before, *weights.query);
+  const Inputs<T> inputs(threads, x, weights.before);
   const Scratch<float> buffer(x.count * width);
   const Rows queries{buffer.at(0), x.count, width};
   project_into(threads, inputs, *weights.query, queries);
+  if (weights.growth.rate) grow_queries(threads, weights.growth, batch, queries);
   normalize_across_heads(threads, weights.query_norm, queries, size);
-  const Inputs<T> attended(x.count, *weights.output);
+  const Inputs<T> attended(x.count, width);
+  const Index gate_width = weights.gate ? weights.gate->outputs : 0;
+  const Scratch<float> gates(x.count * gate_width);
+  if (weights.gate) {
+    project(threads, inputs, *weights.gate, nullptr, [&](Index row, Index i, auto n, Vec y, Vec) {
+      store(gates.at(row * gate_width + i), gate_value(weights.gate_function, y), n);
+    });
+  }
   const auto load_query = [&](const Batch& rope_batch, Index row, Index head, auto* query) {
     normalize_and_rotate(weights.query_norm, rope_batch, row, queries[row] + head * size, query,
                          size);
   };
   const auto store_result = [&](Index row, Index head, const float* out, auto) {
-    convert(out, attended[row] + head * size, size);
+    if (!weights.gate) return convert(out, attended[row] + head * size, size);
+    const float* gate = gates.at(row * gate_width);
+    for_vectors(size, [&](Index i, auto n) {
+      const Vec factor = gate_width == width ? load(gate + head * size + i, n) : splat(gate[head]);
+      store(attended[row] + head * size + i, load(out + i, n) * factor, n);
+    });
   };
   if (pages.dtype == DType::kInt8) {
     attend_batch<std::int8_t>(threads, pages, batch, weights.scoring, width / size, load_query,
@@ -108,8 +130,8 @@ void project_hidden(const Threads& threads, const FeedForwardWeights& weights,
 template <class T>
 void run_feed_forward(const Threads& threads, const FeedForwardWeights& weights, Rows x, Rows into,
                       Rows factors) {
-  const Inputs<T> inputs(threads, x, weights.before, *weights.up);
-  const Inputs<T> hidden(x.count, *weights.down);
+  const Inputs<T> inputs(threads, x, weights.before);
+  const Inputs<T> hidden(x.count, weights.down->inputs);
   project_hidden(threads, weights, inputs, hidden, factors);
   add_projection(threads, hidden, *weights.down, weights.after, into);
 }

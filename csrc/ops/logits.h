@@ -11,7 +11,7 @@ inline float largest_of(const float* x, Index count) {
 template <class T>
 void run_head(const Threads& threads, const HeadWeights& weights, Rows x, Rows logits,
               float* log_sum_exp) {
-  const Inputs<T> inputs(threads, x, weights.before, *weights.output);
+  const Inputs<T> inputs(threads, x, weights.before);
   const float cap = weights.softcap;
   project(threads, inputs, *weights.output, nullptr, [=](Index row, Index i, auto n, Vec y, Vec) {
     store(logits[row] + i, cap > 0 ? tanh(y / cap) * cap : y, n);

@@ -1,7 +1,10 @@
 // Gathers the operations into a path. Included last, inside the path's namespace.
 
 // clang-format off
-#include "ops/quantized.h"
+#include "ops/quantize_weights.h"
+#include "ops/quantized_weights.h"
+#include "ops/quantized_inputs.h"
+#include "ops/quantized_product.h"
 #include "ops/pack.h"
 #include "ops/softmax.h"
 #include "ops/attention.h"
@@ -42,7 +45,7 @@ struct OperationsFor final : Operations {
     pack_rows<T>(threads, matrix, slab);
   }
   void embed(const Matrix& matrix, const std::vector<Index>& tokens, Rows out) const override {
-    unpack_rows<T>(matrix, tokens, out);
+    unpack_rows(matrix, tokens, out);
   }
   void store_keys(const Threads& threads, const KeyWeights& weights, Rows x, const Pages& pages,
                   const Batch& batch) const override {
@@ -61,7 +64,7 @@ struct OperationsFor final : Operations {
     run_experts<T>(threads, weights, x, into);
   }
   void linear(const Threads& threads, const Matrix& matrix, Rows x, Rows out) const override {
-    project_into(threads, Inputs<T>(threads, x, {}, matrix), matrix, out);
+    project_into(threads, Inputs<T>(threads, x, {}), matrix, out);
   }
   void add_normalized(const Threads& threads, const Norm& norm, Rows x, Rows into) const override {
     add_rows(threads, x, norm, into);

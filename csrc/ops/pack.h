@@ -16,44 +16,67 @@ void convert_from(DType dtype, const void* from, T* to, Index size) {
   convert(static_cast<const Float16*>(from), to, size);
 }
 
-// Padding is never written, so the matrix's storage must start zeroed.
-template <class T>
-void pack_rows(const Threads& threads, const Matrix& matrix, Slab slab) {
+// Calls body.operator()<T>() with the element type of a format that is not quantized.
+template <class Body>
+void with_element(Format format, const Body& body) {
+  if (format == Format::kFloat32) return body.template operator()<float>();
+  if (format == Format::kBFloat16) return body.template operator()<BFloat16>();
+  body.template operator()<Float16>();
+}
+
+// Calls put(output, row) with each row as T.
+template <class T, class Put>
+void for_slab_rows(const Threads& threads, const Matrix& matrix, Slab slab, const Put& put) {
   constexpr Index kRowsPerTask = 4 * kPanel;
   const Scratch<T> converted(threads.count * matrix.inputs);
   parallel_for(threads, ceil_div(slab.rows, kRowsPerTask), [&](Index task, int worker) {
     for (Index i = task * kRowsPerTask; i < std::min(slab.rows, (task + 1) * kRowsPerTask); ++i) {
-      const Index output = slab.first_output + i;
       const void* row = slab.data + i * slab.row_bytes;
-      if (matrix.quant_type != QuantType::kMxfp4 && slab.dtype != matrix.dtype) {
-        T* const to = converted.at(worker * matrix.inputs);
-        convert_from(slab.dtype, row, to, matrix.inputs);
-        row = to;
+      if constexpr (!std::is_same_v<T, std::uint8_t>) {
+        if (slab.dtype != kDType<T>) {
+          convert_from(*slab.dtype, row, converted.at(worker * matrix.inputs), matrix.inputs);
+          row = converted.at(worker * matrix.inputs);
+        }
       }
-      if (matrix.quant_type == QuantType::kPlain) {
-        write_column(matrix.panel_of<T>(output), output % kPanel, static_cast<const T*>(row),
-                     matrix.inputs);
-      } else {
-        pack_quantized_row<T>(matrix, output, row);
-      }
+      put(slab.first_output + i, static_cast<const T*>(row));
     }
   });
 }
 
+// Padding is never written, so the matrix's storage must start zeroed.
 template <class T>
-void unpack_rows(const Matrix& matrix, const std::vector<Index>& tokens, Rows out) {
-  const Scratch<T> column(matrix.inputs);
-  for (Index row = 0; row < out.count; ++row) {
-    if (matrix.quant_type != QuantType::kPlain) {
-      unpack_quantized_row(matrix, tokens[row], out[row]);
-      continue;
-    }
-    const T* panel = matrix.panel_of<T>(tokens[row]);
-    for (Index d = 0; d < matrix.inputs; ++d) {
-      *column.at(d) = panel[panel_offset<T>(d, tokens[row] % kPanel)];
-    }
-    convert(column.at(0), out[row], matrix.inputs);
+void pack_rows(const Threads& threads, const Matrix& matrix, Slab slab) {
+  if (!slab.dtype) {
+    for_slab_rows<std::uint8_t>(threads, matrix, slab, [&](Index output, const std::uint8_t* row) {
+      repack_row(matrix, output, row);
+    });
+  } else if (is_quantized(matrix.format)) {
+    for_slab_rows<T>(threads, matrix, slab,
+                     [&](Index output, const T* row) { quantize_row(matrix, output, row); });
+  } else {
+    with_element(matrix.format, [&]<class Element> {
+      for_slab_rows<Element>(threads, matrix, slab, [&](Index output, const Element* row) {
+        write_column(matrix.panel_of<Element>(output), output % kPanel, row, matrix.inputs);
+      });
+    });
   }
+}
+
+inline void unpack_rows(const Matrix& matrix, const std::vector<Index>& tokens, Rows out) {
+  if (is_quantized(matrix.format)) {
+    for (Index row = 0; row < out.count; ++row) dequantize_row(matrix, tokens[row], out[row]);
+    return;
+  }
+  with_element(matrix.format, [&]<class T> {
+    const Scratch<T> column(matrix.inputs);
+    for (Index row = 0; row < out.count; ++row) {
+      const T* panel = matrix.panel_of<T>(tokens[row]);
+      for (Index d = 0; d < matrix.inputs; ++d) {
+        *column.at(d) = panel[panel_offset<T>(d, tokens[row] % kPanel)];
+      }
+      convert(column.at(0), out[row], matrix.inputs);
+    }
+  });
 }
 
 // Symmetric int8 quantization. Returns the scale, which is NaN if any input is not finite.

@@ -1,5 +1,7 @@
 // Rows times weight matrices, with the norms that go before and after.
 
+constexpr Index kMaxWidth = 4 * kPanel;  // of a task's outputs
+
 // `out` may be `x`.
 template <class Out>
 void normalize(const Norm& norm, const float* x, Out* out, Index width) {
@@ -36,17 +38,16 @@ class Inputs {
   using Operand = typename Multiplier<T>::Operand;
 
   // Allocates the rows and zeroes their padding. The caller fills them.
-  Inputs(Index rows, const Matrix& matrix)
+  Inputs(Index rows, Index width)
       : rows(rows),
-        stride(round_up(matrix.depth, 64) + 32),  // padded to avoid cache-set conflicts
+        stride(round_up(width, 64) + 32),  // padded to avoid cache-set conflicts
         data_(round_up(rows, Multiplier<T>::kRows) * stride) {
     for (Index row = 0; row < rows; ++row) {
-      std::fill((*this)[row] + matrix.inputs, (*this)[row] + matrix.depth, Operand{});
+      std::fill((*this)[row] + width, (*this)[row] + round_up(width, kGroup), Operand{});
     }
   }
 
-  Inputs(const Threads& threads, Rows x, const Norm& norm, const Matrix& matrix)
-      : Inputs(x.count, matrix) {
+  Inputs(const Threads& threads, Rows x, const Norm& norm) : Inputs(x.count, x.width) {
     for_rows(threads, rows, [&](Index row) { normalize(norm, x[row], (*this)[row], x.width); });
   }
 
@@ -58,16 +59,88 @@ class Inputs {
   Scratch<Operand> data_;
 };
 
+template <class T>
+void multiply_plain(const Inputs<T>& inputs, const Matrix& matrix, const OutputBlock& out) {
+  constexpr Index kStrip = Multiplier<T>::kRows;
+  // A task's weights are read once for each strip; 256 KB of them stay in the L2 cache.
+  constexpr Index kMaxDepth = 256 * 1024 / kMaxWidth / sizeof(T);
+  // The hardware prefetcher follows these long streams, so a larger distance is only slower.
+  constexpr Index kPrefetchDistance = 256 / sizeof(T);
+  const Index run_depth = round_up(ceil_div(matrix.depth, ceil_div(matrix.depth, kMaxDepth)), 32);
+  const Multiplier<T> multiply;
+  for (Index d = 0; d < matrix.depth; d += run_depth) {
+    const Run<T> run{matrix.panel_of<T>(out.first_output) + d * kPanel,
+                     std::min(run_depth, matrix.depth - d), kPrefetchDistance};
+    for (Index r = 0; r < out.rows; r += kStrip) {
+      multiply({inputs[out.first_row + r] + d,
+                inputs.stride,
+                std::min(kStrip, out.rows - r),
+                {&run, 1},
+                kPanel * matrix.depth,
+                out.panels,
+                out.c + r * out.c_stride,
+                out.c_stride,
+                d > 0});
+    }
+  }
+}
+
+// The inputs in the form that one format multiplies: as they are, quantized, or in another type.
+template <class T>
+class Operands {
+ public:
+  Operands(const Threads& threads, const Inputs<T>& inputs, const Matrix& matrix) : same_(inputs) {
+    if (is_quantized(matrix.format)) {
+      quantized_.emplace(inputs.rows, matrix);
+      for_rows(threads, inputs.rows, [&](Index row) { quantized_->set(row, inputs[row], matrix); });
+      return;
+    }
+    with_element(matrix.format, [&]<class Element> {
+      if constexpr (!std::is_same_v<Element, T>) {
+        auto& copy = std::get<Converted<Element>>(converted_).emplace(inputs.rows, matrix.inputs);
+        for_rows(threads, inputs.rows,
+                 [&](Index row) { convert(inputs[row], copy[row], matrix.inputs); });
+      }
+    });
+  }
+
+  // Includes the bias.
+  void multiply(const Matrix& matrix, const OutputBlock& out) const {
+    if (quantized_) {
+      quantized_->multiply(matrix, out);
+    } else {
+      with_element(matrix.format, [&]<class Element> {
+        if constexpr (std::is_same_v<Element, T>) {
+          multiply_plain(same_, matrix, out);
+        } else {
+          multiply_plain(*std::get<Converted<Element>>(converted_), matrix, out);
+        }
+      });
+    }
+    if (matrix.bias.empty()) return;
+    const Index columns = std::min(out.panels * kPanel, matrix.outputs - out.first_output);
+    for (Index r = 0; r < out.rows; ++r) {
+      for (Index i = 0; i < columns; ++i)
+        out.c[r * out.c_stride + i] += matrix.bias[out.first_output + i];
+    }
+  }
+
+ private:
+  template <class Element>
+  using Converted = std::optional<Inputs<Element>>;
+
+  const Inputs<T>& same_;
+  std::optional<QuantizedRows> quantized_;
+  std::tuple<Converted<float>, Converted<BFloat16>, Converted<Float16>> converted_;
+};
+
 // Multiplies by one matrix, or by two of one shape, and hands each vector of outputs to
 // emit(row, output, count, first, second) while it is still in the cache.
 template <class T, class Emit>
 void project(const Threads& threads, const Inputs<T>& inputs, const Matrix& first,
              const Matrix* second, const Emit& emit) {
-  constexpr Index kStrip = Multiplier<T>::kRows, kMaxRows = 576, kMaxWidth = 4 * kPanel;
-  // A task's weights are read once for each strip; 256 KB of them stay in the L2 cache.
-  constexpr Index kMaxDepth = 256 * 1024 / kMaxWidth / sizeof(T);
-  // The hardware prefetcher follows these long streams, so a larger distance is only slower.
-  constexpr Index kPrefetchDistance = 256 / sizeof(T);
+  // A task starts at a row where every format's strip does.
+  constexpr Index kStrip = std::lcm(Multiplier<BFloat16>::kRows, kStripRows), kMaxRows = 576;
   struct alignas(64) Sums {
     float of[2][kMaxRows][kMaxWidth];
   };
@@ -79,13 +152,11 @@ void project(const Threads& threads, const Inputs<T>& inputs, const Matrix& firs
     width /= 2;
   }
   const Index column_blocks = ceil_div(first.outputs, width);
-  const Index run_depth = round_up(ceil_div(first.depth, ceil_div(first.depth, kMaxDepth)), 32);
-  const Matrix* const matrices[] = {&first, second};
   const Scratch<Sums> workspaces(threads.count);
-  std::optional<QuantizedRows> quantized;
-  if (first.quant_type != QuantType::kPlain) {
-    quantized.emplace(inputs.rows, first.depth, std::is_same_v<T, float> ? 2 : 1);
-    for_rows(threads, inputs.rows, [&](Index row) { quantized->set(row, inputs[row]); });
+  const Operands<T> operands(threads, inputs, first);
+  std::optional<Operands<T>> other_operands;
+  if (second && (second->format != first.format || second->byte_inputs != first.byte_inputs)) {
+    other_operands.emplace(threads, inputs, *second);
   }
 
   parallel_for(threads, row_blocks * column_blocks, [&](Index task, int worker) {
@@ -93,33 +164,11 @@ void project(const Threads& threads, const Inputs<T>& inputs, const Matrix& firs
     const Index rows = std::min(height, inputs.rows - first_row);
     const Index columns = std::min(width, first.outputs - output);
     auto& sums = workspaces.at(worker)->of;
-    const Multiplier<T> multiply;
-    for (int m = 0; m < 2 && matrices[m]; ++m) {
-      const Matrix& matrix = *matrices[m];
-      if (quantized) {
-        quantized->multiply(matrix, first_row, rows, output, ceil_div(columns, kPanel), sums[m][0],
-                            kMaxWidth);
-      }
-      for (Index d = 0; !quantized && d < matrix.depth; d += run_depth) {
-        const Run<T> run{matrix.panel_of<T>(output) + d * kPanel,
-                         std::min(run_depth, matrix.depth - d), kPrefetchDistance};
-        for (Index r = 0; r < rows; r += kStrip) {
-          multiply({inputs[first_row + r] + d,
-                    inputs.stride,
-                    std::min(kStrip, rows - r),
-                    {&run, 1},
-                    kPanel * matrix.depth,
-                    ceil_div(columns, kPanel),
-                    sums[m][r],
-                    kMaxWidth,
-                    d > 0});
-        }
-      }
-      if (matrix.bias.empty()) continue;
-      for (Index r = 0; r < rows; ++r) {
-        for (Index i = 0; i < columns; ++i) sums[m][r][i] += matrix.bias[output + i];
-      }
-    }
+    const auto block = [&](int m) {
+      return OutputBlock{first_row, rows, output, ceil_div(columns, kPanel), sums[m][0], kMaxWidth};
+    };
+    operands.multiply(first, block(0));
+    if (second) (other_operands ? *other_operands : operands).multiply(*second, block(1));
     for (Index r = 0; r < rows; ++r) {
       for_vectors(columns, [&](Index i, auto n) {
         emit(first_row + r, output + i, n, load(sums[0][r] + i),

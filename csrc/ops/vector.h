@@ -1,6 +1,8 @@
 // Loads, stores and elementary functions on the instruction set's Vec. Every element goes through
 // the same vector instructions, the tail of a row too, so its bits never depend on where it is.
 
+using Halves [[gnu::vector_size(4 * kLanes)]] = std::uint16_t;  // Pairs that wrap
+
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
@@ -91,12 +93,19 @@ SASH_INLINE Vec swap_lanes(Vec x, std::integer_sequence<int, kLane...>) {
   return __builtin_shufflevector(x, x, (kLane ^ kStep)...);
 }
 
-// Combines the lanes in a fixed tree.
-template <int kStep = kLanes / 2, class Combine>
+// Combines lanes in a fixed tree, until the first `kLeft` have the results.
+template <int kLeft, int kStep = kLanes / 2, class Combine>
+SASH_INLINE Vec fold(Vec x, const Combine& combine) {
+  if constexpr (kStep >= kLeft) {
+    const Vec swapped = swap_lanes<kStep>(x, std::make_integer_sequence<int, kLanes>{});
+    return fold<kLeft, kStep / 2>(combine(x, swapped), combine);
+  }
+  return x;
+}
+
+template <class Combine>
 SASH_INLINE float reduce(Vec x, const Combine& combine) {
-  x = combine(x, swap_lanes<kStep>(x, std::make_integer_sequence<int, kLanes>{}));
-  if constexpr (kStep > 1) return reduce<kStep / 2>(x, combine);
-  return x[0];
+  return fold<1>(x, combine)[0];
 }
 
 SASH_INLINE float sum_lanes(Vec x) {
@@ -149,6 +158,15 @@ SASH_INLINE Vec tanh(Vec x) {
 SASH_INLINE Vec nearest(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
 SASH_INLINE Shorts to_integers(Vec x) {
   return __builtin_convertvector(Bits(x + 0x1.8p23f), Shorts);
+}
+
+SASH_INLINE Vec gate_value(GateFunction function, Vec x) {
+  if (function == GateFunction::kSigmoid) return 1 / (exp2(at_most(x * -kLog2E, 126)) + 1);
+  // Softplus is max(x, 0) + log(1 + u) with u = e^-|x|, and that is 2 atanh(s) for an s up to 1/3.
+  const Vec u = exp2(max(x, -x) * -kLog2E), s = u / (u + 2);
+  Vec series{};
+  for (int n = 15; n > 0; n -= 2) series = fma(series, s * s, splat(2.0f / n));
+  return fma(series, s, max(Vec{}, x));
 }
 
 // The activation of `x`, times `other`.

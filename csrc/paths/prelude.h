@@ -13,6 +13,7 @@
 #include <numeric>
 #include <optional>
 #include <span>
+#include <tuple>
 #include <utility>
 
 #if defined(__x86_64__)
@@ -24,6 +25,7 @@
 #endif
 
 #include "paths.h"
+#include "repack.h"
 #include "scratch.h"
 
 #define SASH_PRAGMA(text) _Pragma(#text)

@@ -6,7 +6,6 @@ import torch
 import sash
 from sash.kernels import cpu
 from sash.kernels.interface import Kernels
-from sash.kernels.paths import engine_kernels
 from support import token_ids
 
 
@@ -50,9 +49,10 @@ def use(monkeypatch):
     ("operation", "output", "factor", "run"),
     [
         ("embed", 2, 1.001, "projections"),
-        ("add_feed_forward", 3, 1.001, "projections"),
-        ("add_experts", 3, float("nan"), "projections"),
-        ("head", 3, 1.001, "projections"),
+        ("add_feed_forward", 3, 1.001, "feed_forward"),
+        ("linear", 3, 1.001, "projections"),
+        ("add_experts", 3, float("nan"), "feed_forward"),
+        ("head", 3, 1.001, "feed_forward"),
         ("add_attention", 2, 1.001, "attention"),
         ("sample", None, 0.9, "sampling"),
     ],
@@ -89,5 +89,3 @@ def test_a_run_happens_once_for_each_dtype(use):
 def test_every_path_passes_every_run(native_path, tiny, dtype):
     for options in ({}, {"quantize": "int8", "kv_dtype": "int8"}, {"quantize": "int4"}):
         assert sash.LLM(tiny("mistral"), dtype=dtype, **options).generate([5], max_tokens=1).tokens
-    codes = torch.zeros(1, 17, dtype=torch.uint8).numpy()
-    assert engine_kernels().matrix((1, 32), dtype, [codes], None, "mxfp4").inputs == 32

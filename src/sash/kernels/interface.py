@@ -12,12 +12,11 @@ from sash.window import Window
 
 MAX_HEAD_SIZE = 512
 
-GROUP = 32  # quantized weights per scale
+GROUP = 32  # the quantized inputs, or weights of `quantize`, that share a scale
 
 # clamped_swiglu is g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1), with g = min(gate, 7).
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
-QuantType = Literal["int8", "int4", "mxfp4"]
-QUANT_BITS: dict[QuantType, float] = {"int8": 8.5, "int4": 4.5, "mxfp4": 4.25}
+GateFunction = Literal["sigmoid", "softplus"]
 # Captures a call as a CUDA graph and returns a function that replays it on the same tensors. The
 # call must be idempotent, because it also runs once as a warm-up.
 GraphCapture = Callable[[Callable[[], Array]], Callable[[], Array]]
@@ -48,6 +47,25 @@ class Scoring(NamedTuple):
     scale: float
     softcap: float | None = None
     sinks: Array | None = None
+
+
+class QueryGrowth(NamedTuple):
+    """Queries are multiplied by `1 + rate * log(1 + position // period)`, ahead of any norm."""
+
+    rate: float
+    period: int
+
+
+class Routing(NamedTuple):
+    """A row takes its `top` experts by the router's logits, after any soft cap.
+
+    Their weights are the softmax of those logits, or else their sigmoids.
+    """
+
+    top: int
+    sigmoid: bool = False
+    normalized: bool = True  # the sigmoids are divided by their sum
+    softcap: float | None = None
 
 
 class Draw(NamedTuple):
@@ -90,6 +108,10 @@ class AttentionWeights(Generic[MatrixT]):
     scoring: Scoring
     output: MatrixT
     after: Norm | None
+    # From the queries' inputs to a factor for each head's result, or for each feature of it.
+    gate: MatrixT | None = None
+    gate_function: GateFunction = "sigmoid"
+    growth: QueryGrowth | None = None
 
 
 @dataclass(frozen=True)
@@ -104,15 +126,14 @@ class FeedForwardWeights(Generic[MatrixT]):
 
 @dataclass(frozen=True)
 class MixtureWeights(Generic[MatrixT]):
-    """A row takes the `top` experts by the router's logits, weighted by a softmax over those."""
-
     before_router: Norm | None
     router: MatrixT
-    top: int
+    routing: Routing
     gains: Array | None  # one for each expert
     before: Norm | None
     experts: Sequence[FeedForwardWeights[MatrixT]]  # without norms
     after: Norm | None
+    selection_bias: Array | None = None  # added to the sigmoids, but only to choose the experts
 
 
 class FeedForward(Protocol):
@@ -135,7 +156,7 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
 
     name: str
     arrays: Arrays
-    quantizes = True  # supports quantized weights and an int8 KV cache
+    quantizes = True  # keeps weights in their format, and supports an int8 KV cache
     proven = True  # tested on real hardware; if not, the engine checks it against the reference
 
     def graph_capture(self) -> GraphCapture | None:
@@ -200,12 +221,16 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         dtype: str,
         slabs: Iterable[Array],
         bias: Array | None = None,
-        quant_type: QuantType | None = None,
+        format: str | None = None,
+        byte_inputs: bool = False,
     ) -> MatrixT:
         """Takes an `[outputs, inputs]` weight a few rows at a time, so no whole copy is needed.
 
-        The rows are converted to `dtype`, and quantized to `quant_type` if it is given. MXFP4 rows
-        arrive already quantized: for each group, 16 bytes of codes and then the exponent.
+        It is kept in `format`, one of `FORMATS`, or else in `dtype`. Rows of bytes are blocks of
+        that format. Rows of floats are converted; for Q8_0 and Q4_0, to `dtype` and then to codes.
+
+        A quantized matrix's inputs are rounded to 8 bits in groups of 32 if `byte_inputs`, and
+        otherwise to the precision of `dtype` at least.
         """
 
     @abstractmethod

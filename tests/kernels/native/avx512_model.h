@@ -41,7 +41,7 @@ inline __m512 _mm512_set1_ps(float x) { return generic::splat(x); }
 inline __m512i _mm512_set1_epi32(std::int32_t x) { return __m512i(generic::Ints{} + x); }
 
 // A product of floats is exact in double.
-inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
+[[gnu::noinline]] inline __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int i = 0; i < 16; ++i) c[i] = static_cast<float>(double{a[i]} * b[i] + c[i]);
   return c;
 }
@@ -72,7 +72,7 @@ inline __m512i _mm512_maskz_broadcast_i32x4(__mmask16 mask, __m128i x) {
 }
 
 // Each byte looks only in its own 16, and its top bit asks for a zero.
-inline __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
+[[gnu::noinline]] inline __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
   using Bytes = Lanes<std::int8_t, 64>;
   const Bytes entries = Bytes(table);
   Bytes bytes = Bytes(indices);
@@ -80,12 +80,32 @@ inline __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
   return __m512i(bytes);
 }
 
-inline __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
+[[gnu::noinline]] inline __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
   return __m512i(generic::dot_pairs(generic::Ints(sum), generic::Pairs(a), generic::Pairs(b)));
 }
 
 inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
   return _mm512_dpwssd_epi32(__m512i{}, a, b);
+}
+
+// It saturates.
+[[gnu::noinline]] inline __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
+  const auto low = [](__m512i x) { return generic::Bits(x) & 0x00ff00ff; };
+  const generic::Pairs first = generic::multiply_bytes(low(a), generic::Bits(b));
+  const generic::Pairs second =
+      generic::multiply_bytes(generic::Bits(a) ^ low(a), generic::Bits(b));
+  generic::Pairs sums;
+  for (int i = 0; i < 32; ++i) sums[i] = std::clamp(first[i] + second[i], INT16_MIN, INT16_MAX);
+  return __m512i(sums);
+}
+
+[[gnu::noinline]] inline __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i a, __m512i b) {
+  generic::Ints total = generic::Ints(sum);
+  for (int shift = 0; shift < 32; shift += 8) {
+    const generic::Ints unsigned_bytes = generic::Ints(generic::Bits(a) >> shift & 0xff);
+    total += unsigned_bytes * (generic::Ints(generic::Bits(b) << (24 - shift)) >> 24);
+  }
+  return __m512i(total);
 }
 
 // The bfloat16 instructions read subnormal numbers as zeros.

@@ -18,7 +18,6 @@ from sash.kernels.interface import (
     KeyWeights,
     MixtureWeights,
     Norm,
-    QuantType,
     Scoring,
     Span,
 )
@@ -94,12 +93,17 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         dtype: str,
         slabs: Iterable[Array],
         bias: Array | None = None,
-        quant_type: QuantType | None = None,
+        format: str | None = None,
+        byte_inputs: bool = False,
     ) -> Matrix:
-        self._check(selfcheck.projections, dtype_name(dtype), quant_type)
-        types = _native.DType[dtype_name(dtype)], _native.QuantType[quant_type or "plain"]
-        storage = self.arrays.reserve((_native.matrix_bytes(*shape, *types),), "uint8").array
-        matrix = Matrix(self._export(storage), *shape, *types, _floats(bias))
+        dtype = dtype_name(dtype)
+        format = format or dtype
+        self._check(selfcheck.projections, dtype, format, byte_inputs)
+        self._check(selfcheck.feed_forward, dtype)
+        native_format = _native.Format[format]
+        storage = self.arrays.reserve((_native.matrix_bytes(*shape, native_format),), "uint8").array
+        memory, native_dtype = self._export(storage), _native.DType[dtype]
+        matrix = Matrix(memory, *shape, native_dtype, native_format, byte_inputs, _floats(bias))
         first = 0
         for rows in map(self.arrays.contiguous, slabs):
             if self._queue and is_file_view(rows):  # a copy would hold memory while it waited
@@ -134,6 +138,9 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
             bound_scoring(weights.scoring),
             weights.output,
             _norm(weights.after),
+            weights.gate,
+            _native.GateFunction[weights.gate_function],
+            _native.QueryGrowth(*weights.growth or (0, 0)),
         )
         run, threads = self._path.add_attention, self._threads
         return lambda x, pages, batch: run(bound, threads(), self._export(x), pages, batch)
@@ -148,11 +155,13 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         return run
 
     def mixture(self, weights: MixtureWeights[Matrix]) -> Callable[[Array, Array], None]:
+        top, sigmoid, normalized, softcap = weights.routing
         bound = _native.MixtureWeights(
             _norm(weights.before_router),
             weights.router,
-            weights.top,
+            _native.Routing(top, sigmoid, normalized, softcap or 0),
             _floats(weights.gains),
+            _floats(weights.selection_bias),
             _norm(weights.before),
             list(map(_feed_forward, weights.experts)),
             _norm(weights.after),

@@ -10,13 +10,10 @@ class DType(Enum):
     float16 = 2
     int8 = 3
 
-class QuantType(Enum):
-    plain = 0
-    int8 = 1
-    int4 = 2
-    mxfp4 = 3
+class Format(Enum):
+    float32 = 0  # and the other names of sash.formats
 
-def matrix_bytes(outputs: int, inputs: int, dtype: DType, quant_type: QuantType, /) -> int: ...
+def matrix_bytes(outputs: int, inputs: int, format: Format, /) -> int: ...
 
 class Pages:
     dtype: DType
@@ -31,7 +28,8 @@ class Matrix:
         outputs: int,
         inputs: int,
         dtype: DType,
-        quant_type: QuantType,
+        format: Format,
+        byte_inputs: bool,
         bias: list[float],
         /,
     ) -> None: ...
@@ -59,6 +57,16 @@ class Activation(Enum):
     gelu_tanh = 1
     clamped_swiglu = 2
 
+class GateFunction(Enum):
+    sigmoid = 0
+    softplus = 1
+
+class QueryGrowth:
+    def __init__(self, rate: float, period: int, /) -> None: ...
+
+class Routing:
+    def __init__(self, top: int, sigmoid: bool, normalized: bool, softcap: float, /) -> None: ...
+
 class KeyWeights:
     def __init__(
         self, before: Norm, key: Matrix, value: Matrix, key_norm: Norm, value_norm: Norm, /
@@ -73,6 +81,9 @@ class AttentionWeights:
         scoring: Scoring,
         output: Matrix,
         after: Norm,
+        gate: Matrix | None,
+        gate_function: GateFunction,
+        growth: QueryGrowth,
         /,
     ) -> None: ...
 
@@ -93,8 +104,9 @@ class MixtureWeights:
         self,
         before_router: Norm,
         router: Matrix,
-        top: int,
+        routing: Routing,
         gains: list[float],
+        selection_bias: list[float],
         before: Norm,
         experts: list[FeedForwardWeights],
         after: Norm,

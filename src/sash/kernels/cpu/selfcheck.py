@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sash.errors import SashError
+from sash.formats import FORMATS, is_quantized
 from sash.kernels.arrays import Array, HostArray, to_float32
 from sash.kernels.interface import (
     GROUP,
@@ -21,7 +22,7 @@ from sash.kernels.interface import (
     KeyWeights,
     MixtureWeights,
     Norm,
-    QuantType,
+    Routing,
     Scoring,
     Span,
 )
@@ -46,7 +47,7 @@ def compare(kernels: AnyKernels, portable: AnyKernels, run: Run, dtype: str, *mo
         actual, expected = (to_float32(kernels.arrays.to_host(x)) for x in pair)
         error = math.sqrt(np.square(actual - expected).sum() / np.square(expected).sum())
         if not error <= _TOLERANCES[dtype]:
-            types = " and ".join(str(name) for name in (dtype, *more) if name)
+            types = " and ".join(dict.fromkeys(x for x in (dtype, *more) if isinstance(x, str)))
             raise SashError(
                 f"on this processor, the {kernels.name} kernels differ from the portable ones in "
                 f"{run.__name__} with {types}: by {error:.2g}, where {_TOLERANCES[dtype]:.2g} is "
@@ -54,13 +55,23 @@ def compare(kernels: AnyKernels, portable: AnyKernels, run: Run, dtype: str, *mo
             )
 
 
-def projections(kernels: AnyKernels, dtype: str, quant_type: QuantType | None) -> list[Array]:
-    matrix, norm = _matrix(kernels, (_WIDTH, _WIDTH), dtype, quant_type), _norm(kernels, _WIDTH)
+def projections(kernels: AnyKernels, dtype: str, format: str, byte_inputs: bool) -> list[Array]:
+    """One row reads quantized weights in place, and many unpack them."""
+    width = max(_WIDTH, FORMATS[format].block_size)
+    matrix = _matrix(kernels, (75, width), dtype, format, byte_inputs)
+    results = [kernels.embed(matrix, kernels.arrays.integers([0, 17, 74]))]
+    # Multiples of 1/128 up to 127, which every path rounds alike to any type of inputs.
+    x = np.round(127 * _uniform((35, width))).astype(np.float32) / 128
+    x[:, ::GROUP] = 127 / 128
+    return results + [kernels.linear(matrix)(kernels.arrays.from_host(x[:n])) for n in (1, 35)]
+
+
+def feed_forward(kernels: AnyKernels, dtype: str) -> list[Array]:
+    matrix, norm = _matrix(kernels, (_WIDTH, _WIDTH), dtype), _norm(kernels, _WIDTH)
     mlp = FeedForwardWeights(norm, matrix, matrix, "gelu_tanh", matrix, None)
     router = _matrix(kernels, (2, _WIDTH), dtype)
-    mixture = MixtureWeights(norm, router, 2, None, norm, [mlp, mlp], None)
-    head = kernels.head(HeadWeights(norm, _matrix(kernels, (75, _WIDTH), dtype, quant_type), 9.0))
-    results = [kernels.embed(matrix, kernels.arrays.integers([0, 17, _WIDTH - 1]))]
+    mixture = MixtureWeights(norm, router, Routing(2), None, norm, [mlp, mlp], None)
+    head, results = kernels.head(HeadWeights(norm, matrix, 9.0)), []
     for x in (noise(kernels, (rows, _WIDTH)) for rows in (1, 35)):
         for add in (kernels.feed_forward(mlp), kernels.mixture(mixture)):
             results.append(kernels.arrays.zeros_like(x))
@@ -119,15 +130,19 @@ def _norm(kernels: AnyKernels, size: int) -> Norm:
 
 
 def _matrix(
-    kernels: AnyKernels, shape: tuple[int, int], dtype: str, quant_type: QuantType | None = None
+    kernels: AnyKernels,
+    shape: tuple[int, int],
+    dtype: str,
+    format: str | None = None,
+    byte_inputs: bool = False,
 ) -> object:
-    if quant_type == "mxfp4":
-        groups = (shape[0], shape[1] // GROUP, GROUP // 2 + 1)
-        rows = (128 * (_uniform(groups) + 1)).astype(np.uint8)
-        rows[..., -1] = 121 + rows[..., -1] % 2  # the exponents
+    if format and is_quantized(format):
+        # Any bytes are a block. With most bits of the odd ones fixed, each scale is moderate.
+        rows = (128 * (_uniform((shape[0], FORMATS[format].bytes_of(shape[1]))) + 1)).astype("u1")
+        rows[:, 1::2] = rows[:, 1::2] & 0x83 | 0x20
+        if format.startswith("MXFP4"):
+            rows[:, :: FORMATS[format].block_bytes] = 121
     else:
-        # Each group spans the codes of four bits, so that every path quantizes it without loss.
-        rows = (np.floor(8 * _uniform(shape)) / 32).astype(np.float32)
-        rows[:, ::GROUP] = -8 / 32
-    slab = kernels.arrays.from_host(rows.reshape(shape[0], -1))
-    return kernels.matrix(shape, dtype, [slab], None, quant_type)
+        rows = (_uniform(shape) / 4).astype(np.float32)
+    slab = kernels.arrays.from_host(rows)
+    return kernels.matrix(shape, dtype, [slab], None, format, byte_inputs)

@@ -15,7 +15,6 @@ from sash.kernels.interface import (
     KeyWeights,
     MixtureWeights,
     Norm,
-    QuantType,
     Scoring,
     Span,
 )
@@ -27,7 +26,6 @@ from sash.kernels.tensors import (
     SavedForBackward,
     TensorKernels,
     TorchArrays,
-    torch_dtype,
 )
 from sash.window import Window
 
@@ -74,10 +72,11 @@ class ReferenceKernels(TensorKernels[Matrix, Pages, Batch]):
         dtype: str,
         slabs: Iterable[Tensor],
         bias: Tensor | None = None,
-        quant_type: QuantType | None = None,
+        format: str | None = None,
+        byte_inputs: bool = False,
     ) -> Matrix:
-        rows = [quantize.effective_weights(slab, torch_dtype(dtype), quant_type) for slab in slabs]
-        return Matrix(torch.cat(rows), bias)
+        rows = [quantize.effective_weights(slab, dtype, format) for slab in slabs]
+        return Matrix(torch.cat(rows), bias, byte_inputs)
 
     def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
         return matrix.weight[tokens].float()

@@ -13,17 +13,21 @@ from sash.kernels.interface import (
     AttentionWeights,
     FeedForward,
     FeedForwardWeights,
+    GateFunction,
     HeadWeights,
     KeyWeights,
     MixtureWeights,
     Norm,
+    QueryGrowth,
 )
 from sash.kernels.reference.attention import Batch, Pages, attend, write
+from sash.kernels.reference.quantize import to_byte_precision
 
 
 class Matrix(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+    byte_inputs: bool = False
 
 
 def store_keys(weights: KeyWeights[Matrix], x: Tensor, pages: Pages, batch: Batch) -> None:
@@ -34,10 +38,24 @@ def store_keys(weights: KeyWeights[Matrix], x: Tensor, pages: Pages, batch: Batc
 
 
 def add_attention(weights: AttentionWeights[Matrix], x: Tensor, pages: Pages, batch: Batch) -> None:
-    queries = project(_normalize(x, weights.before), weights.query)
+    inputs = _normalize(x, weights.before)
+    queries = project(inputs, weights.query)
+    if weights.growth:
+        queries = grown(queries, batch.bounds[:, 1] - 1, weights.growth)
     queries = _heads(queries, weights.query_norm, pages)
     attended, _ = attend(pages, batch, weights.scoring, partial(_rotate, queries))
+    if weights.gate:
+        attended = gated(attended, project(inputs, weights.gate), weights.gate_function)
     add_normalized(weights.after, project(attended.flatten(1), weights.output), x)
+
+
+def grown(queries: Tensor, positions: Tensor, growth: QueryGrowth) -> Tensor:
+    return queries * (1 + growth.rate * torch.log1p(positions // growth.period))[:, None]
+
+
+def gated(attended: Tensor, gate: Tensor, function: GateFunction) -> Tensor:
+    factors = gate.sigmoid() if function == "sigmoid" else functional.softplus(gate)
+    return (attended * factors.view(*attended.shape[:2], -1)).to(attended.dtype)
 
 
 def add_feed_forward(
@@ -59,16 +77,24 @@ def add_experts(
 ) -> None:
     """`experts[i]` is the feed-forward operation built from `weights.experts[i]`."""
     logits = project(_normalize(x, weights.before_router), weights.router)
-    largest, chosen = logits.topk(weights.top, dim=1)
-    routing_weights = largest.softmax(dim=1) * (
-        1 if weights.gains is None else weights.gains[chosen]
-    )
+    chosen, routing_weights = _route(weights, logits)
     inputs, total = _normalize(x, weights.before), torch.zeros_like(x)
     for index in chosen.unique().tolist():
         rows, ranks = (chosen == index).nonzero(as_tuple=True)
         experts[index](routed := inputs[rows], out := torch.zeros_like(routed))
         total[rows] += routing_weights[rows, ranks, None] * out
     add_normalized(weights.after, total, into)
+
+
+def _route(weights: MixtureWeights[Matrix], logits: Tensor) -> tuple[Tensor, Tensor]:
+    top, sigmoid, normalized, cap = weights.routing
+    logits, bias = cap * torch.tanh(logits / cap) if cap else logits, weights.selection_bias
+    chosen = (logits if bias is None else logits.sigmoid() + bias).topk(top, dim=1).indices
+    logits = logits.gather(1, chosen)
+    shares = logits.sigmoid() if sigmoid else logits.softmax(dim=1)
+    if sigmoid and normalized:
+        shares = shares / shares.sum(dim=1, keepdim=True)
+    return chosen, shares if weights.gains is None else shares * weights.gains[chosen]
 
 
 def add_normalized(norm: Norm | None, x: Tensor, into: Tensor) -> None:
@@ -83,6 +109,7 @@ def head(weights: HeadWeights[Matrix], x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def project(x: Tensor, matrix: Matrix) -> Tensor:
+    x = to_byte_precision(x) if matrix.byte_inputs else x
     return functional.linear(x, matrix.weight.float(), matrix.bias)
 
 

@@ -21,12 +21,11 @@ from sash.kernels.interface import (
     KeyWeights,
     MixtureWeights,
     Norm,
-    QuantType,
     Scoring,
     Span,
 )
 from sash.kernels.reference import sampling
-from sash.kernels.reference.layer import Matrix, add_experts
+from sash.kernels.reference.layer import Matrix, add_experts, gated, grown
 from sash.kernels.reference.quantize import effective_weights
 from sash.kernels.tensors import (
     Gradients,
@@ -89,13 +88,14 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
         dtype: str,
         slabs: Iterable[Tensor],
         bias: Tensor | None = None,
-        quant_type: QuantType | None = None,
+        format: str | None = None,
+        byte_inputs: bool = False,
     ) -> Matrix:
-        """MXFP4 is dequantized to `dtype`, which is exact in bfloat16 or float32."""
+        """Every format is widened to `dtype`."""
         weight, first = self.arrays.empty(shape, dtype), 0
         for slab in slabs:
             weight[first : first + len(slab)] = effective_weights(
-                slab.to(self.device), weight.dtype, quant_type
+                slab.to(self.device), dtype, format
             )
             first += len(slab)
         return Matrix(weight, self._vector(bias))
@@ -122,19 +122,24 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
     ) -> Callable[[Tensor, Pages, Batch], None]:
         before, norm, after = map(self._norm, (weights.before, weights.query_norm, weights.after))
         scoring = weights.scoring._replace(sinks=self._vector(weights.scoring.sinks))
-        gpu, query, output = self._gpu, weights.query, weights.output
+        gpu, query, output, gate = self._gpu, weights.query, weights.output, weights.gate
 
         def run(x: Tensor, pages: Pages, batch: Batch) -> None:
-            queries = self._project_normalized(x, before, query).view(len(x), -1, pages.head_size)
-            queries, per_head = self._fusable(queries, norm)
+            inputs = rows.normalize(gpu, x, before, query.weight.dtype)
+            queries = self._project(inputs, query)
+            if weights.growth:
+                queries = grown(queries, batch.positions(len(x)), weights.growth)
+            queries, per_head = self._fusable(queries.view(len(x), -1, pages.head_size), norm)
 
             def rotated_queries(rope_batch: Batch) -> Tensor:
                 return heads.prepare_queries(
                     gpu, rope_batch, queries, per_head, pages.storage.dtype
                 )
 
-            attended = attend(gpu, pages, batch, scoring, rotated_queries).flatten(1)
-            rows.add_normalized(gpu, self._project(attended, output), after, x)
+            attended = attend(gpu, pages, batch, scoring, rotated_queries)
+            if gate:
+                attended = gated(attended, self._project(inputs, gate), weights.gate_function)
+            rows.add_normalized(gpu, self._project(attended.flatten(1), output), after, x)
 
         return run
 
@@ -142,10 +147,10 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
         before, after = self._norm(weights.before), self._norm(weights.after)
         up = weights.up if weights.gate is None else _stacked(weights.gate, weights.up)
         # `run` must not hold `weights`, or the stacked matrices would be kept twice.
-        gated, activation, down = weights.gate is not None, weights.activation, weights.down
+        has_gate, activation, down = weights.gate is not None, weights.activation, weights.down
 
         def run(x: Tensor, into: Tensor, factors: Tensor | None = None) -> None:
-            hidden, paired = self._project_normalized(x, before, up), gated
+            hidden, paired = self._project_normalized(x, before, up), has_gate
             if factors is not None:
                 hidden, paired = torch.cat([hidden, factors], dim=1), True
             hidden = rows.activate(self._gpu, hidden, activation, paired, down.weight.dtype)
@@ -161,6 +166,7 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
             gains=self._vector(weights.gains),
             before=self._norm(weights.before),
             experts=(),
+            selection_bias=self._vector(weights.selection_bias),
             after=self._norm(weights.after),
         )
         return partial(add_experts, routing, list(map(self.feed_forward, weights.experts)))

@@ -56,6 +56,13 @@ class Batch:
         """An upper bound on a query's keys. It uses only shapes, so it holds for graph replays."""
         return min(self.window.size, (self.records.shape[1] - int(TABLE.value)) * PAGE_SIZE)
 
+    def positions(self, rows: int) -> Tensor:
+        first_row, count, position = (
+            self.records[:, f.value] for f in (FIRST_ROW, COUNT, POSITION)
+        )
+        origins = (position - first_row).repeat_interleave(count, output_size=rows)
+        return origins + torch.arange(rows, device=origins.device)
+
     @property
     def tensors(self) -> list[Tensor]:
         tensors = [self.records] if self.bounds is None else [self.records, self.bounds]

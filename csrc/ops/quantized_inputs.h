@@ -1,0 +1,94 @@
+// Rounds a product's inputs to integers, in blocks of 32 with a scale each.
+//
+// They have 8 bits if the matrix asks for it. Otherwise they have 16, and for float32 accuracy a
+// second part holds what the first leaves over.
+
+// The instructions that multiply a quad of inputs by a quad of unsigned weights. All are exact.
+enum class DotKind {
+  kQuads,   // bytes, added in 32 bits
+  kNarrow,  // bytes, added in 16 bits for a whole span: (d0, d1) in one half, (d2, d3) in the other
+  kPairs,   // int16, in the order d0, d2, d1, d3, since the weights' even bytes are widened first
+};
+
+constexpr DotKind dot_kind(const Layout& layout, bool byte_inputs) {
+  if (!byte_inputs || layout.bits == 8) return DotKind::kPairs;
+#ifdef SASH_VNNI
+  return DotKind::kQuads;
+#else
+  if (layout.largest_value() * 127 * 2 > INT16_MAX) return DotKind::kPairs;  // it would saturate
+  // A sum may wrap on its way, as long as its end fits.
+  const int largest = std::max(layout.zero, layout.largest_value() - layout.zero);
+  return largest * 127 * layout.span / 2 <= INT16_MAX ? DotKind::kNarrow : DotKind::kQuads;
+#endif
+}
+
+template <DotKind kDot>
+struct InputBlock {
+  std::conditional_t<kDot == DotKind::kPairs, std::int16_t, std::int8_t> codes[kGroup];
+  float scale;
+  std::int32_t starts[2];  // for each span, -zero * the sum of codes: where its dot product starts
+  float sums[2];           // for each span, scale * the sum of codes, which the offsets multiply
+};
+
+// The rows that a tile takes at once. Their blocks lie together, as [strip][group][part][row].
+constexpr int kStripRows = std::min(6, kAccumulators / kPanelVectors);
+
+template <int... kLane>
+SASH_INLINE Vec evens_first(Vec x, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(x, x, (kLane % 4 == 1 || kLane % 4 == 2 ? kLane ^ 3 : kLane)...);
+}
+
+// `codes` are whole numbers.
+template <DotKind kDot>
+SASH_INLINE void fill_block(InputBlock<kDot>& block, const Vec* codes, float scale,
+                            const Layout& layout) {
+  constexpr int kVectors = kGroup / kLanes;
+  std::int16_t wide[kGroup];
+  Vec halves[2] = {};
+  for (int i = 0; i < kVectors; ++i) {
+    const Vec paired = evens_first(codes[i], std::make_integer_sequence<int, kLanes>{});
+    write_lanes(wide + i * kLanes, to_integers(kDot == DotKind::kPairs ? paired : codes[i]),
+                kLanes);
+    halves[i / (kVectors / 2)] += codes[i];
+  }
+  std::copy_n(wide, kGroup, block.codes);
+  block.scale = scale;
+  if (layout.span == kGroup) halves[0] += halves[1];
+  for (int span = 0; span < 2 && span * layout.span < kGroup; ++span) {
+    const Vec quad = fold<4>(halves[span], [&](Vec a, Vec b) { return a + b; });
+    const float low = quad[0] + quad[1], high = quad[2] + quad[3];
+    const auto start = [&](float sum) { return std::uint32_t(-layout.zero * std::int32_t(sum)); };
+    block.starts[span] =
+        kDot == DotKind::kNarrow ? (start(low) & 0xffff) | start(high) << 16 : start(low + high);
+    block.sums[span] = (low + high) * scale;
+  }
+}
+
+// Fills the row's blocks, the first of which is `block`.
+template <DotKind kDot, class Operand>
+void quantize_inputs(const Operand* x, const Matrix& matrix, int parts, InputBlock<kDot>* block) {
+  constexpr int kVectors = kGroup / kLanes;
+  constexpr float kResidualScale = 0x1p-15f;
+  const Layout layout = layout_of(matrix.format);
+  const float largest_code = matrix.byte_inputs ? 127 : 32767;
+  // As integers, magnitudes keep their order and a NaN is the largest, so it reaches the output.
+  const auto larger = [&](Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
+  for (const Operand* end = x + matrix.depth; x != end; x += kGroup) {
+    Vec largest = splat(1e-25f), scaled[kVectors], codes[kVectors];
+    for (int i = 0; i < kVectors; ++i)
+      largest = larger(largest, Vec(Bits(load(x + i * kLanes)) & 0x7fffffff));
+    const float peak = reduce(largest, larger);
+    for (int i = 0; i < kVectors; ++i) {
+      scaled[i] = load(x + i * kLanes) * (largest_code / peak);
+      if (!(peak < kInfinity)) scaled[i] = Vec{};
+    }
+    float scale = peak / largest_code;
+    for (int part = 0; part < parts; ++part, block += kStripRows, scale *= kResidualScale) {
+      for (int i = 0; i < kVectors; ++i) {
+        codes[i] = nearest(scaled[i]);
+        scaled[i] = (scaled[i] - codes[i]) / kResidualScale;
+      }
+      fill_block(*block, codes, scale, layout);
+    }
+  }
+}

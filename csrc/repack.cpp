@@ -1,0 +1,141 @@
+#include "repack.h"
+
+#include <cstring>
+
+namespace sash {
+namespace {
+
+using Byte = std::uint8_t;
+
+std::uint16_t half_at(const Byte* from) { return from[0] | from[1] << 8; }
+
+// Files keep bit fields in runs of `kRun` bytes: the lowest field of each byte, then the next, and
+// so on. This reads `kCount` fields into the bits of `to` from `kPlace` up.
+template <int kBits, int kRun, int kCount, int kPlace = 0>
+void read_fields(const Byte* __restrict from, Byte* __restrict to) {
+  constexpr int kFields = 8 / kBits;
+#pragma GCC unroll 16
+  for (int run = 0; run < kCount / kRun; ++run) {
+    for (int i = 0; i < kRun; ++i) {
+      const int field = from[run / kFields * kRun + i] >> (run % kFields * kBits);
+      to[run * kRun + i] = (kPlace ? to[run * kRun + i] : 0) | (field & ((1 << kBits) - 1))
+                                                                   << kPlace;
+    }
+  }
+}
+
+// Q4_K and Q5_K have eight 6-bit factors for the scale and eight for the minimum, in 12 bytes. The
+// last four of each borrow the top bits of the bytes that hold the first four.
+void read_six_bit_factors(const Byte* from, Byte* to) {
+  for (int kind = 0; kind < 2; ++kind) {
+    for (int i = 0; i < 4; ++i) {
+      const Byte first = from[4 * kind + i];
+      to[8 * kind + i] = first & 63;
+      to[8 * kind + 4 + i] = (from[8 + i] >> (4 * kind) & 15) | first >> 6 << 4;
+    }
+  }
+}
+
+template <Format kFormat>
+void read_block(const Byte* from, bool paired, RowBlock& block) {
+  using enum Format;
+  constexpr Layout kLayout = layout_of(kFormat);
+  const Byte* const end = from + kLayout.file_bytes;
+  Byte *const codes = block.codes, *const factors = block.factors;
+
+  const bool scales_come_last = kFormat == kQ2_K || kFormat == kQ3_K || kFormat == kQ6_K;
+  const Byte* scales = scales_come_last ? end - 2 * (1 + kLayout.has_minimum) : from;
+  block.scale = kLayout.exponent_scale ? *scales : half_at(scales);
+  if (kLayout.has_minimum) {
+    // The blocks of 256 subtract their minimum.
+    block.minimum = half_at(scales + 2) ^ (kLayout.groups > 1 ? 0x8000 : 0);
+  }
+
+  if constexpr (kFormat == kQ8_0) {
+    for (int i = 0; i < kGroup; ++i) codes[i] = from[2 + i] ^ 128;
+  } else if constexpr (kLayout.groups == 1) {
+    paired ? read_fields<4, 1, 32>(end - 16, codes) : read_fields<4, 16, 32>(end - 16, codes);
+    if (kLayout.bits == 5) read_fields<1, 1, 32, 4>(end - 20, codes);
+  } else if constexpr (kFormat == kQ2_K) {
+    read_fields<4, 16, 32>(from, factors);
+    read_fields<2, 32, 256>(from + 16, codes);
+  } else if constexpr (kFormat == kQ3_K) {
+    read_fields<2, 32, 256>(from + 32, codes);
+    read_fields<1, 32, 256, 2>(from, codes);
+    read_fields<4, 8, 16>(from + 96, factors);
+    read_fields<2, 4, 16, 4>(from + 104, factors);
+  } else if constexpr (kFormat == kQ4_K || kFormat == kQ5_K) {
+    read_six_bit_factors(from + 4, factors);
+    read_fields<4, 32, 256>(end - 128, codes);
+    if (kLayout.bits == 5) read_fields<1, 32, 256, 4>(from + 16, codes);
+  } else if constexpr (kFormat == kQ6_K) {
+    read_fields<4, 64, 256>(from, codes);
+    read_fields<2, 32, 256, 4>(from + 128, codes);
+    for (int i = 0; i < 16; ++i) factors[i] = from[192 + i] ^ 128;
+  } else {
+    static_assert(kFormat == kIq4Xs);
+    read_fields<4, 1, 8>(from + 4, factors);
+    read_fields<2, 1, 8, 4>(from + 2, factors);
+    read_fields<4, 16, 256>(from + 8, codes);
+  }
+}
+
+template <Format kFormat>
+void write_block(const RowBlock& block, Byte* to, Index column) {
+  constexpr Layout kLayout = layout_of(kFormat);
+  constexpr int kScaleBytes = kLayout.minimums() / kPanel;
+  std::memcpy(to + column * kScaleBytes, &block.scale, kScaleBytes);
+  if (kLayout.has_minimum) std::memcpy(to + kLayout.minimums() + column * 2, &block.minimum, 2);
+
+  constexpr int kFactorWords = (kLayout.codes(0) - kLayout.factors()) / kWordBytes;
+  std::uint32_t words[kFactorWords + kLayout.groups * kLayout.bits] = {};
+  if constexpr (kFactorWords > 0) {
+    constexpr int kFactors = kLayout.spans() * (1 + kLayout.has_minimum);
+#pragma GCC unroll 32
+    for (int i = 0; i < kFactors; ++i) {
+      const int bit = i * kLayout.factor_bits;
+      const std::uint64_t field = std::uint64_t{block.factors[i]} << bit % 32;
+      words[bit / 32] |= field;
+      words[bit / 32 + 1] |= field >> 32;
+    }
+  }
+  for (int group = 0; group < kLayout.groups; ++group) {
+#pragma GCC unroll 8
+    for (int quad = 0; quad < kGroup / 4; ++quad) {
+      std::uint32_t codes;
+      std::memcpy(&codes, block.codes + group * kGroup + quad * 4, 4);
+#pragma GCC unroll 4
+      for (int plane = 1; plane <= 8; plane *= 2) {
+        if (!(kLayout.bits & plane)) continue;
+        const auto [word, shift, place] = field_of(kLayout.bits, plane, quad);
+        const std::uint32_t mask = ((1u << plane) - 1) * 0x01010101;
+        words[kFactorWords + group * kLayout.bits + word] |= (codes >> place & mask) << shift;
+      }
+    }
+  }
+  to += kLayout.factors() + column * 4;
+  for (const std::uint32_t word : words) std::memcpy(to, &word, 4), to += kWordBytes;
+}
+
+}  // namespace
+
+void put_block(const Matrix& matrix, Index output, Index group, const RowBlock& block) {
+  with_format(matrix.format, [&]<Format kFormat> {
+    write_block<kFormat>(block, matrix.block_of(output, group), output % kPanel);
+  });
+}
+
+void repack_row(const Matrix& matrix, Index output, const Byte* row) {
+  with_format(matrix.format, [&]<Format kFormat> {
+    constexpr Layout kLayout = layout_of(kFormat);
+    const bool paired = kFormat == Format::kMxfp4 && matrix.format == Format::kMxfp4Paired;
+    Byte* const panel = matrix.block_of(output, 0);
+    for (Index i = 0; i < matrix.depth / kGroup / kLayout.groups; ++i) {
+      RowBlock block;
+      read_block<kFormat>(row + i * kLayout.file_bytes, paired, block);
+      write_block<kFormat>(block, panel + i * kLayout.bytes(), output % kPanel);
+    }
+  });
+}
+
+}  // namespace sash
