@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import sys
 from collections import Counter
@@ -177,6 +178,65 @@ TINY["gemma4"] = {
 }
 
 
+_UNIFIED = {
+    key: value
+    for key, value in TINY["gemma4_text"].items()
+    if not re.search("per_layer_input|moe|experts", key)
+}
+_SMALL_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_SMALL_TOWER |= {"num_attention_heads": 1, "patch_size": 2}
+_GROWING = _YARN | {"rope_theta": 1e4, "original_max_position_embeddings": 96}
+_GROWING |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "num_hidden_layers": 4}
+TINY |= {
+    "gemma4_unified_text": _UNIFIED,
+    "gemma4_unified": {
+        "text_config": _UNIFIED | {"num_kv_shared_layers": 0},
+        "vision_config": {"mm_embed_dim": 8, "output_proj_dims": 8, "mm_posemb_size": 4},
+    },
+    "ministral3": _WINDOWED | {"rope_parameters": _GROWING},
+    "mistral3": {
+        "text_config": _ROTARY | {"model_type": "ministral3", "rope_parameters": _GROWING},
+        "vision_config": _SMALL_TOWER | {"model_type": "pixtral", "image_size": 8},
+    },
+    "laguna": _WINDOWED
+    | _EXPERTS
+    | {
+        "layer_types": [LAYER_TYPES[c] for c in "GLLL"],
+        "num_attention_heads_per_layer": [4, 6, 6, 2],
+        "moe_intermediate_size": 24,
+        "shared_expert_intermediate_size": 20,
+        "moe_routed_scaling_factor": 2.5,
+        "rope_parameters": {
+            "full_attention": _YARN | {"rope_theta": 5e4, "partial_rotary_factor": 0.5},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    },
+    "muse_glimmer": {
+        "text_config": _WINDOWED | {"num_hidden_layers": 4, "final_logit_softcapping": 3.0},
+        "vision_config": _SMALL_TOWER | {"pos_emb_height": 2, "pos_emb_width": 2},
+        "out_hidden_size": 8,
+        "projector_hidden_size": 8,
+    },
+    "cohere2_moe": _WINDOWED
+    | _EXPERTS
+    | {
+        "first_k_dense_replace": 1,
+        "prefix_dense_intermediate_size": 56,
+        "sliding_window_pattern": 2,
+        "num_shared_experts": 2,
+        "expert_selection_fn": "sigmoid",
+        "logit_scale": 0.25,
+    },
+}
+
+
+def _auto_class(config):
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
 def save_tiny(folder, family, layout=None, dtype=torch.float32, shard="1GB", **overrides):
     if layout:
         overrides |= {
@@ -186,7 +246,7 @@ def save_tiny(folder, family, layout=None, dtype=torch.float32, shard="1GB", **o
     config = transformers.AutoConfig.for_model(
         family, **json.loads(json.dumps(TINY[family] | overrides))
     )
-    model = randomized(transformers.AutoModelForCausalLM.from_config(config))
+    model = randomized(_auto_class(config).from_config(config))
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     return folder
 
@@ -209,7 +269,7 @@ def randomized(model):
 
 def load_transformers(model, dtype=torch.float32):
     with torch.device("cpu"):  # any other default device would need accelerate
-        loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded = _auto_class(transformers.AutoConfig.from_pretrained(model)).from_pretrained(
             model, dtype=dtype, attn_implementation="eager"
         )
     return loaded.to(torch.get_default_device())

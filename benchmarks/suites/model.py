@@ -7,9 +7,9 @@ from benchmarks.checkpoints import checkpoint, ensure_gguf, hollow
 from benchmarks.race import Medians, Race
 from benchmarks.suites.common import LIMITS, LONG, peer_engine, peers, sash_engine
 from benchmarks.worker import Contender
+from sash.checkpoint.open import open_checkpoint
 from sash.kernels.paths import available_paths
 from sash.model.config import read_spec
-from sash.model.source import Source
 from sash.model.spec import ModelSpec
 
 MODELS = ("gemma-3-270m", "gemma-3-1b")
@@ -64,7 +64,7 @@ def _compare(
     element_bytes: int | None,
 ) -> None:
     """The machine's limits are for bfloat16 on its best path; None leaves them out."""
-    spec = read_spec(json.loads((Source(model).folder / "config.json").read_text()))
+    spec = read_spec(json.loads((open_checkpoint(model).source.folder / "config.json").read_text()))
     rows: list[dict[str, object]] = []
     latest: Medians = {}
     with race.heat():
@@ -77,8 +77,7 @@ def _compare(
                 machine = medians.pop("machine")
                 limits["prefill"] = length * machine["flops_per_second"] / _cone_flops(spec, length)
                 limits["decode"] = machine["bytes_per_second"] / (
-                    spec.weight_bytes(element_bytes)
-                    + spec.topology.cache_bytes(length, element_bytes)
+                    spec.weight_bytes("bfloat16") + spec.topology.cache_bytes(length, element_bytes)
                 )
             for phase in ("decode",) if length == SHORT else ("prefill", "decode"):
                 rows.append(_row(f"{phase.title()}, {length:,}", phase, medians, limits.get(phase)))
@@ -91,7 +90,7 @@ def _compare(
                 ]
     peaks = {name: figures["peak_bytes"] / 1e6 for name, figures in latest.items()}
     if element_bytes:
-        held = spec.weight_bytes(element_bytes) + spec.topology.cache_bytes(length, element_bytes)
+        held = spec.weight_bytes("bfloat16") + spec.topology.cache_bytes(length, element_bytes)
         peaks["Machine's limit"] = held / 1e6
     rows.append({"Case": "Peak memory, MB"} | peaks)
     race.table(f"{title}, tokens a second", rows)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import sash
 from benchmarks.race import Race
 from benchmarks.suites.quantized import PEERS
-from sash.model.source import Source
+from sash.checkpoint.open import open_checkpoint
 from sash.model.step import Chunk
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -105,7 +105,7 @@ def _log_probs(llm: sash.LLM, tokens: list[int]) -> torch.Tensor:
 def _save_rounded(folder: Path, kind: str) -> None:
     import gguf
 
-    source, quant_type = Source(MODEL).folder, gguf.GGMLQuantizationType[kind]
+    source, quant_type = open_checkpoint(MODEL).source.folder, gguf.GGMLQuantizationType[kind]
     weights = {
         name: weight.float() for name, weight in load_file(source / "model.safetensors").items()
     }

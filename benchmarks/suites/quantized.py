@@ -21,7 +21,7 @@ def against_llama_cpp(race: Race) -> None:
         with race.heat():
             medians = race.run([LIMITS, *contenders], {"prompt_tokens": 2048, "new_tokens": 96})
         spec, machine = read_spec(SHAPES[MODEL]).quantized(quant_type, None), medians.pop("machine")
-        read = spec.weight_bytes(2) + spec.topology.cache_bytes(2048, 2)
+        read = spec.weight_bytes("bfloat16") + spec.topology.cache_bytes(2048, 2)
         for phase in ("prefill", "decode"):
             rates = {name: figures[phase] for name, figures in medians.items()}
             rows.append({"Case": f"{quant_type} and {gguf_type}, {phase}", **rates})

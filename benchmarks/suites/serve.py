@@ -12,8 +12,8 @@ from benchmarks.checkpoints import with_words
 from benchmarks.race import Race
 from benchmarks.suites.common import VLLM_ENVIRONMENT
 from benchmarks.worker import PEER_PYTHON, Contender
+from sash.checkpoint.open import open_checkpoint
 from sash.kernels.paths import available_paths
-from sash.model.source import Source
 
 LOAD = {"clients": 32, "documents": 4, "document_tokens": 2048, "turns": 4, "reply_tokens": 32}
 WAVES = 7
@@ -76,7 +76,7 @@ def harness(race: Race) -> None:
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     server, url = start([*SASH, name, "--dtype", "float32"])
-    model = Source(name).folder
+    model = open_checkpoint(name).source.folder
     runs = {
         "Sash": [
             "local-completions",

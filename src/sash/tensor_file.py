@@ -1,7 +1,7 @@
-"""Safetensors files as NumPy arrays.
+"""Files of tensors as NumPy arrays.
 
-The library checks and writes the files. It cannot give NumPy a bfloat16 tensor, nor a view without
-a copy, so the views are made here from the header's offsets.
+The safetensors library checks and writes its files. It cannot give NumPy a bfloat16 tensor, nor a
+view without a copy, so the views are made here from the header's offsets.
 """
 
 import json
@@ -10,12 +10,12 @@ import mmap
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from safetensors import TensorSpec, safe_open, serialize_file
 
 from sash import machine
+from sash.formats import FORMATS, StoredTensor, is_quantized
 from sash.kernels.arrays import HostArray, dtype_of, numpy_dtype
 
 DTYPES = {
@@ -28,38 +28,45 @@ DTYPES = {
 }
 
 
-class StoredTensor(NamedTuple):
-    code: str  # its element type, as the file spells it
-    shape: tuple[int, ...]
-    offset: int
+class MappedTensors:
+    """A file of tensors at known places. It is open for as long as it or a view is alive."""
 
-
-class TensorFile:
-    """Raises `SafetensorError` or `OSError`. It is open for as long as it or a view is alive."""
-
-    def __init__(self, path: Path) -> None:
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
+    def __init__(self, path: Path, tensors: Mapping[str, StoredTensor]) -> None:
+        self.tensors = tensors
+        with path.open("rb") as file:
             self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        start = 8 + int.from_bytes(self._mapping[:8], "little")
-        header = json.loads(self._mapping[8:start])
-        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
-        self.tensors = {
-            name: StoredTensor(
-                entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0]
-            )
-            for name, entry in header.items()
-        }
 
     def read(self, name: str, rows: slice = slice(None)) -> HostArray:
         """Consecutive rows, as a read-only view. Its pages leave memory when it is dropped."""
-        code, shape, offset = self.tensors[name]
-        dtype, row = numpy_dtype(DTYPES[code]), math.prod(shape[1:])
+        format, shape, offset = self.tensors[name]
+        if is_quantized(format):
+            format, shape = "uint8", (*shape[:-1], FORMATS[format].bytes_of(shape[-1]))
+        dtype, row = numpy_dtype(format), math.prod(shape[1:])
         first, last, _ = rows.indices(shape[0] if shape else 1)
         offset += first * row * dtype.itemsize
         view = np.frombuffer(self._mapping, dtype, (last - first) * row, offset)
         if view.size:
             weakref.finalize(view, machine.drop_pages, self._mapping, offset, offset + view.nbytes)
         return view.reshape(last - first, *shape[1:])
+
+
+class TensorFile(MappedTensors):
+    """A safetensors file. Raises `SafetensorError` or `OSError`."""
+
+    def __init__(self, path: Path) -> None:
+        with safe_open(path, framework="numpy"):
+            super().__init__(path, {})
+        start = 8 + int.from_bytes(self._mapping[:8], "little")
+        header = json.loads(self._mapping[8:start])
+        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        self.tensors = {
+            name: StoredTensor(
+                DTYPES.get(entry["dtype"], entry["dtype"]),
+                tuple(entry["shape"]),
+                start + entry["data_offsets"][0],
+            )
+            for name, entry in header.items()
+        }
 
 
 def write_tensors(path: Path, tensors: Mapping[str, HostArray], metadata: dict[str, str]) -> None:

@@ -45,7 +45,7 @@ def truncate(file, keep):
         (lambda f: (f / "tokenizer.json").write_text("{"), "tokenizer from .*tokenizer.json"),
         (lambda f: rewrite(f, lambda w: w.pop("lm_head.weight")), "lacks the tensor lm_head"),
         (lambda f: rewrite(f, lambda w: w.update({"x.bias": torch.ones(1)})), "such as x.bias"),
-        (lambda f: rewrite(f, lambda w: w.update({"x": torch.ones(1).char()})), "stored as I8"),
+        (lambda f: rewrite(f, lambda w: w.update({"x": torch.ones(1).char()})), "stored as int8"),
         (
             lambda f: (
                 edited(f, f.parent / "b", intermediate_size=7)

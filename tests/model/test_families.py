@@ -27,6 +27,11 @@ LLAMA3 = {
         ("llama", {"rope_scaling": LLAMA3, "attention_bias": True, "mlp_bias": True}),
         ("mistral", {"sliding_window": None, "tie_word_embeddings": True, "shard": "40KB"}),
         ("gemma2", {"attention_bias": True, "tie_word_embeddings": False}),
+        ("laguna", {"gating": "per-element", "moe_router_logit_softcapping": 0.7}),
+        ("cohere2_moe", {"expert_selection_fn": "softmax", "num_shared_experts": 0}),
+        ("cohere2_moe", {"norm_topk_prob": False, "rms_norm_eps": 1e-3}),
+        ("cohere2_moe", {"shared_expert_combination_strategy": "sum", "attention_bias": True}),
+        ("mistral3", {"text_config": support.TINY["mistral"], "tie_word_embeddings": False}),
     ],
     ids=lambda value: value if isinstance(value, str) else ",".join(value),
 )
@@ -41,9 +46,18 @@ def test_tiny_checkpoint(path, tiny, family, overrides):
     assert_matches(llm, model, [*token_ids(330), 5], 3)  # rewinds into the cached prefix
 
 
-@pytest.mark.parametrize("family", ["gemma4_text", "olmo3", "cohere2"])
+@pytest.mark.parametrize("family", ["gemma4_text", "olmo3", "cohere2", "laguna", "muse_glimmer"])
 def test_unusual_layers_on_the_gpu_path(triton_path, tiny, family):
     assert_matches(sash.LLM(tiny(family)), load_transformers(tiny(family)), token_ids(12), 2)
+
+
+def test_queries_grow_by_each_row_s_own_position(path, tiny):
+    rope = support.TINY["ministral3"]["rope_parameters"] | {"original_max_position_embeddings": 4}
+    folder, prompts = tiny("ministral3", rope_parameters=rope), [token_ids(3), token_ids(14, 1)]
+    outputs = sash.LLM(folder).generate_many(prompts, max_tokens=2, ignore_eos=True)
+    for prompt, out in zip(prompts, outputs, strict=True):
+        expected = support.scores(load_transformers(folder), prompt + out.tokens)[-2:]
+        torch.testing.assert_close(torch.tensor(out.logprobs), expected, atol=2e-5, rtol=0)
 
 
 def test_the_swiglu_of_gpt_oss_is_clamped(path, tiny, tmp_path):

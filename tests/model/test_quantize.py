@@ -26,7 +26,7 @@ each_quant_type = pytest.mark.parametrize("quant_type", PEERS)
 def rounded(weight, quant_type, dtype=torch.float32):
     """The matrix, and the weights that it stands for."""
     kernels = current_kernels()
-    matrix = kernels.matrix(weight.shape, dtype, weight.split(7), None, quant_type)
+    matrix = kernels.matrix(weight.shape, dtype, weight.split(7), None, PEERS[quant_type])
     return matrix, kernels.embed(matrix, torch.arange(len(weight)))
 
 
@@ -35,7 +35,7 @@ def test_rounding_is_that_of_the_reference_and_closer_than_llama_cpp_s(native_pa
     weight = torch.randn(100, 256) * torch.rand(100, 1)
     weight[0], weight[1, :32] = 0, 0.5
     _, ours = rounded(weight, quant_type)
-    differing = (ours - effective_weights(weight, torch.float32, quant_type)).abs() > 1e-6
+    differing = (ours - effective_weights(weight, torch.float32, PEERS[quant_type])).abs() > 1e-6
     assert differing.float().mean() < 0.01  # where two steps are as good, to rounding
     gguf = pytest.importorskip("gguf")
     kind = gguf.GGMLQuantizationType[PEERS[quant_type]]
@@ -71,7 +71,7 @@ def test_a_model_is_that_of_its_rounded_weights(native_path, tiny, tmp_path, fam
         if weight.ndim == 2 and "block_sparse_moe.gate" not in name:
             weights[name] = rounded(weight, quant_type)[1]
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
-    llm = sash.LLM(tiny(family), quantize=quant_type)
+    llm = sash.LLM(tiny(family), quantize=quant_type, dtype="float32")
     assert_matches(llm, load_transformers(tmp_path), token_ids(100), 10)
 
 
@@ -177,11 +177,18 @@ def test_a_model_too_large_is_refused_before_its_weights_are_sought(
         sash.LLM(tmp_path, dtype="float32" if free > 15e9 else "auto")
 
 
-def test_gguf_is_refused_by_name(tmp_path):
-    (tmp_path / "model.gguf").touch()
-    for model in (tmp_path, tmp_path / "model.gguf", "someone/Model-GGUF"):
-        with pytest.raises(sash.SashError, match="is GGUF"):
-            sash.LLM(model)
+def test_the_dtype_sets_the_precision_of_inputs_and_the_output_names_it(tiny, tmp_path):
+    folder = tiny("gemma2")
+    automatic, exact = (sash.LLM(folder, quantize="int4", dtype=d) for d in ("auto", "float32"))
+    assert automatic.generate([1], max_tokens=1).stats.lossy == ("int4 weights", "8-bit inputs")
+    assert exact.generate([1], max_tokens=1).stats.lossy == ("int4 weights",)
+    rounded, truth = (torch.tensor(llm.score(token_ids(99))) for llm in (automatic, exact))
+    assert 1e-3 < (rounded - truth).abs().mean() < 0.03
+    automatic.save_cache(tmp_path / "cache")
+    with pytest.raises(sash.SashError, match="its precision of inputs is 8-bit"):
+        exact.load_cache(tmp_path / "cache")
+    finer = (sash.LLM(folder, quantize="int8", dtype=d) for d in ("auto", "float32"))
+    assert next(finer).score(token_ids(99)) == next(finer).score(token_ids(99))
 
 
 @pytest.mark.parametrize("options", [{"quantize": "int2"}, {"kv_dtype": "fp8"}])

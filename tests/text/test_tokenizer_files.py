@@ -17,7 +17,7 @@ from tokenizers import pre_tokenizers as pre
 import sash
 import support
 from chatting import user
-from sash.model.source import Source
+from sash.checkpoint.open import open_checkpoint
 from sash.text.chat import ChatFormat
 from sash.text.detokenizer import Detokenizer
 from sash.text.load import find_tokenizer
@@ -91,7 +91,7 @@ def save(folder, model_type, backend, files=None, decoder=True, **config):
 
 
 def load(model):
-    return find_tokenizer(Source(model)).load()
+    return find_tokenizer(open_checkpoint(model)).load()
 
 
 def assert_same(tokenizer, stock):
@@ -246,7 +246,7 @@ def test_a_borrowed_class_keeps_the_published_pre_tokenizer(tmp_path, model_type
 @pytest.mark.hub
 @pytest.mark.parametrize("model", [support.GPT_NEO, support.SMOL])
 def test_published_tokenizers(model):
-    tokenizer, folder = load(model), Source(model).folder
+    tokenizer, folder = load(model), open_checkpoint(model).source.folder
     assert_same(tokenizer, with_published_splits(folder))
     text = "The year 1859 isn't far off.\n\n\tdef f(x): return x  # é😀"
     assert tokenizer.encode(text) == transformers.AutoTokenizer.from_pretrained(folder).encode(text)
@@ -310,7 +310,7 @@ def test_tekken_is_converted(tmp_path, monkeypatch):
 def test_an_older_vocabulary_names_its_extra(tmp_path, monkeypatch, file):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(sash.SashError, match=rf"only as {file}.*pip install '\.\[hf\]'"):
-        find_tokenizer(Source(save(tmp_path, "mistral", None, {file: ""})))
+        find_tokenizer(open_checkpoint(save(tmp_path, "mistral", None, {file: ""})))
 
 
 @pytest.mark.parametrize(
@@ -351,15 +351,15 @@ def test_a_malformed_file_is_named_before_the_vocabulary_is_parsed(
 ):
     save(tmp_path, "gpt_neo", None, {"tokenizer.json": "", file: content})
     with pytest.raises(sash.SashError, match=f"{file}.*{message}"):
-        find_tokenizer(Source(tmp_path))
+        find_tokenizer(open_checkpoint(tmp_path))
 
 
 FORKS = """
 import os, signal, sys
-from sash.model.source import Source
+from sash.checkpoint.open import open_checkpoint
 from sash.text.load import find_tokenizer
 
-tokenizer = find_tokenizer(Source(sys.argv[1])).load()
+tokenizer = find_tokenizer(open_checkpoint(sys.argv[1])).load()
 tokens = tokenizer.encode("the 12")
 assert not {"torch", "transformers"} & sys.modules.keys()
 if not os.fork():

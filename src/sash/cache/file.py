@@ -155,12 +155,12 @@ def _checked(path: Path, file: TensorFile, fingerprint: Mapping[str, str]) -> di
             f"{path} has the format version {version}, and this Sash reads {VERSION}; upgrade Sash"
         )
     stated = metadata.pop("checksum", None)
-    readable = all(tensor.code in DTYPES for tensor in file.tensors.values())
+    readable = all(tensor.format in DTYPES.values() for tensor in file.tensors.values())
     if not readable or stated != _checksum(metadata, map(file.read, sorted(file.tensors))):
         raise SashError(f"{path} is corrupt: its checksum does not match")
     stored = json.loads(metadata["fingerprint"])
     for part, ours in fingerprint.items():
-        if stored[part] != ours:
+        if stored.get(part, ours) != ours:  # earlier files do not give the inputs' precision
             cause = (
                 f"{path} is from another model or setting: its {part} is {stored[part][:16]}, "
                 f"and this engine's is {ours[:16]}"

@@ -8,7 +8,9 @@ from typer import Argument, BadParameter, Option
 
 from sash.errors import SashError
 
-Model = Annotated[str, Argument(help="A folder or a Hugging Face hub name.")]
+Model = Annotated[
+    str, Argument(help="A folder, a GGUF file, or a hub name: org/repo or org/repo:Q4_K_M.")
+]
 
 
 def _plot_path(text: str) -> Path:

@@ -13,7 +13,7 @@ from sash.cli.flags import Given, with_flags
 from sash.cli.sizes import parse_bytes, parse_count, show_bytes
 from sash.engine.config import EngineConfig
 from sash.errors import SashError
-from sash.paging import ELEMENT_BYTES, FLOAT_DTYPES
+from sash.paging import FLOAT_DTYPES
 from sash.topology import KeyShape, Topology
 from sash.window import Window
 
@@ -24,7 +24,7 @@ _SHAPE = "A shape, in place of MODEL"
 def plan(
     context: Annotated[int, Option(parser=parse_count, metavar="TOKENS", help="As 32768, or 32k.")],
     model: Annotated[
-        str | None, Argument(help="A folder or a hub name. Only its config is read.")
+        str | None, Argument(help="As for generate. Only its config or header is read.")
     ] = None,
     memory: Annotated[
         int | None,
@@ -110,20 +110,22 @@ def plan(
 
 
 def _from_config(model: str, dtype: str | None, quantize: str | None) -> Design:
-    from sash.model.config import read_spec
-    from sash.model.source import Source
+    from sash.checkpoint.open import open_checkpoint
+    from sash.model.config import spec_of
 
-    config = Source(model).read_json("config.json") or {}
-    spec = read_spec(config).quantized(quantize, None)
+    checkpoint = open_checkpoint(model)
+    config, spec = checkpoint.config, spec_of(checkpoint).quantized(quantize, None)
     stated = (
         section.get(key)
         for section in (config, config.get("text_config") or {})
         for key in ("dtype", "torch_dtype")
     )
-    dtype = dtype or next((name for name in stated if name in FLOAT_DTYPES), "float32")
-    held, read = (
-        spec.weight_bytes(ELEMENT_BYTES[dtype], active=active) for active in (False, True)
+    dtype = (
+        dtype
+        or checkpoint.dtype
+        or next((name for name in stated if name in FLOAT_DTYPES), "float32")
     )
+    held, read = (spec.weight_bytes(dtype, active=active) for active in (False, True))
     heads, learned = spec.layers[0].heads, spec.names.positions is not None
     return Design(model, spec.topology, heads, dtype, held, read, spec.positions, learned)
 

@@ -69,4 +69,8 @@ def serve(
 def _absolute(name: str) -> str:
     """If it is a path, since a replica has another working folder."""
     path = Path(name).expanduser()
-    return str(path.resolve()) if os.path.exists(path) else name  # noqa: PTH110 (takes any text)
+    is_path = any(
+        map(os.path.exists, (str(path), str(path).rpartition(":")[0]))
+    )  # or folder:Q4_K_M
+    # Not resolved: the hub's cache links to files whose names do not lead to their splits.
+    return str(path.absolute()) if is_path else name

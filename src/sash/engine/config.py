@@ -22,7 +22,7 @@ def _dtype(name: str, value: object) -> str:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    model: str | os.PathLike[str]  # a folder or a hub name
+    model: str | os.PathLike[str]  # a folder, a GGUF file or a hub name
     _: KW_ONLY
     revision: str | None = option(None, "A branch, tag or commit on the hub. main updates a model.")
     chat_template: str | None = option(None, "Jinja, a file of it, or a stored template's name.")

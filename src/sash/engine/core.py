@@ -43,11 +43,16 @@ class Engine:
         self.config, self.device = config, choose_device(config.device)
         kernels = engine_kernels(self.device, config.threads)
         chunk_size = config.chunk_size or chunk_sizes[self.device.partition(":")[0]]
-        source, self.spec, load_inputs, self._config_digest = read_model(config)
+        checkpoint, spec, load_inputs, self._config_digest = read_model(config)
         opened, self.inputs = open_model(
-            source, self.spec, kernels, config.dtype, config.kv_budget, chunk_size, load_inputs
+            checkpoint, spec, kernels, config.dtype, config.kv_budget, chunk_size, load_inputs
         )
-        self.runner, self._checkpoint, self.dtype = opened
+        self.runner, self._tensors, self.dtype, byte_inputs = opened
+        self._input_precision = "8-bit" if byte_inputs else self.dtype
+        named = byte_inputs or spec.is_stored_quantized
+        self.spec = (
+            replace(spec, lossy=(*spec.lossy, f"{self._input_precision} inputs")) if named else spec
+        )
         self.cache = self.runner.cache
         self._scheduler = Scheduler(self.cache, config.reuse)
         self._states: dict[str, RequestState] = {}
@@ -146,9 +151,10 @@ class Engine:
         if not self.config.reuse:
             raise SashError("this engine has reuse=False, so it has no cache to save or load")
         return {
-            "weights digest": self._checkpoint.digest,
+            "weights digest": self._tensors.digest,
             "config digest": self._config_digest,
             "dtype": self.dtype,
+            "precision of inputs": self._input_precision,
             "kernel path": self.runner.decoder.kernels.name,
         }
 

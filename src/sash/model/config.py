@@ -1,11 +1,13 @@
-"""From `config.json` to the spec, refusing what Sash would not compute exactly."""
+"""From a config to the spec, refusing what Sash would not compute exactly."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from sash.errors import SashError, shown
+from sash.checkpoint.interface import Checkpoint
+from sash.errors import SashError, prefixed_errors, shown
 from sash.model.families import FAMILIES
 from sash.model.families.family import Family
+from sash.model.gguf_spec import as_in_gguf
 from sash.model.spec import ModelSpec
 
 # Unsupported keys that would change the maths, each with its no-op value. Null is accepted too.
@@ -14,6 +16,7 @@ _NEUTRAL: dict[str, object] = {
     "dual_chunk_attention_config": None,
     "is_causal": True,
     "mlp_type": "default",
+    "moe_apply_router_weight_on_input": False,
     "norm_type": "layer_norm",
     "per_layer_config": {},
     "rope_interleaved": False,
@@ -29,6 +32,13 @@ _METHOD_NAMES = {
     "gptq": "GPTQ",
     "mxfp4": "MXFP4",
 }
+
+
+def spec_of(checkpoint: Checkpoint) -> ModelSpec:
+    if checkpoint.header is None:
+        return read_spec(checkpoint.config)
+    with prefixed_errors(f"{checkpoint.name} stands for a config in which "):
+        return as_in_gguf(read_spec(checkpoint.config), checkpoint.header)
 
 
 def read_spec(stored: Mapping[str, Any]) -> ModelSpec:
@@ -48,9 +58,9 @@ def read_spec(stored: Mapping[str, Any]) -> ModelSpec:
                 f"{layer.heads} heads cannot be grouped over {layer.key_heads} key heads "
                 "(num_attention_heads, num_key_value_heads)"
             )
-    if spec.experts and spec.experts.top > spec.experts.count:
+    if spec.experts and spec.experts.routing.top > spec.experts.count:
         raise SashError(
-            f"a token cannot take {spec.experts.top} of {spec.experts.count} experts "
+            f"a token cannot take {spec.experts.routing.top} of {spec.experts.count} experts "
             "(num_experts_per_tok or top_k_experts)"
         )
     return spec

@@ -23,6 +23,7 @@ class Decoder:
     spec: ModelSpec
     kernels: AnyKernels
     embedding: object
+    add_normalized_embedding: Callable[[Array, Array], None] | None
     position_embedding: object | None
     layers: Sequence[Layer]
     head: Callable[[Array], tuple[Array, Array]]
@@ -35,6 +36,9 @@ class Decoder:
         The cone narrows on the way up: each layer keeps only the rows that are its queries.
         """
         x = self.kernels.embed(self.embedding, step.tokens)
+        if self.add_normalized_embedding:
+            embedded, x = x, self.kernels.arrays.zeros_like(x)
+            self.add_normalized_embedding(embedded, x)
         if self.spec.embedding_scale != 1:
             x *= self.spec.embedding_scale
         if self.position_embedding is not None:

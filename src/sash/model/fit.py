@@ -3,24 +3,22 @@
 from dataclasses import replace
 
 from sash.errors import SashError
+from sash.formats import QUANTIZE_FORMATS
 from sash.kernels.interface import AnyKernels
 from sash.model.spec import ModelSpec
-from sash.paging import ELEMENT_BYTES
 
 
 def check_fit(spec: ModelSpec, dtype: str, kv_budget: int | None, kernels: AnyKernels) -> None:
     free = kernels.arrays.free_bytes()
 
-    def needed(variant: ModelSpec, element_bytes: int = ELEMENT_BYTES[dtype]) -> int:
-        return variant.weight_bytes(element_bytes, packed=kernels.quantizes) + (kv_budget or 0)
+    def needed(variant: ModelSpec, dtype: str = dtype) -> int:
+        return variant.weight_bytes(dtype, packed=kernels.quantizes) + (kv_budget or 0)
 
     if needed(spec) <= free:
         return
-    ways = {'dtype="bfloat16" (--dtype bfloat16)': needed(spec, 2)}
-    for quant_type in ("int8", "int4") if kernels.quantizes else ():
-        ways[f'quantize="{quant_type}" (--quantize {quant_type})'] = needed(
-            replace(spec, quant_type=quant_type)
-        )
+    ways = {'dtype="bfloat16" (--dtype bfloat16)': needed(spec, "bfloat16")}
+    for name, format in QUANTIZE_FORMATS.items() if kernels.quantizes else ():
+        ways[f'quantize="{name}" (--quantize {name})'] = needed(replace(spec, quantize_to=format))
     # Some room must be left for the cache.
     fitting = [way for way, size in ways.items() if size <= 0.9 * free]
     if kv_budget and needed(spec) - kv_budget < free:
@@ -30,6 +28,9 @@ def check_fit(spec: ModelSpec, dtype: str, kv_budget: int | None, kernels: AnyKe
     else:
         advice = f"no option makes room enough, the least being {min(ways.values()):,}"
     what = f"the weights and the kv_budget of {kv_budget:,}" if kv_budget else "the weights"
+    if not kernels.quantizes and spec.is_stored_quantized:
+        what += f", which a GPU widens to {dtype},"
+        advice += f"; on the CPU they stay at {spec.weight_bytes(dtype):,}"
     raise SashError(
         f"{what} need {needed(spec):,} bytes, and the device {kernels.arrays.device} has "
         f"{free:,} free; {advice}"

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from sash.checkpoint.interface import Checkpoint
 from sash.errors import SashError, shown
-from sash.model.source import Source
 
 # Keys that would change the output, and the value under which they do not.
 _NEUTRAL = {
@@ -35,11 +35,8 @@ class GenerationConfig:
     suppressed_first: frozenset[int] = frozenset()  # only as a reply's first token
 
 
-def read_generation_config(
-    source: Source, config: Mapping[str, Any], vocabulary: int
-) -> GenerationConfig:
-    # Checkpoints from before generation_config.json keep the same keys in their config.
-    stored = source.read_json("generation_config.json") or config
+def read_generation_config(checkpoint: Checkpoint, vocabulary: int) -> GenerationConfig:
+    config, stored = checkpoint.config, checkpoint.generation_config()
     for key, neutral in _NEUTRAL.items():
         if stored.get(key) not in (None, neutral):
             raise SashError(f"the generation config's {key}={shown(stored[key])} is not supported")

@@ -80,7 +80,7 @@ def read_rotary(
 
     order: list[int] = []
     if pairing == "neighbours":
-        order = [*range(0, head_size, 2), *range(1, head_size, 2)]
+        order = [*neighbours_order(head_size)]
     elif span < half:
         unrotated = range(2 * rotated_pairs, head_size)
         order = [
@@ -90,6 +90,10 @@ def read_rotary(
             *unrotated[1::2],
         ]
     return Rotary((*frequencies, *[0.0] * (half - rotated_pairs)), gain, tuple(order))
+
+
+def neighbours_order(head_size: int) -> tuple[int, ...]:
+    return (*range(0, head_size, 2), *range(1, head_size, 2))
 
 
 def needs_trained_length(parameters: Mapping[str, Any]) -> bool:

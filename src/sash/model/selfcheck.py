@@ -16,8 +16,9 @@ from sash.kernels.reference import ReferenceKernels
 from sash.kernels.tensors import CPU, torch_dtype
 from sash.model.load import load_decoder
 from sash.model.runner import ModelRunner
-from sash.model.spec import ExpertSpec, LayerSpec, ModelSpec
+from sash.model.spec import LayerSpec, ModelSpec
 from sash.model.step import Chunk
+from sash.model.weight_reader import WeightReader
 from sash.paging import ELEMENT_BYTES, page_shape, pages_of
 from sash.window import Window
 
@@ -30,7 +31,7 @@ _passed: set[str] = set()
 def check_kernels(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> None:
     """Runs prefill and decode on small models with this one's heads, norms and dtype."""
     shapes = {
-        (x.heads, x.key_heads, x.head_size, x.softcap, x.values_from_keys, not x.frequencies): x
+        (x.heads, x.key_heads, x.head_size, x.values_from_keys, not x.frequencies, x.dense): x
         for x in reversed(spec.layers)
     }
     for layer in shapes.values():
@@ -40,12 +41,13 @@ def check_kernels(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> None:
 def _check_layer(kernels: AnyKernels, spec: ModelSpec, layer: LayerSpec, dtype: str) -> None:
     first = min(2, max(layer.window.first for layer in spec.layers))
     # Some families leave their scores unscaled, which random weights would make too sharp.
-    layer = replace(layer, mlp_size=_SMALL, scale=layer.head_size**-0.5)
+    layer = replace(layer, mlp_size=min(layer.mlp_size, _SMALL), scale=layer.head_size**-0.5)
     # In a window this narrow, one key too many or too few is far outside the tolerance.
     layers = tuple(
         replace(layer, window=window, kv_source=index)
         for index, window in enumerate((Window(3, first=first), Window.of(None)))
     )
+    experts = spec.experts
     small = replace(
         spec,
         vocabulary=_SMALL,
@@ -54,7 +56,11 @@ def _check_layer(kernels: AnyKernels, spec: ModelSpec, layer: LayerSpec, dtype: 
         layers=layers,
         tied=False,
         # Every row takes both experts, or rounding could change its choice.
-        experts=spec.experts and ExpertSpec(2, 2, _SMALL, spec.experts.layout),
+        experts=experts
+        and replace(
+            experts, count=2, routing=experts.routing._replace(top=2), size=_SMALL, mxfp4=False
+        ),
+        names=replace(spec.names, frequency_divisors=None),
         embedding_scale=_SMALL**0.5,
     )
     device = kernels.arrays.device
@@ -74,7 +80,9 @@ def _check_layer(kernels: AnyKernels, spec: ModelSpec, layer: LayerSpec, dtype: 
 
 
 def _logits(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> Tensor:
-    decoder = load_decoder(spec, _RandomWeights(spec.norm.gain_offset), kernels, dtype)
+    decoder = load_decoder(
+        spec, WeightReader(spec, _RandomWeights(spec.norm.gain_offset), kernels, dtype)
+    )
     page = page_shape(spec.layers[0].key_heads, spec.layers[0].head_size, dtype)
     page_bytes = math.prod(page) * ELEMENT_BYTES[dtype]
     budget = len(spec.layers) * len(pages_of(0, spec.positions)) * page_bytes
@@ -100,6 +108,9 @@ class _RandomWeights:
 
     def __contains__(self, name: str) -> bool:
         return True
+
+    def format(self, name: str) -> str:
+        return "float32"
 
     def vector(self, name: str, size: int) -> HostArray:
         mean = 0 if name.endswith(".bias") else 1 - self._gain_offset

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, cast
+from typing import Literal, NamedTuple
 
 from sash.errors import SashError
-from sash.kernels.interface import QUANT_BITS, Activation
+from sash.formats import FORMATS, QUANTIZE_FORMATS, is_quantized
+from sash.kernels.interface import Activation, GateFunction, QueryGrowth, Routing
 from sash.topology import KeyShape, Topology
 from sash.window import Window
 
 MAX_SIZE = 2**31 - 1  # of any count in a config, since the kernels index with 32 bits
 MAX_LAYERS = 4096  # a spec holds a record for each
+_PLAIN = "plain"  # in place of a format, for the matrices that `quantize` passes over
 
 Role = Literal[
     "before_attention",
@@ -20,6 +22,7 @@ Role = Literal[
     "value",
     "query_norm",
     "key_norm",
+    "attention_gate",
     "output",
     "after_attention",
     "before_mlp",
@@ -31,6 +34,7 @@ Role = Literal[
     # A mixture of experts, in place of the MLP or beside it.
     "router",
     "router_gain",
+    "selection_bias",
     "expert_gains",
     "before_experts",
     "expert_gate",
@@ -38,6 +42,10 @@ Role = Literal[
     "expert_down",
     "after_experts",
     "after_both",
+    # The MLP beside the experts, where it has other names than that of a dense layer.
+    "shared_gate",
+    "shared_up",
+    "shared_down",
     # Gemma 4's second, small MLP, whose hidden values are multiplied by the per-layer embedding.
     "input_up",
     "input_down",
@@ -55,23 +63,39 @@ class LayerSpec:
     frequencies: tuple[float, ...]  # RoPE, in radians per position; empty without RoPE
     scale: float
     softcap: float | None
-    mlp_size: int
+    mlp_size: int  # 0 if it has only experts
     kv_source: int  # the layer whose KV cache this one reads: usually itself
     # The checkpoint's index for each feature of a query or key head; empty if unpermuted.
     # The kernels rotate feature i with i + head_size / 2, so other pairings are permuted to that.
     feature_order: tuple[int, ...] = ()
     values_from_keys: bool = False  # both come from the key projection
+    rotary_gain: float = 1.0  # of the rotated features alone, for which it needs head norms
+    dense: bool = False  # it has no experts, though other layers do
+
+
+class AttentionGate(NamedTuple):
+    function: GateFunction
+    per_head: bool  # and otherwise per feature
+
+
+class StoredSize(NamedTuple):
+    format: str
+    elements: int
+    active_elements: int  # those that one token reads
 
 
 @dataclass(frozen=True)
 class ExpertSpec:
     count: int
-    top: int
+    routing: Routing
     size: int
     # "separate": a module for each expert. "stacked": [experts, outputs, inputs], the gates above
-    # the ups. "interleaved": [experts, inputs, outputs], gates and ups in turn, with biases.
+    # the ups if they share a name. "interleaved": [experts, inputs, outputs], gates and ups
+    # in turn.
     layout: Literal["separate", "stacked", "interleaved"]
     mxfp4: bool = False  # interleaved, but as [experts, outputs, groups] of codes and scales
+    gain: float = 1.0  # of their sum
+    averaged: bool = False  # with the MLP beside them, and not added to it
 
 
 @dataclass(frozen=True)
@@ -90,8 +114,11 @@ class NormSpec:
     centered: bool = False  # LayerNorm; otherwise RMSNorm
     biased: bool = False
     gain_offset: float = 0.0
+    final_gain_offset: float | None = None  # of the last norm, if it differs
+    epsilon_after: float | None = None  # of the norms after attention and the MLP, if it differs
     across_heads: bool = False  # the norms of queries and keys span the whole projection
-    of_values: bool = False  # values are normalised too, without a learned weight
+    # Norms without a learned weight: of "embedding", "query_norm", "key_norm" and "value_norm".
+    gainless: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -109,6 +136,8 @@ class WeightNames:
     biased: frozenset[Role] = frozenset()
     positions: str | None = None  # learned, in place of rotary
     heads: tuple[str, ...] = ("lm_head",)
+    # A vector that divides the RoPE frequencies, and the layers to which it applies.
+    frequency_divisors: tuple[str, tuple[int, ...]] | None = None
     ignored: str = r"\.rotary_emb\.inv_freq$"  # matches tensors that do not affect text
 
 
@@ -128,7 +157,10 @@ class ModelSpec:
     parallel: bool = False  # the MLP reads the layer's input, and not the attention's output
     experts: ExpertSpec | None = None
     layer_inputs: LayerInputs | None = None
-    quant_type: Literal["int8", "int4"] | None = None  # of the weight matrices
+    attention_gate: AttentionGate | None = None
+    query_growth: QueryGrowth | None = None
+    stored: tuple[StoredSize, ...] = ()  # the matrices, if a header gives their formats
+    quantize_to: str | None = None  # the format for matrices that are stored as floats
     int8_cache: bool = False
     # The requested changes that make it differ from the published model.
     lossy: tuple[str, ...] = ()
@@ -142,6 +174,10 @@ class ModelSpec:
             tuple(layer.kv_source for layer in self.layers),
         )
 
+    @property
+    def is_stored_quantized(self) -> bool:
+        return any(is_quantized(size.format) for size in self.stored)
+
     def streaming(self, window: Window) -> "ModelSpec":
         """A lossy variant whose global layers see only `window`, as in StreamingLLM."""
         if not isinstance(window, Window) or not window.rolls:
@@ -154,12 +190,17 @@ class ModelSpec:
             raise SashError(
                 f"streaming cannot keep more than the model's {self.positions:,} positions"
             )
+        if self.query_growth and window.first + window.size > self.query_growth.period:
+            raise SashError(
+                f"streaming cannot keep more than {self.query_growth.period:,} positions, "
+                "past which this model scales its queries"
+            )
         layers = (
             replace(layer, window=window) if layer.window.is_global else layer
             for layer in self.layers
         )
         lossy = (*self.lossy, f"streaming {window.first}+{window.size}")
-        return replace(self, layers=tuple(layers), lossy=lossy)
+        return replace(self, layers=tuple(layers), query_growth=None, lossy=lossy)
 
     def with_layout(self, window: int | None, pattern: str | None) -> "ModelSpec":
         """A lossy variant with other windows. Layers keep everything else, including their RoPE."""
@@ -181,20 +222,28 @@ class ModelSpec:
             raise SashError(f"quantize must be int8 or int4, not {weights!r}")
         if cache not in (None, "int8"):
             raise SashError(f"kv_dtype must be int8, or None for the model's dtype, not {cache!r}")
+        # gpt-oss's experts are MXFP4 even in a file of floats.
+        codes = (size.format for size in self.stored if is_quantized(size.format))
+        if weights and (already := sorted(set(codes) - {"MXFP4"})):
+            raise SashError(
+                f"quantize is for weights stored as floats, and these are {', '.join(already)}"
+            )
         lossy = [
             f"{dtype} {what}" for dtype, what in ((weights, "weights"), (cache, "cache")) if dtype
         ]
-        quant_type = cast(Literal["int8", "int4"] | None, weights)
+        format = weights and QUANTIZE_FORMATS[weights]
         return replace(
-            self, quant_type=quant_type, int8_cache=bool(cache), lossy=(*self.lossy, *lossy)
+            self, quantize_to=format, int8_cache=bool(cache), lossy=(*self.lossy, *lossy)
         )
 
     def layer_weights(self, index: int) -> tuple[int, int]:
         """The layer's weight multiply-adds for each query row, and for each row that writes KV."""
         layer, matrices = self.layers[index], 3 if "gate" in self.names.roles else 2
         queries = 2 * layer.heads * layer.head_size + matrices * layer.mlp_size
-        if self.experts:
-            queries += self.experts.count + 3 * self.experts.top * self.experts.size
+        if gate := self.attention_gate:
+            queries += layer.heads * (1 if gate.per_head else layer.head_size)
+        if self.experts and not layer.dense:
+            queries += self.experts.count + 3 * self.experts.routing.top * self.experts.size
         if self.layer_inputs:
             queries += 3 * self.layer_inputs.size
         keys = 2 * layer.key_heads * layer.head_size if layer.kv_source == index else 0
@@ -206,26 +255,35 @@ class ModelSpec:
         layers = sum(sum(self.layer_weights(index)) for index in range(len(self.layers)))
         return layers + self.vocabulary * self.hidden_size
 
-    def weight_bytes(self, element_bytes: int, packed: bool = True, active: bool = False) -> int:
+    def weight_bytes(self, dtype: str, packed: bool = True, active: bool = False) -> int:
         """The size of all matrices or, if `active`, of those that one token reads.
 
-        MXFP4 experts count at their stored size if `packed`, and otherwise like the other matrices.
+        Quantized ones count at their stored size if `packed`, and otherwise widened to `dtype`.
         """
-        layers, hidden, experts = len(self.layers), self.hidden_size, self.experts
-        quantized, plain, mxfp4 = self.active_weights, 0, 0
+        total = 0
+        for format, elements, active_elements in self.stored or self._implied_sizes():
+            if format == _PLAIN or not packed:
+                format = dtype
+            elif not is_quantized(format):
+                format = self.quantize_to or dtype
+            total += FORMATS[format].bytes_of(active_elements if active else elements)
+        return total
+
+    def _implied_sizes(self) -> list[StoredSize]:
+        hidden, experts, sizes = self.hidden_size, self.experts, []
+        dense, unread = self.active_weights, 0 if self.tied else self.vocabulary * hidden
         if experts:
-            each, plain = 3 * experts.size * hidden * layers, experts.count * hidden * layers
-            held = each * (experts.top if active else experts.count)
-            mxfp4 = held if experts.mxfp4 and packed else 0
-            quantized += held - mxfp4 - plain - each * experts.top
-        if not active:
-            plain += self.positions * hidden if self.names.positions else 0
-            quantized += 0 if self.tied else self.vocabulary * hidden
-            quantized += (
-                self.vocabulary * layers * self.layer_inputs.size if self.layer_inputs else 0
-            )
-        bits = QUANT_BITS[self.quant_type] if self.quant_type else 8 * element_bytes
-        return plain * element_bytes + int(quantized * bits + mxfp4 * QUANT_BITS["mxfp4"]) // 8
+            layers = sum(not layer.dense for layer in self.layers)
+            each, routers = 3 * experts.size * hidden * layers, experts.count * hidden * layers
+            format, active = "MXFP4" if experts.mxfp4 else "float32", each * experts.routing.top
+            sizes += [StoredSize(format, each * experts.count, active)]
+            sizes += [StoredSize(_PLAIN, routers, routers)]
+            dense -= active + routers
+        if self.names.positions:
+            sizes += [StoredSize(_PLAIN, self.positions * hidden, 0)]
+        if self.layer_inputs:
+            unread += self.vocabulary * len(self.layers) * self.layer_inputs.size
+        return [*sizes, StoredSize("float32", dense + unread, dense)]
 
     @cached_property
     def max_length(self) -> int | None:

@@ -5,26 +5,38 @@ from typing import Protocol
 
 import numpy as np
 
+from sash.formats import FORMATS, MAX_BITS_FOR_BYTE_INPUTS, is_quantized
 from sash.kernels.arrays import Array, HostArray, to_float32
-from sash.kernels.interface import GROUP, AnyKernels, Norm, QuantType
+from sash.kernels.interface import GROUP, AnyKernels, Norm
 from sash.model.spec import ExpertSpec, ModelSpec
 
 _SLAB_ELEMENTS = 2 << 20
+_ALL = slice(None)
 
 
 class Weights(Protocol):
-    """Tensors by name, as a `Checkpoint` gives them."""
+    """Tensors by name, as `Tensors` gives them."""
 
     def __contains__(self, name: str) -> bool: ...
+    def format(self, name: str) -> str: ...
     def vector(self, name: str, size: int) -> HostArray: ...
     def part(self, name: str, shape: tuple[int, ...], rows: slice) -> HostArray: ...
 
 
 class WeightReader:
+    """If the dtype is `automatic`, no stored float is narrowed, and few bits take 8-bit inputs."""
+
     def __init__(
-        self, spec: ModelSpec, checkpoint: Weights, kernels: AnyKernels, dtype: str
+        self,
+        spec: ModelSpec,
+        tensors: Weights,
+        kernels: AnyKernels,
+        dtype: str,
+        automatic: bool = False,
     ) -> None:
-        self._spec, self._checkpoint, self._kernels, self._dtype = spec, checkpoint, kernels, dtype
+        self._spec, self.tensors, self.kernels = spec, tensors, kernels
+        self._dtype, self._automatic = dtype, automatic and kernels.quantizes
+        self.has_byte_inputs = False  # whether any matrix so far takes them
 
     def slabs(
         self, module: str, shape: tuple[int, int], rows: range | None = None, unit: int = 1
@@ -36,7 +48,7 @@ class WeightReader:
         rows, step = rows or range(shape[0]), max(1, _SLAB_ELEMENTS // shape[1] // unit) * unit
         for start in rows[::step]:
             chunk = slice(start, min(start + step, rows.stop))
-            yield self._checkpoint.part(f"{module}.weight", shape, chunk)
+            yield self.tensors.part(f"{module}.weight", shape, chunk)
 
     def matrix(
         self,
@@ -50,7 +62,7 @@ class WeightReader:
     ) -> object:
         """Loads `rows` of a matrix, permuting each head's rows by `order`.
 
-        It is quantized to the spec's `quant_type`, if there is one, unless `plain` is set.
+        It is quantized to the spec's `quantize_to`, if there is one, unless `plain` is set.
         """
 
         def ordered(x: HostArray) -> HostArray:
@@ -58,14 +70,14 @@ class WeightReader:
 
         rows, bias = rows or range(shape[0]), None
         if biased:
-            bias = ordered(
-                self._checkpoint.vector(f"{module}.bias", shape[0])[rows.start : rows.stop]
-            )
+            bias = ordered(self.tensors.vector(f"{module}.bias", shape[0])[rows.start : rows.stop])
         slabs = map(ordered, self.slabs(module, shape, rows, len(order) or 1))
-        quant_type = None if plain else self._spec.quant_type
-        return self._packed((len(rows), shape[1]), slabs, bias, quant_type)
+        stored = self.tensors.format(f"{module}.weight")
+        return self._packed((len(rows), shape[1]), slabs, bias, stored, plain)
 
-    def expert(self, names: Sequence[str], experts: ExpertSpec, index: int) -> list[object]:
+    def expert(
+        self, names: Sequence[str], experts: ExpertSpec, index: int, biased: bool
+    ) -> list[object]:
         """The gate, up and down matrices, whose `names` are given in that order."""
         size, hidden = experts.size, self._spec.hidden_size
         shapes = [(size, hidden), (size, hidden), (hidden, size)]
@@ -76,47 +88,68 @@ class WeightReader:
             ]
 
         def read(name: str, *shape: int) -> HostArray:
-            part = self._checkpoint.part(name, (experts.count, *shape), slice(index, index + 1))
-            return part.reshape(shape)
+            part = self.tensors.part(name, (experts.count, *shape), slice(index, index + 1))
+            return part.reshape(part.shape[1:])
 
         interleaved, matrices = experts.layout == "interleaved", []
-        halves = (
-            [slice(0, None, 2), slice(1, None, 2)]
-            if interleaved
-            else [slice(size), slice(size, None)]
-        )
-        for name, shape, rows in zip(names, shapes, [*halves, slice(None)], strict=True):
-            outputs, inputs = shape[0] * (1 if rows == slice(None) else 2), shape[1]
-            quant_type: QuantType | None = self._spec.quant_type
+        if interleaved:
+            halves = [slice(0, None, 2), slice(1, None, 2)]
+        else:
+            halves = [slice(size), slice(size, None)] if names[0] == names[1] else [_ALL, _ALL]
+        for name, shape, rows in zip(names, shapes, [*halves, _ALL], strict=True):
+            outputs, inputs = shape[0] * (1 if rows == _ALL else 2), shape[1]
             if experts.mxfp4:
                 codes = read(f"{name}_blocks", outputs, inputs // GROUP, GROUP // 2)[rows]
                 scales = read(f"{name}_scales", outputs, inputs // GROUP)[rows]
-                weight = np.concatenate([codes, scales[..., None]], 2).reshape(len(codes), -1)
-                quant_type = "mxfp4"
+                weight = np.concatenate([scales[..., None], codes], 2).reshape(len(codes), -1)
+                stored = "MXFP4_PAIRED"
             else:
-                weight = (
+                whole = (
                     read(name, inputs, outputs).T if interleaved else read(name, outputs, inputs)
-                )[rows]
-            bias = to_float32(read(f"{name}_bias", outputs)[rows]) if interleaved else None
-            matrices.append(self._packed(shape, [weight], bias, quant_type))
+                )
+                weight, stored = whole[rows], self.tensors.format(name)
+            bias = None
+            if biased:
+                bias_name = f"{name}_bias" if interleaved else name.replace(".weight", ".bias")
+                bias = to_float32(read(bias_name, outputs)[rows])
+            matrices.append(self._packed(shape, [weight], bias, stored))
         return matrices
 
-    def norm(self, module: str, size: int, gain: float = 1.0) -> Norm:
+    def norm(self, module: str, size: int, gain: float = 1.0, offset: float | None = None) -> Norm:
         spec = self._spec.norm
-        weight = (self.vector(f"{module}.weight", size) + spec.gain_offset) * gain
+        offset = spec.gain_offset if offset is None else offset
+        weight = (self.vector(f"{module}.weight", size) + offset) * gain
         bias = self.vector(f"{module}.bias", size) * gain if spec.biased else None
         return Norm(weight, bias, spec.epsilon, spec.centered)
 
+    def gainless_norm(self, of: str, size: int) -> Norm | None:
+        spec = self._spec.norm
+        return Norm(self.ones(size), None, spec.epsilon, False) if of in spec.gainless else None
+
     def vector(self, name: str, size: int) -> Array:
-        return self._kernels.arrays.from_host(self._checkpoint.vector(name, size))
+        return self.kernels.arrays.from_host(self.tensors.vector(name, size))
+
+    def ones(self, size: int) -> Array:
+        return self.kernels.arrays.from_host(np.ones(size, np.float32))
 
     def _packed(
         self,
         shape: tuple[int, int],
         slabs: Iterable[HostArray],
         bias: HostArray | None,
-        quant_type: QuantType | None,
+        stored: str,
+        plain: bool = False,
     ) -> object:
-        load = self._kernels.arrays.from_host
+        if self._spec.quantize_to and not (plain or is_quantized(stored)):
+            format = self._spec.quantize_to
+        elif is_quantized(stored) or (self._automatic and self._dtype != "float32"):
+            format = stored
+        else:
+            format = self._dtype
+        # gpt-oss as published is its makers' own model, and is run as exactly as any other.
+        byte_inputs = self._automatic and format != "MXFP4_PAIRED"
+        byte_inputs &= 0 < FORMATS[format].code_bits <= MAX_BITS_FOR_BYTE_INPUTS
+        self.has_byte_inputs |= byte_inputs
+        load = self.kernels.arrays.from_host
         bias = None if bias is None else load(bias)
-        return self._kernels.matrix(shape, self._dtype, map(load, slabs), bias, quant_type)
+        return self.kernels.matrix(shape, self._dtype, map(load, slabs), bias, format, byte_inputs)

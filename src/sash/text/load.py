@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from sash.checkpoint.interface import Checkpoint
 from sash.errors import SashError
-from sash.model.source import Source
 from sash.text.template_files import chosen_template, find_templates
 from sash.text.tokenizer import Tokenizer
 from sash.text.tokenizer_config import TokenizerConfig, read_tokenizer_config
@@ -25,14 +25,15 @@ class TokenizerFiles:
 
 
 def find_tokenizer(
-    source: Source, chat_template: str | os.PathLike[str] | None = None
+    checkpoint: Checkpoint, chat_template: str | os.PathLike[str] | None = None
 ) -> TokenizerFiles | None:
     """Downloads and checks all but the vocabulary's content. None if the model has no tokenizer.
 
     `chat_template` is Jinja source, the path of a Jinja file, or the name of one of the
     checkpoint's templates.
     """
-    if (vocabulary := find_vocabulary(source)) is None:
+    source = checkpoint.source
+    if checkpoint.header or (vocabulary := find_vocabulary(source)) is None:
         if chat_template is not None:
             raise SashError(f"chat_template needs a tokenizer, and {source.name} has none")
         return None

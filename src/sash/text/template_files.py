@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from sash.checkpoint.source import Source
 from sash.errors import SashError
-from sash.model.source import Source
 from sash.text.prompt.template import ChatTemplate
 
 _NAMED_TEMPLATE = "additional_chat_templates/{}.jinja"

@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenizers import AddedToken
 
+from sash.checkpoint.source import Source
 from sash.errors import SashError, prefixed_errors, shown
-from sash.model.source import Source
 
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -10,9 +10,9 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
 
+from sash.checkpoint.source import Source
 from sash.errors import SashError
 from sash.extras import require
-from sash.model.source import Source
 from sash.text.tokenizer_config import TokenizerConfig
 
 _VOCABULARY = "tokenizer.json"

@@ -111,13 +111,31 @@ def rotary_layers(
     )
 
 
-def without_global_rope(layers: Sequence[LayerSpec]) -> tuple[LayerSpec, ...]:
+def with_rope_only_in(
+    layers: Sequence[LayerSpec], rotary: Iterable[object]
+) -> tuple[LayerSpec, ...]:
+    """`rotary` has a true value for each layer that keeps its RoPE."""
     return tuple(
-        replace(layer, frequencies=(), scale=layer.head_size**-0.5)
-        if layer.window.is_global
-        else layer
-        for layer in layers
+        layer if keeps else replace(layer, frequencies=(), scale=layer.head_size**-0.5)
+        for layer, keeps in zip(layers, rotary, strict=True)
     )
+
+
+def without_global_rope(layers: Sequence[LayerSpec]) -> tuple[LayerSpec, ...]:
+    return with_rope_only_in(layers, (not layer.window.is_global for layer in layers))
+
+
+def experts_beside(shared: str) -> dict[Role, str]:
+    """The names of a router, of a module for each expert, and of the module `shared`."""
+    return {
+        "router": "mlp.gate",
+        "expert_gate": "mlp.experts.{}.gate_proj",
+        "expert_up": "mlp.experts.{}.up_proj",
+        "expert_down": "mlp.experts.{}.down_proj",
+        "shared_gate": f"{shared}.gate_proj",
+        "shared_up": f"{shared}.up_proj",
+        "shared_down": f"{shared}.down_proj",
+    }
 
 
 def decoder(
@@ -152,7 +170,7 @@ def attention_biases(config: Config) -> Iterable[Role]:
     return ATTENTION if config.attention_bias else ()
 
 
-def multimodal(text: Family, towers: str) -> Family:
+def multimodal(text: Family, towers: str, tied: bool = True) -> Family:
     """The family that has `text` as its `text_config`. The weights of `towers` are left unread."""
 
     def text_model(config: Config) -> ModelSpec:
@@ -163,7 +181,8 @@ def multimodal(text: Family, towers: str) -> Family:
             heads=("lm_head", "language_model.lm_head"),
             ignored=rf"^(model\.)?({towers})\.|{spec.names.ignored}",
         )
-        return replace(spec, names=names, tied=config.tie_word_embeddings is not False)
+        stated = config.tie_word_embeddings
+        return replace(spec, names=names, tied=tied if stated is None else stated)
 
-    defaults = {"text_config": {}, "tie_word_embeddings": OrNull(True)}
+    defaults = {"text_config": {}, "tie_word_embeddings": OrNull(tied)}
     return Family(text_model, defaults, handles=text.handles)

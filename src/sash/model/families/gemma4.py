@@ -1,9 +1,10 @@
-"""Gemma 4's text model, alone or inside its multimodal wrapper."""
+"""Gemma 4's text models, alone or inside their multimodal wrappers."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 from sash.errors import SashError, shown, whole_number
+from sash.kernels.interface import Routing
 from sash.model.config_keys import Config
 from sash.model.families import common, layer_types, rope_keys
 from sash.model.families.family import Family
@@ -74,7 +75,7 @@ def gemma4_text(config: Config) -> ModelSpec:
         roles |= _EXPERTS
         keys = ("num_experts", "top_k_experts", "moe_intermediate_size")
         count, top, size = (whole_number(key, getattr(config, key), 1) for key in keys)
-        experts = ExpertSpec(count, top, size, "stacked")
+        experts = ExpertSpec(count, Routing(top), size, "stacked")
     if size := config.hidden_size_per_layer_input:
         if config.vocab_size_per_layer_input != config.vocab_size:
             raise SashError("vocab_size_per_layer_input must equal vocab_size")
@@ -82,7 +83,10 @@ def gemma4_text(config: Config) -> ModelSpec:
         names = "embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm"
         inputs = LayerInputs(size, *names)
 
-    layers, norm = _layers(config), NormSpec(config.rms_norm_eps, of_values=True)
+    layers, norm = (
+        _layers(config),
+        NormSpec(config.rms_norm_eps, gainless=frozenset({"value_norm"})),
+    )
     biased = common.attention_biases(config)
     spec = common.decoder(config, layers, roles, biased, norm, "hidden_activation")
     # Published checkpoints have unused key and value weights in the layers that share KV.
@@ -152,7 +156,13 @@ def _layer_configs(config: Config, kinds: list[str]) -> list[Config]:
     return configs
 
 
-GEMMA4_TEXT = Family(
-    gemma4_text, _DEFAULTS, handles=("per_layer_config", "use_bidirectional_attention")
-)
+def gemma4_unified_text(config: Config) -> ModelSpec:
+    return gemma4_text(config | {"enable_moe_block": False, "hidden_size_per_layer_input": 0})
+
+
+_HANDLED = ("per_layer_config", "use_bidirectional_attention")
+_UNIFIED = _DEFAULTS | {"max_position_embeddings": 262_144, "sliding_window": 1024}
+GEMMA4_TEXT = Family(gemma4_text, _DEFAULTS, handles=_HANDLED)
+UNIFIED_TEXT = Family(gemma4_unified_text, _UNIFIED, handles=_HANDLED)
+UNIFIED = common.multimodal(UNIFIED_TEXT, "vision_embedder|embed_vision|embed_audio")
 GEMMA4 = common.multimodal(GEMMA4_TEXT, "vision_tower|audio_tower|embed_vision|embed_audio")

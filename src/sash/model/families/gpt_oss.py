@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from sash.errors import SashError
+from sash.kernels.interface import Routing
 from sash.model.config_keys import Config, OrNull
 from sash.model.families import common, layer_types
 from sash.model.families.family import Family
@@ -50,10 +51,11 @@ def gpt_oss(config: Config) -> ModelSpec:
     }
     layers = common.rotary_layers(config, layer_types.periodic(config, 2))
     layers = tuple(replace(layer, mlp_size=0) for layer in layers)
-    spec = common.decoder(config, layers, roles, ["router", *common.attention_biases(config)])
+    biased: list[Role] = ["router", "expert_gate", "expert_up", "expert_down"]
+    spec = common.decoder(config, layers, roles, [*biased, *common.attention_biases(config)])
     experts = ExpertSpec(
         config.num_local_experts,
-        config.num_experts_per_tok,
+        Routing(config.num_experts_per_tok),
         config.intermediate_size,
         "interleaved",
         mxfp4=bool(config.unchecked("quantization_config")),

@@ -32,6 +32,19 @@ def all_local(config: Config) -> list[str]:
     return [LOCAL] * config.num_hidden_layers
 
 
+def dense_layers(config: Config, leading: int) -> list[bool]:
+    """Which have no experts: as `mlp_layer_types` lists them, or else the `leading` ones."""
+    count, listed = config.num_hidden_layers, config.mlp_layer_types
+    if listed is None:
+        return [index < leading for index in range(count)]
+    if len(listed) != count or any(kind not in ("dense", "sparse") for kind in listed):
+        raise SashError(
+            f"mlp_layer_types must be dense or sparse for each of {count} layers, "
+            f"not {shown(listed)}"
+        )
+    return [kind == "dense" for kind in listed]
+
+
 def windows(config: Config, kinds: Sequence[str]) -> list[Window]:
     local = Window.of(config.sliding_window)
     return [local if kind == LOCAL else Window.of(None) for kind in kinds]

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from sash.errors import SashError
+from sash.kernels.interface import Routing
 from sash.model.config_keys import Config, OrNull
 from sash.model.families import common, layer_types
 from sash.model.families.family import Family
@@ -71,7 +72,10 @@ def mixtral(config: Config) -> ModelSpec:
     }
     layers = tuple(replace(layer, mlp_size=0) for layer in mistral(config).layers)
     experts = ExpertSpec(
-        config.num_local_experts, config.num_experts_per_tok, config.intermediate_size, "separate"
+        config.num_local_experts,
+        Routing(config.num_experts_per_tok),
+        config.intermediate_size,
+        "separate",
     )
     return replace(common.decoder(config, layers, roles), experts=experts)
 

@@ -3,7 +3,9 @@
 import json
 import logging
 import os
-from contextlib import suppress
+import re
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,9 @@ from huggingface_hub import constants
 
 from sash.errors import SashError
 
+CONFIG = "config.json"
 WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
-_CONFIG = "config.json"
 _LAST_COMPLETE_REF = "sash-main"  # a ref in the hub's cache
 _HUB_TIMEOUT_SECONDS = 1.0  # for a model whose weights are already cached
 
@@ -34,30 +36,78 @@ class Source:
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(model)
         self.folder = Path(self.name).expanduser()
-        self._remote = not (self.name and os.path.isdir(self.folder))  # noqa: PTH112 (any text)
-        self._hub_is_down, self._follows_main = False, revision in (None, "main")
-        if revision is not None and not (self._remote and revision and isinstance(revision, str)):
+        self.is_remote = not (self.name and os.path.isdir(self.folder))  # noqa: PTH112 (any text)
+        self._hub_is_down, self._revision, self._commit = False, revision, ""
+        if revision is not None and not (self.is_remote and revision and isinstance(revision, str)):
             raise SashError("revision must be a branch, tag or commit, of a model on the hub")
-        if self._remote:
-            self.refuse_gguf()
-            if os.path.isfile(self.folder):  # noqa: PTH113
-                raise SashError(f"{self.name} is a file; give the model's folder or its hub name")
-            config = (None if revision else self._cached_config()) or self._fetch(_CONFIG, revision)
-        else:
-            config = self.find(_CONFIG)
-        if config is None:
-            self.refuse_gguf()
-            where = "a folder, nor a model that the hub has" if self._remote else "a model's folder"
-            at = f" at the revision {revision}" if revision else ""
+        self._cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
+        if self.is_remote:
+            self.folder = self._cache / "snapshots"  # no file is here, until a commit is chosen
+
+    def cached_snapshots(self) -> list[Path]:
+        """Those that may be used without asking the hub.
+
+        It reads the cache by its documented layout, so as not to import the client.
+        """
+        snapshots = []
+        for ref in ("main", _LAST_COMPLETE_REF) if self.is_remote and not self._revision else ():
+            with suppress(OSError, ValueError):
+                snapshots.append(
+                    self._cache / "snapshots" / (self._cache / "refs" / ref).read_text()
+                )
+        return snapshots
+
+    def use_snapshot(self, folder: Path) -> None:
+        """Its name is its commit. Later files must come from the same one."""
+        self.folder, self._commit = folder, folder.name
+
+    def use_snapshot_with_config(self) -> None:
+        """Takes a cached one if there is any, and first one that has its weights."""
+        cached = [folder for folder in self.cached_snapshots() if (folder / CONFIG).is_file()]
+        if cached:
+            self.use_snapshot(next(filter(_holds_weights, cached), cached[0]))
+        elif self.is_remote and (config := self._fetch(CONFIG, self._revision)):
+            self.use_snapshot(config.parent)
+        elif not (self.folder / CONFIG).is_file():
+            where = (
+                "a folder, nor a model that the hub has" if self.is_remote else "a model's folder"
+            )
+            at = f" at the revision {self._revision}" if self._revision else ""
             raise SashError(f"{self.name} is not {where}{at}: no config.json was found")
-        # The snapshot's name is its commit. Later files must come from the same one.
-        self.folder, self._commit = config.parent, config.parent.name
+
+    def size_of(self, filename: str) -> int | None:
+        """Asks the hub, and then keeps to the commit that it names. None if the file is absent."""
+        with self._asking_for(filename):
+            found = hub.get_hf_file_metadata(self._url(filename))
+            if not re.fullmatch(r"\w+", found.commit_hash or ""):
+                raise OSError("it names no commit")
+            self.use_snapshot(self._cache / "snapshots" / (self._commit or str(found.commit_hash)))
+            return found.size
+        return None
+
+    def stream(self, filename: str) -> Generator[bytes, None, None]:
+        """A file on the hub, for as long as the caller reads."""
+        url, headers = self._url(filename), hub.utils.build_hf_headers()  # type: ignore[attr-defined]
+        with (
+            self._asking_for(filename),
+            hub.get_session().stream(
+                "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+            ) as reply,
+        ):
+            hub.hf_raise_for_status(reply)
+            yield from reply.iter_bytes()
+
+    def listing(self) -> list[str] | None:
+        """The files on the hub, or None if it does not list them, for whatever cause."""
+        with suppress(Exception):
+            return hub.HfApi().list_repo_files(self.name, revision=self._revision)
+        return None
 
     def find(self, filename: str) -> Path | None:
         """The file, downloaded if need be, or None if the model has none of that name."""
         if (self.folder / filename).is_file():
             return self.folder / filename
-        if not self._remote or self._no_exist_marker(filename).is_file():
+        if not self.is_remote or self._no_exist_marker(filename).is_file():
             return None
         if self._has_weights and not self._hub_confirms(filename):
             return None
@@ -70,20 +120,10 @@ class Source:
 
         If `main` later moves to a commit that is only partly cached, this one is still used.
         """
-        if self._remote and self._follows_main:
+        if self.is_remote and self._revision in (None, "main"):
             with suppress(OSError):  # a shared cache may be read-only
-                (self.folder.parent.parent / "refs" / _LAST_COMPLETE_REF).write_text(self._commit)
-
-    def _cached_config(self) -> Path | None:
-        """Reads the hub's cache by its documented layout, so as not to import the client."""
-        cached = Path(constants.HF_HUB_CACHE, "--".join(["models", *self.name.split("/")]))
-        configs = []
-        for ref in ("main", _LAST_COMPLETE_REF):
-            with suppress(OSError, ValueError):
-                config = cached / "snapshots" / (cached / "refs" / ref).read_text() / _CONFIG
-                configs += [config] if config.is_file() else []
-        complete = (config for config in configs if _holds_weights(config.parent))
-        return next(complete, configs[0] if configs else None)
+                (self._cache / "refs").mkdir(exist_ok=True)
+                (self._cache / "refs" / _LAST_COMPLETE_REF).write_text(self._commit)
 
     @cached_property
     def _has_weights(self) -> bool:
@@ -98,8 +138,7 @@ class Source:
         if self._hub_is_down:
             return False
         try:
-            url = hub.hf_hub_url(self.name, filename, revision=self._commit)
-            hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_SECONDS)
+            hub.get_hf_file_metadata(self._url(filename), timeout=_HUB_TIMEOUT_SECONDS)
         except Exception as error:  # the HTTP client has errors of its own
             if _status(error) == 404:
                 self._mark_absent(filename)
@@ -109,42 +148,43 @@ class Source:
                 _log.warning("%s runs from its cached files; the hub: %s", self.name, _cause(error))
         return not self._hub_is_down
 
+    def _url(self, filename: str) -> str:
+        return hub.hf_hub_url(self.name, filename, revision=self._commit or self._revision)
+
     def _fetch(self, filename: str, revision: str | None) -> Path | None:
-        try:
+        with self._asking_for(filename):
             return Path(hub.hf_hub_download(self.name, filename, revision=revision))
+        return None
+
+    @contextmanager
+    def _asking_for(self, filename: str) -> Iterator[None]:
+        """Explains a failure. A 404 only ends the block."""
+        try:
+            yield
         except hub.errors.HFValidationError as error:
             raise SashError(f"{self.name!r} is neither a folder nor a valid hub name") from error
         except Exception as error:  # the HTTP client has errors of its own
-            if _status(error) == 404:
-                return None
-            raise SashError(self._explain(filename, error)) from error
+            if _status(error) != 404:
+                raise SashError(self._explain(filename, error)) from error
 
     def _no_exist_marker(self, filename: str) -> Path:
         """The path of huggingface_hub's marker for an absent file.
 
         That library writes it only if the 404 response names the commit.
         """
-        return self.folder.parent.parent / ".no_exist" / self._commit / filename
+        return self._cache / ".no_exist" / self._commit / filename
 
     def _mark_absent(self, filename: str) -> None:
         with suppress(OSError):  # a shared cache may be read-only
             self._no_exist_marker(filename).parent.mkdir(parents=True, exist_ok=True)
             self._no_exist_marker(filename).touch()
 
-    def refuse_gguf(self) -> None:
-        if self.name.lower().endswith("gguf") or (
-            not self._remote and any(self.folder.glob("*.gguf"))
-        ):
-            raise SashError(
-                f"{self.name} is GGUF, which Sash does not read; "
-                "give the original safetensors checkpoint, with quantize if it must be small"
-            )
-
     def has(self, filename: str) -> bool:
         """Whether the model has the file, checked without downloading it."""
         try:
             return (self.folder / filename).is_file() or (
-                self._remote and hub.HfApi().file_exists(self.name, filename, revision=self._commit)
+                self.is_remote
+                and hub.HfApi().file_exists(self.name, filename, revision=self._commit)
             )
         except Exception:  # the result only improves an error message
             return False

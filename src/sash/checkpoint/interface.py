@@ -1,0 +1,30 @@
+"""What a stored model gives, whatever its file format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sash.checkpoint.gguf.header import Header
+from sash.checkpoint.source import Source
+from sash.formats import StoredTensor
+
+TensorIndex = Mapping[str, StoredTensor]
+
+
+class Checkpoint(ABC):
+    """Making one downloads no weights."""
+
+    name: str
+    source: Source
+    config: dict[str, Any]  # as transformers spells it
+    dtype: str | None = None  # for `auto`, if it is known without the weights
+    header: Header | None = None  # of a GGUF file, with the tensors of all its splits
+
+    @abstractmethod
+    def generation_config(self) -> dict[str, Any]:
+        """As transformers spells it."""
+
+    @abstractmethod
+    def tensor_files(self) -> dict[Path, TensorIndex]:
+        """Downloads the weights. Call it last: `Source` takes them as the sign of a whole model."""

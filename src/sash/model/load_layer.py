@@ -1,0 +1,176 @@
+"""Builds one layer's operations from the parts that its spec names."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sash.kernels.arrays import Array
+from sash.kernels.interface import (
+    AttentionWeights,
+    FeedForward,
+    FeedForwardWeights,
+    KeyWeights,
+    MixtureWeights,
+    Norm,
+    Scoring,
+)
+from sash.model.decoder import Layer
+from sash.model.spec import ExpertSpec, ModelSpec, Role
+from sash.model.weight_reader import WeightReader
+
+
+class LayerLoader:
+    def __init__(self, spec: ModelSpec, index: int, prefix: str, reader: WeightReader) -> None:
+        self._spec, self._index, self._layer_spec = spec, index, spec.layers[index]
+        self._reader, self._kernels = reader, reader.kernels
+        self._names = {role: prefix + name for role, name in spec.names.roles.items()}
+        self._hidden = spec.hidden_size
+
+    def layer(self) -> Layer:
+        layer = self._layer_spec
+        before, gain = self._norm("before_attention"), self._vector("output_gain", 1)
+        attention = AttentionWeights(
+            before=before,
+            query=self._heads("query", layer.feature_order),
+            query_norm=self._head_norm("query_norm", layer.heads),
+            scoring=Scoring(layer.scale, layer.softcap, self._vector("sinks", layer.heads)),
+            output=self._matrix("output", self._hidden, layer.heads * layer.head_size),
+            after=self._norm("after_attention"),
+            growth=self._spec.query_growth,
+        )
+        if gate := self._spec.attention_gate:
+            width = layer.heads * (1 if gate.per_head else layer.head_size)
+            matrix = self._matrix("attention_gate", width, self._hidden)
+            attention = replace(attention, gate=matrix, gate_function=gate.function)
+        return Layer(
+            store_keys=self._key_writer(before) if layer.kv_source == self._index else None,
+            add_attention=self._kernels.attention(attention),
+            add_feed_forward=self._feed_forward(),
+            add_input=self._input_mlp(),
+            gain=1.0 if gain is None else gain.item(),
+        )
+
+    def _key_writer(self, before: Norm | None) -> Callable[[Array, Any, Any], None]:
+        layer = self._layer_spec
+        key = self._heads("key", layer.feature_order)
+        weights = KeyWeights(
+            before=before,
+            key=key,
+            value=key if layer.values_from_keys else self._heads("value"),
+            key_norm=self._head_norm("key_norm", layer.key_heads),
+            value_norm=self._reader.gainless_norm("value_norm", layer.head_size),
+        )
+        return self._kernels.key_writer(weights)
+
+    def _feed_forward(self) -> Callable[[Array, Array], None]:
+        """The MLP, the experts, or both side by side."""
+        if (experts := self._spec.experts) is None or self._layer_spec.dense:
+            return self._mlp("gate", "up", "down")
+        add_experts = self._mixture(experts)
+        if not self._layer_spec.mlp_size:
+            return add_experts
+        if "shared_up" in self._names:
+            add_mlp = self._mlp("shared_gate", "shared_up", "shared_down")
+        else:
+            add_mlp = self._mlp("gate", "up", "down")
+        norm, arrays = self._norm("after_both"), self._kernels.arrays
+        add_normalized = norm and self._kernels.norm_adder(norm)
+
+        def add_both(x: Array, into: Array) -> None:
+            add_mlp(x, both := arrays.zeros_like(x))
+            add_experts(x, both)
+            if add_normalized:
+                add_normalized(both, into)
+            else:
+                into += both / 2 if experts.averaged else both
+
+        return add_both
+
+    def _mlp(self, gate: Role, up: Role, down: Role) -> FeedForward:
+        size = self._layer_spec.mlp_size
+        sizes = {gate: size, up: size}
+        weights = FeedForwardWeights(
+            before=self._norm("before_mlp"),
+            up=self._stacked(up, sizes),
+            gate=self._stacked(gate, sizes) if gate in self._names else None,
+            activation=self._spec.activation,
+            down=self._matrix(down, self._hidden, size),
+            after=self._norm("after_mlp"),
+        )
+        return self._kernels.feed_forward(weights)
+
+    def _mixture(self, spec: ExpertSpec) -> Callable[[Array, Array], None]:
+        roles: tuple[Role, ...] = ("expert_gate", "expert_up", "expert_down")
+        names, experts = [self._names[role] for role in roles], []
+        biased = "expert_down" in self._spec.names.biased
+        for index in range(spec.count):
+            gate, up, down = self._reader.expert(names, spec, index, biased)
+            experts.append(FeedForwardWeights(None, up, gate, self._spec.activation, down, None))
+        gains = self._vector("expert_gains", spec.count)
+        if spec.gain != 1:
+            gains = self._reader.ones(spec.count) * spec.gain
+        before_router = before = self._norm("before_experts")
+        if (gain := self._vector("router_gain", self._hidden)) is not None:
+            before_router = Norm(gain * self._hidden**-0.5, None, self._spec.norm.epsilon, False)
+        weights = MixtureWeights(
+            before_router=before_router,
+            router=self._matrix("router", spec.count, self._hidden, plain=True),
+            routing=spec.routing,
+            gains=gains,
+            before=before,
+            experts=experts,
+            after=self._norm("after_experts"),
+            selection_bias=self._vector("selection_bias", spec.count),
+        )
+        return self._kernels.mixture(weights)
+
+    def _input_mlp(self) -> FeedForward | None:
+        if (inputs := self._spec.layer_inputs) is None:
+            return None
+        up = self._matrix("input_up", inputs.size, self._hidden)
+        down, after = (
+            self._matrix("input_down", self._hidden, inputs.size),
+            self._norm("after_input"),
+        )
+        weights = FeedForwardWeights(None, up, None, self._spec.activation, down, after)
+        return self._kernels.feed_forward(weights)
+
+    def _heads(self, role: Role, order: Sequence[int] = ()) -> object:
+        layer = self._layer_spec
+        queries, keys = layer.heads * layer.head_size, layer.key_heads * layer.head_size
+        return self._stacked(role, {"query": queries, "key": keys, "value": keys}, order)
+
+    def _stacked(self, role: Role, sizes: dict[Role, int], order: Sequence[int] = ()) -> object:
+        """The rows for `role`, of a tensor that may be fused with the other roles in `sizes`."""
+        sharing = [other for other in sizes if self._names.get(other) == self._names[role]]
+        start = sum(sizes[other] for other in sharing[: sharing.index(role)])
+        rows, outputs = range(start, start + sizes[role]), sum(sizes[other] for other in sharing)
+        return self._matrix(role, outputs, self._hidden, rows=rows, order=order)
+
+    def _matrix(self, role: Role, outputs: int, inputs: int, **options: Any) -> object:
+        biased = role in self._spec.names.biased
+        return self._reader.matrix(self._names[role], (outputs, inputs), biased=biased, **options)
+
+    def _head_norm(self, role: Role, heads: int) -> Norm | None:
+        layer = self._layer_spec
+        size = layer.head_size * (heads if self._spec.norm.across_heads else 1)
+        if (norm := self._norm(role, size) or self._reader.gainless_norm(role, size)) is None:
+            return None
+        gain = norm.gain[list(layer.feature_order)] if layer.feature_order else norm.gain
+        if layer.rotary_gain != 1:
+            factors = np.where(layer.frequencies * 2, layer.rotary_gain, 1).astype(np.float32)
+            gain = gain * self._kernels.arrays.from_host(factors)
+        return replace(norm, gain=gain)
+
+    def _norm(self, role: Role, size: int | None = None) -> Norm | None:
+        if (name := self._names.get(role)) is None:
+            return None
+        norm, epsilon = self._reader.norm(name, size or self._hidden), self._spec.norm.epsilon_after
+        is_after = role in ("after_attention", "after_mlp")
+        return replace(norm, epsilon=epsilon) if is_after and epsilon is not None else norm
+
+    def _vector(self, role: Role, size: int) -> Array | None:
+        name = self._names.get(role)
+        return self._reader.vector(name, size) if name else None
