@@ -72,9 +72,11 @@ class Tokenizer:
         return self._with_start(self._encode(text, most).ids)
 
     def encode_piece(self, text: str) -> list[int]:
-        """As in the middle of a text: after a special token, so that no space is put before it."""
-        tokens: list[int] = self._encode(self._lead + text).ids
-        return tokens[bool(self._lead) :]
+        """As in the middle of a text, so that no space is put before it."""
+        tokens = self._after_control(text)
+        if tokens and self._added_space(text[0]):
+            tokens[:1] = self._without_space(tokens[0])
+        return tokens
 
     def encode_escaped(self, text: str, escaped: Collection[int], most: int | None) -> list[int]:
         """Adds no start token. A control token over an `escaped` index is spelt out instead."""
@@ -91,8 +93,7 @@ class Tokenizer:
                 and token not in self.control
                 and self._added_space(text[start])
             ):
-                piece = self.backend.id_to_token(token).removeprefix("▁")
-                tokens += [part.id for part in self.backend.model.tokenize(piece)] if piece else []
+                tokens += self._without_space(token)
                 spelt_until = None
             else:
                 tokens.append(token)
@@ -146,11 +147,24 @@ class Tokenizer:
     @cached_property
     def spaces_follow_control(self) -> bool:
         """Whether encoding puts a space after each control token, as older SentencePiece does."""
-        return self.token_bytes(next(iter(self.encode_piece("a")), 0)).startswith(b" ")
+        return self.token_bytes(next(iter(self._after_control("a")), 0)).startswith(b" ")
 
     def _added_space(self, letter: str) -> bool:
         """Whether encoding made up a space between a control token and this letter."""
-        return self.spaces_follow_control and letter != " "
+        return self.spaces_follow_control and (letter != " " or self._doubles_space)
+
+    @cached_property
+    def _doubles_space(self) -> bool:
+        return b"".join(map(self.token_bytes, self._after_control(" a"))).startswith(b"  ")
+
+    def _without_space(self, token: int) -> list[int]:
+        if not (piece := self.backend.id_to_token(token)).startswith("▁"):
+            return [token]
+        return [part.id for part in self.backend.model.tokenize(piece[1:])]
+
+    def _after_control(self, text: str) -> list[int]:
+        tokens: list[int] = self._encode(self._lead + text).ids
+        return tokens[bool(self._lead) :]
 
     @cached_property
     def _lead(self) -> str:
