@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
 from sash.checkpoint.source import Source
 from sash.errors import SashError
 from sash.extras import require
+from sash.text.split_patterns import TEKKEN
 from sash.text.tokenizer_config import TokenizerConfig
 
 _VOCABULARY = "tokenizer.json"
@@ -23,12 +24,6 @@ _CONVERTERS = {
     "tokenizer.model": ["transformers", "sentencepiece", "google", "google.protobuf"],
     "tekken.json": ["transformers"],
 }
-
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN_PATTERN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 def find_vocabulary(source: Source) -> Path | None:
@@ -56,7 +51,7 @@ def _parse(path: Path, config: TokenizerConfig) -> tuple[Any, TokenizerConfig]:
             return backend, replace(config, tokenizer_class="")
         _set_leading_space(backend, config.prepend_scheme)
     if config.fix_mistral_regex and isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):
-        backend.pre_tokenizer[0] = pre_tokenizers.Split(Regex(_TEKKEN_PATTERN), "isolated")
+        backend.pre_tokenizer[0] = pre_tokenizers.Split(Regex(TEKKEN), "isolated")
     return backend, config
 
 

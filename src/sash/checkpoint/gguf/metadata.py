@@ -1,8 +1,8 @@
 """A GGUF file's keys and values. Long lists stay as bytes until they are asked for."""
 
 import struct
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from sash.errors import SashError, shown
@@ -23,13 +23,27 @@ class PackedList:
 
     def unpack(self) -> list[Any]:
         if self.code != STRING:
-            return list(struct.unpack(f"<{self.count}{self.code}", self.data))
+            return list(struct.unpack_from(f"<{self.count}{self.code}", self.data))
         data, texts, end = self.data, [], 0
         for _ in range(self.count):
             start = end + LENGTH.size
             end = start + LENGTH.unpack_from(data, end)[0]
             texts.append(data[start:end].decode(errors="replace"))
         return texts
+
+    def find(self, texts: Iterable[str]) -> dict[str, int]:
+        """The indices of those that this list of strings has. It is read only up to the last."""
+        wanted = {LENGTH.pack(len(text.encode())) + text.encode(): text for text in texts}
+        data, found, index, start = self.data, {}, 0, 0
+        # A match may also lie inside another string, so it counts only at the start of one.
+        places = {at: text for item, text in wanted.items() for at in _places(item, data)}
+        for at in sorted(places):
+            while start < at:
+                start += LENGTH.size + LENGTH.unpack_from(data, start)[0]
+                index += 1
+            if start == at:
+                found[places[at]] = index
+        return found
 
 
 class Metadata:
@@ -54,18 +68,28 @@ class Metadata:
             raise SashError(f"the key {key} is missing")
         return value
 
-    def items(self, key: str, kind: type[T]) -> list[T] | None:
+    def packed(self, key: str, kind: type) -> PackedList | None:
+        """A list whose type is checked, but which is not unpacked."""
         if (value := self.raw(key)) is None:
             return None
         if not isinstance(value, PackedList):
             raise SashError(f"{key} must be a list, not {shown(value)}")
-        items = value.unpack()
-        if items:  # all are of one type
-            _checked(f"each item of {key}", items[0], kind)
-        return items
+        if value.count:  # all are of one type
+            (first,) = replace(value, count=1).unpack()
+            _checked(f"each item of {key}", first, kind)
+        return value
+
+    def items(self, key: str, kind: type[T]) -> list[T] | None:
+        return None if (value := self.packed(key, kind)) is None else value.unpack()
 
     def unread(self) -> list[str]:
         return [key for key in self._values if key not in self._read]
+
+
+def _places(part: bytes, data: bytes) -> Iterator[int]:
+    at = -1
+    while (at := data.find(part, at + 1)) >= 0:
+        yield at
 
 
 def _checked(key: str, value: object, kind: type[T]) -> T:
