@@ -138,7 +138,9 @@ def _keys(name, config, tensors):
 
 
 def _tensors(weights, name, config):
-    kind = next(kind for kind, spelt in gguf.MODEL_ARCH_NAMES.items() if spelt == name)
+    # The package may be older than these architectures, whose names are those of others.
+    similar = {"laguna": "dots1", "cohere2moe": "dots1", "muse-glimmer": "gemma3"}.get(name, name)
+    kind = next(kind for kind, spelt in gguf.MODEL_ARCH_NAMES.items() if spelt == similar)
     names, tensors = gguf.get_tensor_name_map(kind, config.num_hidden_layers), {}
     for key, weight in _text_weights(weights, name, config):
         key, part = re.fullmatch(r"(.*?)(\.weight|\.bias|(?<=router)\.scale|)", key).groups()
@@ -154,6 +156,8 @@ def _tensors(weights, name, config):
         target = names.get_name(
             key + (".proj" if key.endswith(".router") and part == ".scale" else "")
         )
+        if gate := re.fullmatch(r"model\.layers\.(\d+)\.self_attn\.g(ate)?_proj", key):
+            target = f"blk.{gate[1]}.attn_gate"
         assert target, key
         tensors[target + (part or ".weight")] = weight.numpy()
     return tensors
@@ -165,6 +169,7 @@ def _text_weights(weights, name, config):
     for key, weight in weights.items():
         key = re.sub(r"^(model\.language_model|language_model\.model)\.", "model.", key)
         key = key.removeprefix("language_model.").replace("correction_bias", "correction.bias")
+        key = key.replace("experts.e_score", "gate.e_score")
         if re.search("vision|multi_modal", key):
             continue
         if found := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", key):

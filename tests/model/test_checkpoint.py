@@ -1,12 +1,9 @@
 """Damaged and missing files, in a folder and on a hub that the test serves itself."""
 
 import codecs
-import hashlib
-import http.server
 import json
 import shutil
 import sys
-import threading
 
 import huggingface_hub.constants
 import pytest
@@ -78,59 +75,6 @@ def test_a_config_saved_on_windows_loads(tiny, tmp_path):
     config = edited(tiny("mistral"), tmp_path) / "config.json"
     config.write_bytes(codecs.BOM_UTF8 + config.read_bytes().replace(b", ", b",\r\n"))
     assert sash.LLM(tmp_path).score(token_ids(9)) == sash.LLM(tiny("mistral")).score(token_ids(9))
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    """`server.fault` gives, for a method and a file's name, a status, "drop", "hang" or None."""
-
-    def do_GET(self):
-        _, owner, _, _, revision, name = self.path.split("/", 5)
-        self.server.requests.append(name)
-        if (fault := self.server.fault(self.command, name)) in ("drop", "hang"):
-            self.server.released.wait(30 * (fault == "hang"))
-            return
-        commit = self.server.branches.get(revision, revision)
-        file = self.server.commits.get(commit, self.server.folder / "none") / name
-        status, code = {
-            "gated": (401, "GatedRepo"),
-            "unknown": (401, "RepoNotFound"),
-            "broken": (400, ""),
-        }.get(owner, (fault or 200, "") if fault or file.exists() else (404, "EntryNotFound"))
-        body = file.read_bytes() if status == 200 else b""
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        if status == 200:  # like some mirrors, so that the client records no absent files
-            self.send_header("X-Repo-Commit", commit)
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tiny, tmp_path, monkeypatch):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder = with_tokenizer(tiny("mistral", shard="40KB"), tmp_path / "served")
-        server.commits, server.branches = {"a" * 40: server.folder}, {"main": "a" * 40}
-        server.requests, server.fault, server.released = [], lambda *_: None, threading.Event()
-        monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        constants = huggingface_hub.constants
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield server
-        server.released.set()
-        server.shutdown()
 
 
 def test_shards_load_by_hub_name_and_again_offline(hub, monkeypatch):

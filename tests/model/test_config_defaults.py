@@ -48,6 +48,9 @@ SPELLINGS = [
     ("gpt_oss", {"rope_parameters": None, "rope_theta": 1e5, "num_experts": 32}),
     ("gpt_oss", {"rope_scaling": YARN | LENGTH}),
     ("cohere2", {"rope_theta": 50000, "head_dim": 64, "sliding_window_pattern": 3}),
+    ("cohere2_moe", {"first_k_dense_replace": 3, "prefix_dense_sliding_window_pattern": 2}),
+    ("mistral3", {"text_config": {"model_type": "mistral", "sliding_window": None}}),
+    ("mistral3", {"text_config": {"model_type": "ministral3"}, "tie_word_embeddings": False}),
     ("olmo3", {"rope_parameters": {LOCAL: {}, GLOBAL: YARN}, "rope_theta": 1e4}),
     ("olmo3", {"rope_scaling": YARN, **LENGTH}),
     ("exaone4", {"sliding_window": None, "layer_types": [GLOBAL] * 32}),
@@ -83,7 +86,7 @@ def test_each_default_is_that_of_transformers(name):
     # The class has the defaults before any is derived from another. None marks the derived ones.
     declared = {key: field.default for key, field in theirs.__dataclass_fields__.items()}
     keys = [key for key in family.defaults if declared.get(key) is not None]
-    assert keys
+    assert keys or "text_config" in family.defaults  # a wrapper may have none of its own
     assert {key: getattr(ours, key) for key in keys} == {key: declared[key] for key in keys}
 
 
@@ -96,23 +99,24 @@ def test_the_spec_has_the_values_of_transformers(name, keys):
 
     text = whole.get_text_config()
     assert (spec.vocabulary, spec.hidden_size) == (text.vocab_size, text.hidden_size)
-    assert spec.tied == whole.tie_word_embeddings
+    assert spec.tied == getattr(whole, "tie_word_embeddings", False)
     assert spec.logit_softcap == first_of(text, "final_logit_softcapping")
     assert spec.norm.epsilon == first_of(
         text, "rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon"
     )
     if spec.experts:
         assert spec.experts.count == text.num_experts
-        assert spec.experts.top == first_of(text, "num_experts_per_tok", "top_k_experts")
+        assert spec.experts.routing.top == first_of(text, "num_experts_per_tok", "top_k_experts")
 
     kinds = first_of(text, "layer_types", "attention_layers") or [LOCAL] * text.num_hidden_layers
     rotary = rotary_module(text) if hasattr(text, "rope_parameters") else None
+    heads = first_of(text, "num_attention_heads_per_layer")
+    assert [x.heads for x in spec.layers] == (heads or [text.num_attention_heads] * len(kinds))
     for layer, kind, theirs in zip(spec.layers, kinds, text.per_layer_config, strict=True):
         window = first_of(text, "sliding_window", "window_size")
         assert (None if layer.window.is_global else layer.window.size) == (
             window if kind in (LOCAL, "local") else None
         )
-        assert layer.heads == theirs.num_attention_heads
         assert layer.key_heads == first_of(theirs, "num_key_value_heads", "num_heads")
         assert layer.head_size == (first_of(theirs, "head_dim") or text.hidden_size // layer.heads)
         if layer.frequencies:

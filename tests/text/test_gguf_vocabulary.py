@@ -14,11 +14,12 @@ import sentencepiece
 import tokenizers
 from tokenizers import models, pre_tokenizers, trainers
 
+from sash.checkpoint.gguf.generation import generation_config
 from sash.checkpoint.gguf.header import parse_header
 from sash.errors import SashError
 from sash.text.chat import ChatFormat
 from sash.text.detokenizer import Detokenizer
-from sash.text.gguf import find_templates, find_vocabulary, generation_config, merges
+from sash.text.gguf import find_templates, find_vocabulary, merges
 from sash.text.grammar.constraint import Constraint, Grammar, read_vocabulary
 from sash.text.tokenizer import Tokenizer
 

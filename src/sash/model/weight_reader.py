@@ -68,6 +68,7 @@ class WeightReader:
         def ordered(x: HostArray) -> HostArray:
             return x[np.add.outer(range(0, len(x), len(order)), order).ravel()] if order else x
 
+        self.tensors.part(f"{module}.weight", shape, slice(0))  # checked before memory is taken
         rows, bias = rows or range(shape[0]), None
         if biased:
             bias = ordered(self.tensors.vector(f"{module}.bias", shape[0])[rows.start : rows.stop])

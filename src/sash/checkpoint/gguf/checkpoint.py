@@ -9,6 +9,7 @@ from typing import Any
 
 from sash.checkpoint.gguf.config import read_config
 from sash.checkpoint.gguf.files import split_names
+from sash.checkpoint.gguf.generation import generation_config
 from sash.checkpoint.gguf.header import Header, NeedsMore, parse_header
 from sash.checkpoint.interface import Checkpoint, TensorIndex
 from sash.checkpoint.source import Source
@@ -43,7 +44,8 @@ class GgufCheckpoint(Checkpoint):
         )
 
     def generation_config(self) -> dict[str, Any]:
-        return {}
+        with prefixed_errors(f"in {self.name}, "):
+            return generation_config(self.header.metadata)
 
     def tensor_files(self) -> dict[Path, TensorIndex]:
         files: dict[Path, TensorIndex] = {}

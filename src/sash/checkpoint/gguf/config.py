@@ -52,7 +52,7 @@ def read_config(header: Header) -> dict[str, Any]:
     for key in header.metadata.unread():
         own = key.startswith(f"{name}.") and not re.match(_NO_EFFECT_ON_TEXT, key[len(name) + 1 :])
         if own or key.startswith(_OTHER_TRANSFORMS):
-            raise SashError(f"the key {shown(key)} is not supported, and may change the results")
+            raise SashError(f"the key {key[:100]!r} is not supported, and may change the results")
     if config["model_type"] == "muse_glimmer":  # which exists only inside its wrapper
         return {key: config[key] for key in ("model_type", "tie_word_embeddings")} | {
             "text_config": config

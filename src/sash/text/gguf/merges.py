@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 
 from sash.checkpoint.gguf.metadata import PackedList
+from sash.checkpoint.gguf.tokens import NORMAL, PREFIX, Tokens
 from sash.errors import SashError, shown
 from sash.text.gguf.merge_cache import cached_ids
-from sash.text.gguf.tokens import NORMAL, PREFIX, Tokens
 
 Merges = list[tuple[str, str]]
 

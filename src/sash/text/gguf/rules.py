@@ -6,9 +6,9 @@ from typing import Any
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from sash.checkpoint.gguf.metadata import Metadata
+from sash.checkpoint.gguf.tokens import PREFIX
 from sash.errors import SashError, shown
 from sash.text import split_patterns as patterns
-from sash.text.gguf.tokens import PREFIX
 
 
 @dataclass(frozen=True)

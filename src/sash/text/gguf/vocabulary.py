@@ -7,10 +7,10 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, models, processors
 
 from sash.checkpoint.gguf.metadata import Metadata, PackedList
+from sash.checkpoint.gguf.tokens import PREFIX, Tokens, for_each_token, read_tokens
 from sash.errors import SashError, shown
 from sash.text.gguf.merges import listed_merges, scored_merges
 from sash.text.gguf.rules import Rules, read_rules
-from sash.text.gguf.tokens import PREFIX, Tokens, for_each_token, read_tokens
 
 _MODELS = ("llama", "gemma4", "gpt2")
 # Phi-3's other added tokens swallow the white space after them, which its files do not record.

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from sash.checkpoint.gguf.metadata import Metadata
+from sash.checkpoint.gguf.tokens import PREFIX, read_tokens
 from sash.errors import SashError, shown
-from sash.text.gguf.tokens import PREFIX, read_tokens
 
 _SAMPLING = "general.sampling."
 _NUMBERS = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p"}
