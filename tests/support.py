@@ -183,6 +183,8 @@ _UNIFIED = {
     for key, value in TINY["gemma4_text"].items()
     if not re.search("per_layer_input|moe|experts", key)
 }
+# Its scores are unscaled. With wider heads, transformers' own float32 is 3e-5 from its float64.
+_UNIFIED |= {"head_dim": 8, "global_head_dim": 16}
 _SMALL_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 _SMALL_TOWER |= {"num_attention_heads": 1, "patch_size": 2}
 _GROWING = _YARN | {"rope_theta": 1e4, "original_max_position_embeddings": 96}
@@ -191,7 +193,7 @@ _EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "num_hidden_layers": 4}
 TINY |= {
     "gemma4_unified_text": _UNIFIED,
     "gemma4_unified": {
-        "text_config": _UNIFIED | {"num_kv_shared_layers": 0},
+        "text_config": _UNIFIED | {"num_kv_shared_layers": 1},
         "vision_config": {"mm_embed_dim": 8, "output_proj_dims": 8, "mm_posemb_size": 4},
     },
     "ministral3": _WINDOWED | {"rope_parameters": _GROWING},
@@ -288,7 +290,8 @@ def with_float64_angles(model):
         by_layer_type = f"{arguments[2]}_" if arguments[2:] else ""
         frequencies = getattr(module, f"{by_layer_type}inv_freq")
         angles = (positions[..., None] * frequencies.double()).repeat(1, 1, 2)
-        return angles.cos().float(), angles.sin().float()
+        gain = getattr(module, f"{by_layer_type}attention_scaling")
+        return (gain * angles.cos()).float(), (gain * angles.sin()).float()
 
     model.get_decoder().rotary_emb.register_forward_hook(exact, with_kwargs=True)
     return model

@@ -39,8 +39,8 @@ LLAMA3 = {
 def test_tiny_checkpoint(path, tiny, family, overrides):
     folder = tiny(family, **overrides)
     llm, model = sash.LLM(folder, chunk_size=50), load_transformers(folder)
-    # Its unscaled scores expose the drift of float32 RoPE angles early.
-    if family.startswith("gemma4"):
+    # Their large scores expose the drift of float32 RoPE angles early.
+    if family.startswith(("gemma4", "laguna")):
         support.with_float64_angles(model)
     assert_matches(llm, model, token_ids(400), 70)
     assert_matches(llm, model, [*token_ids(330), 5], 3)  # rewinds into the cached prefix
