@@ -184,7 +184,7 @@ _UNIFIED = {
     if not re.search("per_layer_input|moe|experts", key)
 }
 # Its scores are unscaled. With wider heads, transformers' own float32 is 3e-5 from its float64.
-_UNIFIED |= {"head_dim": 8, "global_head_dim": 16}
+_UNIFIED |= {"head_dim": 4, "global_head_dim": 8}
 _SMALL_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 _SMALL_TOWER |= {"num_attention_heads": 1, "patch_size": 2}
 _GROWING = _YARN | {"rope_theta": 1e4, "original_max_position_embeddings": 96}
