@@ -169,6 +169,11 @@ struct Matrix {
   }
 };
 
+// Whether the two multiply inputs of one form.
+inline bool same_format(const Matrix& a, const Matrix& b) {
+  return a.format == b.format && a.byte_inputs == b.byte_inputs;
+}
+
 // Consecutive rows of a matrix, before they are packed.
 struct Slab {
   const std::byte* data;

@@ -1,7 +1,9 @@
 #include "threads.h"
 
 #include <algorithm>
+#include <chrono>
 #include <stdexcept>
+#include <utility>
 
 #include "pool.h"
 #include "scratch.h"
@@ -66,6 +68,17 @@ Threads::~Threads() {
 }
 
 void Threads::run(Index tasks, void (*task)(const void*, Index, int), const void* closure) const {
+  if (task_times) {
+    const FloatMode mode;
+    std::vector<double>& times = task_times->emplace_back(tasks);
+    auto last = std::chrono::steady_clock::now();
+    for (Index index = 0; index < tasks; ++index) {
+      task(closure, index, 0);
+      const auto now = std::chrono::steady_clock::now();
+      times[index] = std::chrono::duration<double>(now - std::exchange(last, now)).count();
+    }
+    return;
+  }
   const int sharers = static_cast<int>(std::min<Index>(count, tasks));
   const Scratch<Share> shares(sharers);
   for (int s = 0; s < sharers; ++s) {

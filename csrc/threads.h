@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "records.h"
 
@@ -21,6 +22,10 @@ class Threads {
   ~Threads();
 
   void run(Index tasks, void (*task)(const void*, Index, int), const void* closure) const;
+
+  // For simulating more cores than there are. Work is still cut for `count` threads, but the caller
+  // does it all, and appends the seconds of each loop's tasks here.
+  mutable std::optional<std::vector<std::vector<double>>> task_times;
 
   const int count;
 

@@ -202,7 +202,13 @@ void add_experts(const Path& path, const MixtureWeights& weights, const Threads&
     require(values->empty() || std::ssize(*values) == count, "one gain or bias for each expert");
   }
   const Matrix& up = *weights.experts[0]->up;
-  for (const FeedForwardWeights* expert : weights.experts) check_feed_forward(*expert, up);
+  const FeedForwardWeights& any = *weights.experts[0];
+  for (const FeedForwardWeights* expert : weights.experts) {
+    check_feed_forward(*expert, up);
+    require(same_format(*expert->up, up) && same_format(*expert->down, *any.down) &&
+                !expert->gate == !any.gate && (!any.gate || same_format(*expert->gate, *any.gate)),
+            "the experts differ in format");
+  }
   check_matrix(*weights.router, *weights.router, count, width);
   require(weights.router->dtype == up.dtype, "the router has another type");
   for (const Norm* norm : {&weights.before_router, &weights.before, &weights.after}) {
@@ -279,7 +285,8 @@ void bind_paths(nb::module_& m) {
             new (self) Threads(count, reinterpret_cast<OpenMpParallel>(openmp));
           },
           "count"_a, "openmp"_a = 0)
-      .def_ro("count", &Threads::count);
+      .def_ro("count", &Threads::count)
+      .def_rw("task_times", &Threads::task_times);
   nb::class_<PackQueue>(m, "PackQueue")
       .def(nb::init<const Path&, int>(), nb::keep_alive<1, 2>())
       .def("add", add_slab, "matrix"_a, "first"_a, "rows"_a.noconvert())

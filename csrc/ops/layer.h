@@ -114,17 +114,15 @@ void run_attention(const Threads& threads, const AttentionWeights& weights, Rows
   add_projection(threads, attended, *weights.output, weights.after, x);
 }
 
-// hidden = act(gate(x)) * up(x). Without a gate, hidden = act(up(x)), times `factors` if given.
+// Stores hidden = act(gate) * up. Without a gate, hidden = act(up), times `factors` if given.
 template <class T>
-void project_hidden(const Threads& threads, const FeedForwardWeights& weights,
-                    const Inputs<T>& inputs, const Inputs<T>& hidden, Rows factors) {
+auto activator(const FeedForwardWeights& weights, const Inputs<T>& hidden, Rows factors) {
   const Activation activation = weights.activation;
   const bool gated = weights.gate != nullptr;
-  project(threads, inputs, *weights.up, weights.gate,
-          [&hidden, activation, gated, factors](Index row, Index i, auto n, Vec up, Vec gate) {
-            const Vec other = gated ? up : factors.data ? load(factors[row] + i, n) : splat(1);
-            store(hidden[row] + i, activate(activation, gated ? gate : up, other), n);
-          });
+  return [&hidden, activation, gated, factors](Index row, Index i, auto n, Vec up, Vec gate) {
+    const Vec other = gated ? up : factors.data ? load(factors[row] + i, n) : splat(1);
+    store(hidden[row] + i, activate(activation, gated ? gate : up, other), n);
+  };
 }
 
 template <class T>
@@ -132,6 +130,6 @@ void run_feed_forward(const Threads& threads, const FeedForwardWeights& weights,
                       Rows factors) {
   const Inputs<T> inputs(threads, x, weights.before);
   const Inputs<T> hidden(x.count, weights.down->inputs);
-  project_hidden(threads, weights, inputs, hidden, factors);
+  project(threads, inputs, *weights.up, weights.gate, activator(weights, hidden, factors));
   add_projection(threads, hidden, *weights.down, weights.after, into);
 }

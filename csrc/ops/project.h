@@ -1,6 +1,7 @@
 // Rows times weight matrices, with the norms that go before and after.
 
-constexpr Index kMaxWidth = 4 * kPanel;  // of a task's outputs
+// Of the sums that a task holds at once. The rows are whole strips of every multiplier.
+constexpr Index kMaxRows = 576, kMaxWidth = 4 * kPanel;
 
 // `out` may be `x`.
 template <class Out>
@@ -24,10 +25,10 @@ void normalize(const Norm& norm, const float* x, Out* out, Index width) {
 
 template <class Body>
 void for_rows(const Threads& threads, Index rows, const Body& body) {
-  constexpr Index kRowsPerTask = 16;
-  parallel_for(threads, ceil_div(rows, kRowsPerTask), [&](Index task, int) {
-    const Index end = std::min(rows, (task + 1) * kRowsPerTask);
-    for (Index row = task * kRowsPerTask; row < end; ++row) body(row);
+  // A row is about a microsecond, and so is calling on another thread.
+  const Index step = std::clamp<Index>(rows / (4 * threads.count), 4, 16);
+  parallel_for(threads, ceil_div(rows, step), [&](Index task, int) {
+    for (Index row = task * step; row < std::min(rows, (task + 1) * step); ++row) body(row);
   });
 }
 
@@ -41,7 +42,7 @@ class Inputs {
   Inputs(Index rows, Index width)
       : rows(rows),
         stride(round_up(width, 64) + 32),  // padded to avoid cache-set conflicts
-        data_(round_up(rows, Multiplier<T>::kRows) * stride) {
+        data_((rows + Multiplier<T>::kRows) * stride) {
     for (Index row = 0; row < rows; ++row) {
       std::fill((*this)[row] + width, (*this)[row] + round_up(width, kGroup), Operand{});
     }
@@ -64,13 +65,14 @@ void multiply_plain(const Inputs<T>& inputs, const Matrix& matrix, const OutputB
   constexpr Index kStrip = Multiplier<T>::kRows;
   // A task's weights are read once for each strip; 256 KB of them stay in the L2 cache.
   constexpr Index kMaxDepth = 256 * 1024 / kMaxWidth / sizeof(T);
-  // The hardware prefetcher follows these long streams, so a larger distance is only slower.
-  constexpr Index kPrefetchDistance = 256 / sizeof(T);
+  // The hardware prefetcher follows these long streams as long as they are read at full speed.
+  // With more rows, memory must keep streaming while they are multiplied.
+  const Index prefetch_distance = (out.rows > 2 && out.rows < 48 ? 4096 : 256) / sizeof(T);
   const Index run_depth = round_up(ceil_div(matrix.depth, ceil_div(matrix.depth, kMaxDepth)), 32);
   const Multiplier<T> multiply;
   for (Index d = 0; d < matrix.depth; d += run_depth) {
     const Run<T> run{matrix.panel_of<T>(out.first_output) + d * kPanel,
-                     std::min(run_depth, matrix.depth - d), kPrefetchDistance};
+                     std::min(run_depth, matrix.depth - d), prefetch_distance};
     for (Index r = 0; r < out.rows; r += kStrip) {
       multiply({inputs[out.first_row + r] + d,
                 inputs.stride,
@@ -134,47 +136,92 @@ class Operands {
   std::tuple<Converted<float>, Converted<BFloat16>, Converted<Float16>> converted_;
 };
 
-// Multiplies by one matrix, or by two of one shape, and hands each vector of outputs to
-// emit(row, output, count, first, second) while it is still in the cache.
-template <class T, class Emit>
-void project(const Threads& threads, const Inputs<T>& inputs, const Matrix& first,
-             const Matrix* second, const Emit& emit) {
-  // A task starts at a row where every format's strip does.
-  constexpr Index kStrip = std::lcm(Multiplier<BFloat16>::kRows, kStripRows), kMaxRows = 576;
+// Rows of the inputs, and outputs of a matrix.
+struct Region {
+  Index first_row, rows, first_output, outputs;
+};
+
+// Multiplies regions by one matrix, or by two of one shape. Later matrices must have the formats of
+// those that it was made for.
+template <class T>
+class Projector {
+ public:
+  Projector(const Threads& threads, const Inputs<T>& inputs, const Matrix& first,
+            const Matrix* second)
+      : workspaces_(threads.count), operands_(threads, inputs, first) {
+    if (second && !same_format(first, *second)) other_operands_.emplace(threads, inputs, *second);
+  }
+
+  // Hands each vector of outputs to emit(row, output, count, first, second) while it is still in
+  // the cache. The region has at most kMaxWidth outputs.
+  template <class Emit>
+  void run(int worker, const Matrix& first, const Matrix* second, Region region,
+           const Emit& emit) const {
+    auto& sums = workspaces_.at(worker)->of;
+    const Index panels = ceil_div(region.outputs, kPanel), end = region.first_row + region.rows;
+    for (Index row = region.first_row; row < end; row += kMaxRows) {
+      const Index rows = std::min(kMaxRows, end - row);
+      const auto block = [&](int m) {
+        return OutputBlock{row, rows, region.first_output, panels, sums[m][0], kMaxWidth};
+      };
+      operands_.multiply(first, block(0));
+      if (second) (other_operands_ ? *other_operands_ : operands_).multiply(*second, block(1));
+      for (Index r = 0; r < rows; ++r) {
+        for_vectors(region.outputs, [&](Index i, auto n) {
+          emit(row + r, region.first_output + i, n, load(sums[0][r] + i),
+               second ? load(sums[1][r] + i) : Vec{});
+        });
+      }
+    }
+  }
+
+ private:
   struct alignas(64) Sums {
     float of[2][kMaxRows][kMaxWidth];
   };
 
-  const Index row_blocks = ceil_div(inputs.rows, kMaxRows);
-  const Index height = round_up(ceil_div(inputs.rows, row_blocks), kStrip);
-  Index width = kMaxWidth;
-  while (width > kPanel && row_blocks * ceil_div(first.outputs, width) < threads.count) {
-    width /= 2;
-  }
-  const Index column_blocks = ceil_div(first.outputs, width);
-  const Scratch<Sums> workspaces(threads.count);
-  const Operands<T> operands(threads, inputs, first);
-  std::optional<Operands<T>> other_operands;
-  if (second && (second->format != first.format || second->byte_inputs != first.byte_inputs)) {
-    other_operands.emplace(threads, inputs, *second);
+  const Scratch<Sums> workspaces_;
+  const Operands<T> operands_;
+  std::optional<Operands<T>> other_operands_;
+};
+
+// Cuts a product into tasks. No cut changes a bit, since each output's sum stays whole.
+class Grid {
+  // A task reads its weights from memory, and unpacks them, once for all its rows.
+  static constexpr Index kFewestRows = 48;
+  static constexpr Index kStrip = std::lcm(Multiplier<BFloat16>::kRows, kStripRows);
+
+ public:
+  // With this many equal tasks for each thread, none idles for more than a seventh of the time.
+  static constexpr Index kTasksPerThread = 6;
+
+  Grid(Index rows, Index outputs, Index threads) : rows_(rows), outputs_(outputs) {
+    const Index wanted = threads > 1 ? kTasksPerThread * threads : 1;
+    const Index for_balance = std::min(ceil_div(wanted, columns()), rows / kFewestRows);
+    height_ = round_up(ceil_div(rows, std::max(ceil_div(rows, kMaxRows), for_balance)), kStrip);
+    // Narrow tiles load more for each product. That is free only where memory is the limit.
+    while (width_ > kPanel && tasks() < (rows <= kStripRows ? wanted : threads)) width_ /= 2;
   }
 
-  parallel_for(threads, row_blocks * column_blocks, [&](Index task, int worker) {
-    const Index first_row = task / column_blocks * height, output = task % column_blocks * width;
-    const Index rows = std::min(height, inputs.rows - first_row);
-    const Index columns = std::min(width, first.outputs - output);
-    auto& sums = workspaces.at(worker)->of;
-    const auto block = [&](int m) {
-      return OutputBlock{first_row, rows, output, ceil_div(columns, kPanel), sums[m][0], kMaxWidth};
-    };
-    operands.multiply(first, block(0));
-    if (second) (other_operands ? *other_operands : operands).multiply(*second, block(1));
-    for (Index r = 0; r < rows; ++r) {
-      for_vectors(columns, [&](Index i, auto n) {
-        emit(first_row + r, output + i, n, load(sums[0][r] + i),
-             second ? load(sums[1][r] + i) : Vec{});
-      });
-    }
+  Index tasks() const { return ceil_div(rows_, height_) * columns(); }
+  Region operator[](Index task) const {
+    const Index row = task / columns() * height_, output = task % columns() * width_;
+    return {row, std::min(height_, rows_ - row), output, std::min(width_, outputs_ - output)};
+  }
+
+ private:
+  Index columns() const { return ceil_div(outputs_, width_); }
+
+  Index rows_, outputs_, height_, width_ = kMaxWidth;
+};
+
+template <class T, class Emit>
+void project(const Threads& threads, const Inputs<T>& inputs, const Matrix& first,
+             const Matrix* second, const Emit& emit) {
+  const Projector<T> projector(threads, inputs, first, second);
+  const Grid grid(inputs.rows, first.outputs, threads.count);
+  parallel_for(threads, grid.tasks(), [&](Index task, int worker) {
+    projector.run(worker, first, second, grid[task], emit);
   });
 }
 

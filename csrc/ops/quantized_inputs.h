@@ -30,9 +30,6 @@ struct InputBlock {
   float sums[2];           // for each span, scale * the sum of codes, which the offsets multiply
 };
 
-// The rows that a tile takes at once. Their blocks lie together, as [strip][group][part][row].
-constexpr int kStripRows = std::min(6, kAccumulators / kPanelVectors);
-
 template <int... kLane>
 SASH_INLINE Vec evens_first(Vec x, std::integer_sequence<int, kLane...>) {
   return __builtin_shufflevector(x, x, (kLane % 4 == 1 || kLane % 4 == 2 ? kLane ^ 3 : kLane)...);
@@ -64,7 +61,7 @@ SASH_INLINE void fill_block(InputBlock<kDot>& block, const Vec* codes, float sca
   }
 }
 
-// Fills the row's blocks, the first of which is `block`.
+// Fills the row's blocks, as [group][part].
 template <DotKind kDot, class Operand>
 void quantize_inputs(const Operand* x, const Matrix& matrix, int parts, InputBlock<kDot>* block) {
   constexpr int kVectors = kGroup / kLanes;
@@ -83,7 +80,7 @@ void quantize_inputs(const Operand* x, const Matrix& matrix, int parts, InputBlo
       if (!(peak < kInfinity)) scaled[i] = Vec{};
     }
     float scale = peak / largest_code;
-    for (int part = 0; part < parts; ++part, block += kStripRows, scale *= kResidualScale) {
+    for (int part = 0; part < parts; ++part, ++block, scale *= kResidualScale) {
       for (int i = 0; i < kVectors; ++i) {
         codes[i] = nearest(scaled[i]);
         scaled[i] = (scaled[i] - codes[i]) / kResidualScale;

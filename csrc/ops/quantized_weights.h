@@ -8,7 +8,8 @@ constexpr int kPanelVectors = kPanel / kLanes, kQuads = kGroup / 4;
 template <Format kFormat>
 class PackedWeights {
   static constexpr Layout kLayout = layout_of(kFormat);
-  static constexpr Index kPrefetchDistance = 2048;
+  // Far enough that memory keeps streaming while several rows are multiplied.
+  static constexpr Index kPrefetchDistance = 4096;
 
  public:
   static constexpr int kSpan = kLayout.span;
@@ -76,9 +77,13 @@ class PackedWeights {
   int group_;  // within the block
 };
 
-// One group of up to four panels. Unpacking into it pays when many rows then read it.
+// The largest tile. Two panels only where its totals then still fit in registers beside its sums.
+constexpr int kStripRows = std::min(6, kAccumulators / kPanelVectors);
+constexpr int kTilePanels = 4 * kStripRows * kPanelVectors <= kAccumulators ? 2 : 1;
+
+// One group of a tile's panels. Unpacking into it pays when many rows then read it.
 struct UnpackedGroup {
-  static constexpr int kVectors = 4 * kPanelVectors;
+  static constexpr int kVectors = kTilePanels * kPanelVectors;
   Bits values[kQuads][kVectors];
   Vec scales[2][kVectors], offsets[2][kVectors];
 };
@@ -88,12 +93,11 @@ struct UnpackedWeights {
   static constexpr int kSpan = kSpanSize;
   static constexpr bool kHasOffsets = kWithOffsets;
   SASH_INLINE void next_group() { ++group; }
-  SASH_INLINE Bits values(int quad, int v) const { return group->values[quad][first + v]; }
-  SASH_INLINE Vec scale(int span, int v) const { return group->scales[span][first + v]; }
-  SASH_INLINE Vec offset(int span, int v) const { return group->offsets[span][first + v]; }
+  SASH_INLINE Bits values(int quad, int v) const { return group->values[quad][v]; }
+  SASH_INLINE Vec scale(int span, int v) const { return group->scales[span][v]; }
+  SASH_INLINE Vec offset(int span, int v) const { return group->offsets[span][v]; }
 
   const UnpackedGroup* group;
-  int first;  // vector
 };
 
 // Fills one panel of `groups` consecutive groups.

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import sash
+from sash.kernels.cpu._native import Threads
 from support import token_ids
 
 
@@ -95,3 +96,12 @@ def test_a_forked_child_gives_the_same_answer(tiny, interface):
     child.kill()
     assert child.exitcode == 0
     assert answer() == expected
+
+
+def test_timing_the_tasks_of_many_workers_changes_no_bit(tiny, monkeypatch):
+    expected, threads = reply(sash.LLM(tiny("mixtral"))), Threads(64)
+    threads.task_times = []
+    monkeypatch.setattr("sash.kernels.cpu.threads.own_threads", lambda _: lambda: threads)
+    assert reply(sash.LLM(tiny("mixtral"))) == expected
+    assert max(map(len, threads.task_times)) > 20
+    assert min(seconds for loop in threads.task_times for seconds in loop) >= 0

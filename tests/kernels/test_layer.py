@@ -11,7 +11,9 @@ from sash.kernels.interface import (
     FeedForwardWeights,
     HeadWeights,
     KeyWeights,
+    MixtureWeights,
     Norm,
+    Routing,
     Scoring,
     Span,
 )
@@ -138,3 +140,29 @@ def test_activations_are_right_across_their_range(fast_path, activation):
     torch.testing.assert_close(
         run(current_kernels()), run(ReferenceKernels()), atol=1e-6, rtol=1e-6
     )
+
+
+@settings(max_examples=12)
+@given(
+    dtype=st.sampled_from(DTYPES),
+    rows=st.integers(1, 30) | st.just(700),
+    count=st.integers(1, 5),
+    size=st.integers(8, 150),
+    sigmoid=st.booleans(),
+)
+def test_experts(native_path, dtype, rows, count, size, sigmoid):
+    """Every row takes every expert, or rounding could change its choice."""
+
+    def run(seeded):
+        def expert():
+            up, gate = seeded.matrix(size, 70), seeded.matrix(size, 70)
+            return FeedForwardWeights(None, up, gate, "silu", seeded.matrix(70, size), None)
+
+        routing, experts = Routing(count, sigmoid), [expert() for _ in range(count)]
+        router, gains = seeded.matrix(count, 70), 1 + seeded.random(count) / 4
+        weights = MixtureWeights(None, router, routing, gains, seeded.norm(70), experts, None)
+        x = seeded.random(rows, 70)
+        seeded.kernels.mixture(weights)(x, x)
+        return x
+
+    assert_agrees(run, dtype, extras=True)

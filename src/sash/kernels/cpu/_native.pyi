@@ -118,6 +118,7 @@ class HeadWeights:
 
 class Threads:
     count: int
+    task_times: list[list[float]] | None
     def __init__(self, count: int, openmp: int = 0) -> None: ...
 
 class PackQueue:

@@ -1,0 +1,66 @@
+"""A simulation of more cores: one thread times every task, and the tasks are dealt out again.
+
+It leaves out memory bandwidth and the caches, so it shows only how finely the work is cut.
+"""
+
+import heapq
+import random
+from collections.abc import Callable
+from time import perf_counter
+from unittest.mock import patch
+
+import sash
+from benchmarks.gguf_files import ensure_gguf
+from benchmarks.race import Race
+from sash.kernels.cpu._native import Threads
+
+FILES = (("gemma-3-1b", "Q4_0"), ("gemma-3-1b", "BF16"), ("gpt-oss-4-layers", "MXFP4_MOE"))
+WORKERS = (8, 16, 64)
+LOOP_SECONDS = 2e-6  # assumed, for starting and ending a parallel loop
+PROMPT, NEW_TOKENS = 1024, 16
+
+
+def run(race: Race) -> None:
+    rows: list[dict[str, object]] = []
+    for name, kind in FILES:
+        for workers in WORKERS:
+            threads = Threads(workers)
+            threads.task_times = []
+            with patch("sash.kernels.cpu.threads.own_threads", return_value=lambda t=threads: t):
+                llm = sash.LLM(ensure_gguf(name, kind), reuse=False)
+            rows.append({"File": f"{name}, {kind}", "Workers": workers} | _phases(llm, threads))
+    race.table("Simulated efficiency: one thread's time, over the workers' time together", rows)
+
+
+def _phases(llm: sash.LLM, threads: Threads) -> dict[str, object]:
+    prompt = random.Random(0).choices(range(256), k=PROMPT)
+    llm.generate(prompt[:512], max_tokens=1)  # so that no memory is touched for the first time
+    engine = llm.engine
+    options = {"max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
+    engine.add(*engine.inputs.text([prompt], options))
+
+    def steps(count: int) -> Callable[[], object]:
+        return lambda: [engine.step() for _ in range(count)]
+
+    return {
+        "Prefill": f"{_efficiency(steps(PROMPT // 512), threads):.0%}",
+        "Decode": f"{_efficiency(steps(NEW_TOKENS - 1), threads):.0%}",
+    }
+
+
+def _efficiency(work: Callable[[], object], threads: Threads) -> float:
+    threads.task_times, started = [], perf_counter()
+    work()
+    alone = perf_counter() - started
+    loops = threads.task_times or []
+    serial = alone - sum(map(sum, loops))
+    together = serial + sum(_loop_seconds(tasks, threads.count) for tasks in loops)
+    return alone / (threads.count * together)
+
+
+def _loop_seconds(tasks: list[float], workers: int) -> float:
+    """Each task goes to the worker that is free first."""
+    ends = [0.0] * workers
+    for seconds in tasks:
+        heapq.heapreplace(ends, ends[0] + seconds)
+    return max(ends) + (LOOP_SECONDS if len(tasks) > 1 else 0)
