@@ -2,15 +2,13 @@
 
 import json
 import math
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from benchmarks.worker import HOME, PEER_PYTHON
+from benchmarks.worker import HOME
 
 _GEMMA3 = {
     "architectures": ["Gemma3ForCausalLM"],
@@ -55,8 +53,21 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "head_dim": 64,
         "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "sliding_window": 128,
+        "max_position_embeddings": 131_072,
     },
 }
+# With fewer layers than the published ones, so that a race on two cores takes minutes.
+SHAPES["gemma-3-4b-12-layers"] = _GEMMA3 | {
+    "num_hidden_layers": 12,
+    "hidden_size": 2560,
+    "intermediate_size": 10_240,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "sliding_window": 1024,
+}
+SHAPES["gpt-oss-4-layers"] = SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 4}
 _SHARD_ELEMENTS = 1 << 30
 
 
@@ -141,14 +152,6 @@ def with_words(name: str) -> Path:
     return folder
 
 
-def ensure_gguf(name: str, kind: str = "BF16") -> Path:
-    """Writes the GGUF file if it is missing, and returns its path without the suffix."""
-    stem = Path(f"{checkpoint(name)}" + ("" if kind == "BF16" else f"-{kind}"))
-    if not Path(f"{stem}.gguf").exists():
-        subprocess.run([PEER_PYTHON, "-m", __name__, name, kind, stem], check=True)
-    return stem
-
-
 def _tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
@@ -189,50 +192,3 @@ def _tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     return named | {
         f"model.layers.{i}.{key}": shape for i in layers for key, shape in extras.items()
     }
-
-
-def _write_gguf(name: str, kind: str, stem: str) -> None:
-    """The same weights for llama.cpp. Runs in the peers' environment."""
-    import gguf
-
-    config, folder = SHAPES[name], checkpoint(name)
-    partial = Path(f"{folder}.partial")
-    writer = gguf.GGUFWriter(partial, "gemma3")
-    for add, key in (
-        (writer.add_vocab_size, "vocab_size"),
-        (writer.add_context_length, "max_position_embeddings"),
-        (writer.add_embedding_length, "hidden_size"),
-        (writer.add_block_count, "num_hidden_layers"),
-        (writer.add_feed_forward_length, "intermediate_size"),
-        (writer.add_head_count, "num_attention_heads"),
-        (writer.add_head_count_kv, "num_key_value_heads"),
-        (writer.add_key_length, "head_dim"),
-        (writer.add_value_length, "head_dim"),
-        (writer.add_sliding_window, "sliding_window"),
-        (writer.add_layer_norm_rms_eps, "rms_norm_eps"),
-    ):
-        add(config[key])
-    writer.add_rope_freq_base(1e6)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA3, config["num_hidden_layers"])
-    for key, weight in load_file(folder / "model.safetensors").items():
-        target = names.get_name(key, try_suffixes=(".weight",))
-        if weight.ndim == 1:
-            writer.add_tensor(target, (weight.float() + 1).numpy())
-        elif kind != "BF16":
-            quant_type = gguf.GGMLQuantizationType[kind]
-            writer.add_tensor(
-                target, gguf.quantize(weight.float().numpy(), quant_type), raw_dtype=quant_type
-            )
-        else:
-            bits = weight.view(torch.int16).numpy()
-            writer.add_tensor(target, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    partial.rename(f"{stem}.gguf")
-
-
-if __name__ == "__main__":
-    _write_gguf(*sys.argv[1:])

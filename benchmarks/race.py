@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks.worker import Contender, Figures, Worker
 
 Medians = dict[str, Figures]  # by contender
+Turns = dict[str, list[Figures]]
 
 # A contender that has spent this many seconds on a case takes no more turns at it.
 _CASE_BUDGET_SECONDS = 60
@@ -35,16 +36,17 @@ class Race:
 
     def run(self, contenders: Sequence[Contender], case: Figures, repeats: int = 1) -> Medians:
         """`repeats` multiplies the rounds, for cases that are quick."""
-        return self._run(contenders, case, self._rounds * repeats)
+        return _medians(self.turns(contenders, case, self._rounds * repeats))
 
     def once(self, contenders: Sequence[Contender], case: Figures) -> Medians:
         """Runs one round, for a case that is deterministic or that a first run would change."""
-        return self._run(contenders, case, 1)
+        return _medians(self.turns(contenders, case, 1))
 
-    def _run(self, contenders: Sequence[Contender], case: Figures, rounds: int) -> Medians:
+    def turns(self, contenders: Sequence[Contender], case: Figures, rounds: int = 0) -> Turns:
+        """The figures of each turn, in order."""
         answers: dict[str, list[Figures]] = defaultdict(list)
         spent: dict[str, float] = defaultdict(float)
-        for _ in range(rounds):
+        for _ in range(rounds or self._rounds):
             for contender in contenders:
                 if spent[contender.name] > _CASE_BUDGET_SECONDS:
                     continue
@@ -59,10 +61,7 @@ class Race:
                     print(json.dumps(line), file=file)
                 print(".", end="", file=sys.stderr, flush=True)
         print(file=sys.stderr)
-        return {
-            name: {key: statistics.median(answer[key] for answer in samples) for key in samples[0]}
-            for name, samples in answers.items()
-        }
+        return answers
 
     def table(self, title: str, rows: Sequence[dict[str, object]]) -> None:
         """Prints Markdown, and saves it beside the results."""
@@ -73,6 +72,13 @@ class Race:
         print(text, flush=True)
         with self._results.with_suffix(".md").open("a") as file:
             file.write(text)
+
+
+def _medians(turns: Turns) -> Medians:
+    return {
+        name: {key: statistics.median(answer[key] for answer in samples) for key in samples[0]}
+        for name, samples in turns.items()
+    }
 
 
 def _cell(value: object) -> str:

@@ -3,6 +3,7 @@
 import importlib
 import os
 import random
+import re
 import subprocess
 from collections.abc import Callable
 from time import perf_counter
@@ -155,7 +156,8 @@ def _vllm(model: str, positions: int, reuse: bool = False, sequences: int = 1) -
 
 def _llama(model: str, positions: int, build: str, sequences: int = 1) -> Generate:
     threads = len(os.sched_getaffinity(0))
-    command = [HOME / "llama" / build / "driver", f"{model}.gguf", positions, threads, sequences]
+    file = model if model.endswith(".gguf") else f"{model}-BF16.gguf"
+    command = [HOME / "llama" / build / "driver", file, positions, threads, sequences]
     driver = subprocess.Popen(
         list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )
@@ -167,3 +169,17 @@ def _llama(model: str, positions: int, build: str, sequences: int = 1) -> Genera
         return Timing(prefill, decode)
 
     return generate
+
+
+def ik_llama(program: str, model: str) -> Callable[..., Figures]:
+    """Its llama-bench, with weights repacked at load and in huge pages: its fastest settings."""
+
+    def measure(prompt_tokens: int, new_tokens: int) -> Figures:
+        command = [program, "-m", model, "-t", len(os.sched_getaffinity(0)), "-r", 1, "-o", "json"]
+        command += ["-rtr", 1, "-thp", 1, "-fa", 1, "-p", prompt_tokens, "-n", 0]
+        command += ["-gp", f"{prompt_tokens},{new_tokens}"]
+        printed = subprocess.check_output(list(map(str, command)), text=True)
+        speeds = re.findall(r'"avg_ts": ([\d.]+)', printed)  # it prints other text among the JSON
+        return dict(zip(("prefill", "decode"), map(float, speeds), strict=True))
+
+    return measure

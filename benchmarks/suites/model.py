@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from benchmarks.checkpoints import checkpoint, ensure_gguf, hollow
+from benchmarks.checkpoints import checkpoint, hollow
+from benchmarks.gguf_files import ensure_gguf
 from benchmarks.race import Medians, Race
 from benchmarks.suites.common import LIMITS, LONG, peer_engine, peers, sash_engine
 from benchmarks.worker import Contender

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 import sash
 from benchmarks.race import Race
-from benchmarks.suites.quantized import PEERS
 from sash.checkpoint.open import open_checkpoint
+from sash.formats import QUANTIZE_FORMATS
 from sash.model.step import Chunk
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -83,7 +83,7 @@ def rounding(race: Race) -> None:
             {"Rounding": name, "KL divergence": divergence, "Same top token": f"{same:.1%}"}
         )
 
-    for quant_type, kind in PEERS.items():
+    for quant_type, kind in QUANTIZE_FORMATS.items():
         compare(f"Sash {quant_type}", MODEL, quantize=quant_type)
         with tempfile.TemporaryDirectory() as folder:
             _save_rounded(Path(folder), kind)

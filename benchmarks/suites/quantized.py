@@ -1,34 +1,77 @@
-"""Quantized weights: speed against llama.cpp, and speed and memory of full-size models."""
+"""Quantized weights: every engine on the same GGUF file, and full-size models."""
 
-from benchmarks.checkpoints import SHAPES, checkpoint, ensure_gguf
-from benchmarks.race import Race
-from benchmarks.suites.common import LIMITS, peer_engine
+import os
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from benchmarks.checkpoints import checkpoint
+from benchmarks.gguf_files import ensure_gguf
+from benchmarks.race import Race, Turns
+from benchmarks.suites.common import LIMITS, LONG, peer_engine, sash_engine
+from benchmarks.suites.start import MODELS, real_gguf
 from benchmarks.worker import Contender
-from sash.model.config import read_spec
+from sash.checkpoint.open import open_checkpoint
+from sash.model.config import spec_of
 
-MODEL = "gemma-3-1b"
-PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
+CASES = [
+    ("gemma-3-1b", "Q4_0", 2048),
+    ("gemma-3-1b", "Q4_K_M", 2048),
+    ("gemma-3-1b", "Q8_0", 2048),
+    ("gemma-3-4b-12-layers", "Q4_0", 2048),
+    ("gemma-3-4b-12-layers", "Q4_K_M", 2048),
+    ("gpt-oss-4-layers", "MXFP4_MOE", 2048),
+    (MODELS[0], "Q4_K_M", 2048),
+    ("gemma-3-1b", "Q4_0", LONG),
+]
+IK_LLAMA_BENCH = os.environ.get("SASH_BENCH_IK_LLAMA")  # the path of its llama-bench, if built
 
 
-def against_llama_cpp(race: Race) -> None:
+def race_on_files(race: Race) -> None:
     rows: list[dict[str, object]] = []
-    for quant_type, gguf_type in PEERS.items():
-        contenders = [peer_engine("Sash", "sash", checkpoint(MODEL), quantize=quant_type)]
+    for name, kind, length in CASES:
+        file = (real_gguf if name in MODELS else ensure_gguf)(name, kind)
+        # Memory is timed just before and after Sash's turn, since its speed drifts.
+        contenders = [LIMITS, sash_engine(file), replace(LIMITS, name="machine, after")]
         if not race.alone:
-            contenders.append(
-                peer_engine("llama.cpp", "llama", ensure_gguf(MODEL, gguf_type), build="native")
-            )
+            contenders.append(peer_engine("llama.cpp", "llama", file, build="native"))
+        if not race.alone and IK_LLAMA_BENCH:
+            arguments = {"program": IK_LLAMA_BENCH, "model": str(file)}
+            contenders.append(Contender("ik_llama.cpp", "engines:ik_llama", arguments))
         with race.heat():
-            medians = race.run([LIMITS, *contenders], {"prompt_tokens": 2048, "new_tokens": 96})
-        spec, machine = read_spec(SHAPES[MODEL]).quantized(quant_type, None), medians.pop("machine")
-        read = spec.weight_bytes("bfloat16") + spec.topology.cache_bytes(2048, 2)
+            turns = race.turns(contenders, {"prompt_tokens": length, "new_tokens": 64})
+        share = _share_of_bandwidth(file, length, turns)
         for phase in ("prefill", "decode"):
-            rates = {name: figures[phase] for name, figures in medians.items()}
-            rows.append({"Case": f"{quant_type} and {gguf_type}, {phase}", **rates})
-            if not race.alone:
-                rows[-1]["Lead"] = rates["Sash"] / rates["llama.cpp"]
-        rows[-1]["Of bandwidth"] = f"{rates['Sash'] * read / machine['bytes_per_second']:.0%}"
-    race.table(f"{MODEL} at 2,048 tokens, tokens a second", rows)
+            rows.append({"Case": f"{name}, {kind}, {length:,}, {phase}"} | _rates(phase, turns))
+        rows[-1]["Of bandwidth"] = f"{share:.0%}"
+    race.table("Tokens a second: the median, and half the range", rows)
+
+
+def _rates(phase: str, turns: Turns) -> dict[str, object]:
+    rates = {
+        name: [turn[phase] for turn in values]
+        for name, values in turns.items()
+        if phase in values[0]
+    }
+    row: dict[str, object] = {name: _with_spread(values) for name, values in rates.items()}
+    if peers := [median(values) for name, values in rates.items() if name != "Sash"]:
+        row["Lead"] = median(rates["Sash"]) / max(peers)
+    return row
+
+
+def _with_spread(values: list[float]) -> str:
+    middle = median(values)
+    return f"{middle:,.{int(middle < 100)}f} ±{(max(values) - min(values)) / 2 / middle:.0%}"
+
+
+def _share_of_bandwidth(file: Path, length: int, turns: Turns) -> float:
+    spec = spec_of(open_checkpoint(file))
+    read = spec.weight_bytes("bfloat16", active=True) + spec.topology.cache_bytes(length, 2)
+    around = zip(turns["Sash"], turns["machine"], turns["machine, after"], strict=False)
+    return median(
+        own["decode"] * read / max(limit["bytes_per_second"] for limit in limits)
+        for own, *limits in around
+    )
 
 
 def full_size(race: Race) -> None:

@@ -1,6 +1,7 @@
 """An edited prompt, and many sequences at once."""
 
-from benchmarks.checkpoints import SHAPES, checkpoint, ensure_gguf
+from benchmarks.checkpoints import SHAPES, checkpoint
+from benchmarks.gguf_files import ensure_gguf
 from benchmarks.race import Race
 from benchmarks.suites.common import LIMITS, LONG, peer_engine, peers, sash_engine
 from sash.model.config import read_spec

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
+from benchmarks.gguf_files import quantized
 from benchmarks.race import Race
 from benchmarks.suites.common import VLLM_ENVIRONMENT
 from benchmarks.worker import HOME, PEER_PYTHON, Contender
@@ -29,9 +30,10 @@ def run(race: Race) -> None:
         generate = [SASH, "generate", folder, PROMPT, "--max-tokens", 1]
         commands = {"Sash": generate, "Sash, int4": [*generate, "--quantize", "int4"]}
         if not race.alone:
+            commands["Sash, Q4_K_M"] = [*generate[:2], real_gguf(name, "Q4_K_M"), *generate[3:]]
             for kind in ("BF16", "Q4_K_M"):
                 commands[f"llama.cpp, {kind}"] = [
-                    *(LLAMA / "native/llama-completion", "-m", _gguf(folder, kind), "-p", PROMPT),
+                    *(LLAMA / "native/llama-completion", "-m", real_gguf(name, kind), "-p", PROMPT),
                     *("-n", 1, "-c", 2048, "-t", len(os.sched_getaffinity(0))),
                     *("-no-cnv", "--no-warmup"),
                 ]
@@ -69,13 +71,9 @@ def _downloaded(name: str) -> Path:
     return folder
 
 
-def _gguf(folder: Path, kind: str) -> Path:
-    if not (path := Path(f"{folder}-{kind}.gguf")).exists():
-        converter = [PEER_PYTHON, LLAMA / "source/convert_hf_to_gguf.py", folder]
-        subprocess.run(
-            [*converter, "--outtype", "bf16", "--outfile", path]
-            if kind == "BF16"
-            else [LLAMA / "native/llama-quantize", _gguf(folder, "BF16"), path, kind],
-            check=True,
-        )
-    return path
+def real_gguf(name: str, kind: str) -> Path:
+    folder = _downloaded(name)
+    converter = [PEER_PYTHON, LLAMA / "source/convert_hf_to_gguf.py", folder, "--outtype", "bf16"]
+    return quantized(
+        folder, kind, lambda path: subprocess.run([*converter, "--outfile", path], check=True)
+    )
