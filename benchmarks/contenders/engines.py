@@ -171,12 +171,12 @@ def _llama(model: str, positions: int, build: str, sequences: int = 1) -> Genera
     return generate
 
 
-def ik_llama(program: str, model: str) -> Callable[..., Figures]:
-    """Its llama-bench, with weights repacked at load and in huge pages: its fastest settings."""
+def ik_llama(program: str, model: str, repack: bool) -> Callable[..., Figures]:
+    """Its llama-bench, with huge pages. Repacking at load helps some files and hurts others."""
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:
         command = [program, "-m", model, "-t", len(os.sched_getaffinity(0)), "-r", 1, "-o", "json"]
-        command += ["-rtr", 1, "-thp", 1, "-fa", 1, "-p", prompt_tokens, "-n", 0]
+        command += ["-rtr", int(repack), "-thp", 1, "-fa", 1, "-p", prompt_tokens, "-n", 0]
         command += ["-gp", f"{prompt_tokens},{new_tokens}"]
         printed = subprocess.check_output(list(map(str, command)), text=True)
         speeds = re.findall(r'"avg_ts": ([\d.]+)', printed)  # it prints other text among the JSON

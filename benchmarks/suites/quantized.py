@@ -35,9 +35,10 @@ def race_on_files(race: Race) -> None:
         contenders = [LIMITS, sash_engine(file), replace(LIMITS, name="machine, after")]
         if not race.alone:
             contenders.append(peer_engine("llama.cpp", "llama", file, build="native"))
-        if not race.alone and IK_LLAMA_BENCH:
-            arguments = {"program": IK_LLAMA_BENCH, "model": str(file)}
-            contenders.append(Contender("ik_llama.cpp", "engines:ik_llama", arguments))
+        for repack in (False, True) if IK_LLAMA_BENCH and not race.alone else ():
+            arguments = {"program": IK_LLAMA_BENCH, "model": str(file), "repack": repack}
+            title = "ik, repacked" if repack else "ik_llama.cpp"
+            contenders.append(Contender(title, "engines:ik_llama", arguments))
         with race.heat():
             turns = race.turns(contenders, {"prompt_tokens": length, "new_tokens": 64})
         share = _share_of_bandwidth(file, length, turns)
