@@ -28,7 +28,6 @@ IK_LLAMA_BENCH = os.environ.get("SASH_BENCH_IK_LLAMA")  # the path of its llama-
 
 
 def race_on_files(race: Race) -> None:
-    rows: list[dict[str, object]] = []
     for name, kind, length in CASES:
         file = (real_gguf if name in MODELS else ensure_gguf)(name, kind)
         # Memory is timed just before and after Sash's turn, since its speed drifts.
@@ -42,10 +41,9 @@ def race_on_files(race: Race) -> None:
         with race.heat():
             turns = race.turns(contenders, {"prompt_tokens": length, "new_tokens": 64})
         share = _share_of_bandwidth(file, length, turns)
-        for phase in ("prefill", "decode"):
-            rows.append({"Case": f"{name}, {kind}, {length:,}, {phase}"} | _rates(phase, turns))
+        rows = [{"Phase": phase} | _rates(phase, turns) for phase in ("prefill", "decode")]
         rows[-1]["Of bandwidth"] = f"{share:.0%}"
-    race.table("Tokens a second: the median, and half the range", rows)
+        race.table(f"{name}, {kind}, at {length:,}: tokens a second, and half their range", rows)
 
 
 def _rates(phase: str, turns: Turns) -> dict[str, object]:

@@ -84,6 +84,16 @@ def test_by_hub_name_and_again_without_the_hub(repository, file, choice):
     assert repository.requests == []
 
 
+def test_a_revision_refreshes_a_file_that_another_program_cached(repository, tiny, tmp_path):
+    name = "open/model-GGUF:Q4_K_M"
+    huggingface_hub.hf_hub_download("open/model-GGUF", "model-Q4_K_M.gguf")
+    (newer := tmp_path / "newer").mkdir()
+    write(newer / "model-Q4_K_M.gguf", *converted(tiny("mistral", num_hidden_layers=2)))
+    repository.commits["b" * 40], repository.branches["main"] = newer, "b" * 40
+    engines = (sash.LLM(name, revision=revision) for revision in (None, "main", None))
+    assert [len(llm.spec.layers) for llm in engines] == [3, 2, 2]
+
+
 def test_a_mirror_that_cannot_list_is_asked_for_the_usual_names(repository, file):
     repository.lists = False
     assert score("open/model-GGUF:q4_k_m") == score(file)

@@ -123,7 +123,9 @@ class Source:
         if self.is_remote and self._revision in (None, "main"):
             with suppress(OSError):  # a shared cache may be read-only
                 (self._cache / "refs").mkdir(exist_ok=True)
-                (self._cache / "refs" / _LAST_COMPLETE_REF).write_text(self._commit)
+                # A download by commit, as of a GGUF file, does not move the client's own ref.
+                for ref in {_LAST_COMPLETE_REF, self._revision or _LAST_COMPLETE_REF}:
+                    (self._cache / "refs" / ref).write_text(self._commit)
 
     @cached_property
     def _has_weights(self) -> bool:
