@@ -200,7 +200,8 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         return run
 
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
-        self._check(selfcheck.sampling, "float32")
+        if draws:
+            self._check(selfcheck.sampling, "float32", tuple(draws[0].settings))
         return self._path.sample(self._threads(), self._export(logits), draws)
 
     def _check(self, run: selfcheck.Run, dtype: str, *more: object) -> None:
