@@ -111,7 +111,9 @@ def test_a_hang_up_frees_its_work_within_a_step(client, llm, monkeypatch, prompt
 def test_a_lossy_model_says_so(tiny, tmp_path):
     llm = sash.LLM(with_tokenizer(tiny("gemma2"), tmp_path), quantize="int4")
     with serving(llm) as client:
-        assert complete(client, [5])["system_fingerprint"] == "not exact: int4 weights, 8-bit inputs"
+        assert (
+            complete(client, [5])["system_fingerprint"] == "not exact: int4 weights, 8-bit inputs"
+        )
 
 
 def test_a_failed_step_fails_its_requests_and_not_the_server(client, llm, monkeypatch):
