@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from sash.checkpoint.interface import MAX_LAYERS
 from sash.errors import SashError, number_between, positive_number, shown, whole_number
-from sash.model.spec import MAX_LAYERS, MAX_SIZE
+from sash.model.spec import MAX_SIZE
 
 # Takes the key's name and its stored value. Returns the value, or raises SashError.
 Check = Callable[[str, Any], object]

@@ -12,7 +12,6 @@ from sash.topology import KeyShape, Topology
 from sash.window import Window
 
 MAX_SIZE = 2**31 - 1  # of any count in a config, since the kernels index with 32 bits
-MAX_LAYERS = 4096  # a spec holds a record for each
 _PLAIN = "plain"  # in place of a format, for the matrices that `quantize` passes over
 
 Role = Literal[

@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 
 from sash.checkpoint.source import Source
 from sash.errors import SashError
 from sash.extras import require
 from sash.text.split_patterns import TEKKEN
 from sash.text.tokenizer_config import TokenizerConfig
+from sash.text.word_marks import use_word_marks
 
 _VOCABULARY = "tokenizer.json"
 # The older forms, and the modules that convert each.
@@ -58,10 +59,7 @@ def _parse(path: Path, config: TokenizerConfig) -> tuple[Any, TokenizerConfig]:
 def _set_leading_space(backend: Any, scheme: str) -> None:
     """Older files put a space after every special token, whatever their config asks for."""
     backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    strip = [] if scheme == "never" else [decoders.Strip(" ", left=1)]
-    backend.decoder = decoders.Sequence([*steps, *strip])
+    use_word_marks(backend, scheme, strips_leading_space=scheme != "never")
 
 
 def _convert(path: Path, config: TokenizerConfig) -> tuple[Any, TokenizerConfig]:

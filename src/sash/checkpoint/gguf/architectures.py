@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from sash.checkpoint.gguf.keys import GLOBAL, LOCAL, Architecture, Keys
+from sash.checkpoint.gguf.keys import Architecture, Keys
+from sash.checkpoint.interface import GLOBAL, LOCAL
 from sash.errors import SashError
 
 Config = dict[str, Any]

@@ -6,13 +6,12 @@ from typing import Any, TypeVar
 
 from sash.checkpoint.gguf.header import Header
 from sash.checkpoint.gguf.metadata import PackedList
+from sash.checkpoint.interface import GLOBAL, LOCAL, MAX_LAYERS
 from sash.errors import SashError, whole_number
 
 T = TypeVar("T")
 D = TypeVar("D")
 
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
-_MAX_LAYERS = 4096
 _YARN_KEYS: dict[str, tuple[str, type[object]]] = {
     "yarn_attn_factor": ("attention_factor", float),
     "yarn_beta_fast": ("beta_fast", float),
@@ -41,7 +40,7 @@ class Keys:
     def __init__(self, header: Header, name: str, architecture: Architecture) -> None:
         self.metadata, self.tensors = header
         self._prefix, self._architecture = f"{name}.", architecture
-        blocks = whole_number(f"{name}.block_count", self.get("block_count", int), 1, _MAX_LAYERS)
+        blocks = whole_number(f"{name}.block_count", self.get("block_count", int), 1, MAX_LAYERS)
         # Layers that draft further tokens come last, and do not affect the model's own.
         drafters = self.get("nextn_predict_layers", int, 0)
         self.layers = blocks - whole_number(f"{name}.nextn_predict_layers", drafters, 0, blocks - 1)
@@ -101,10 +100,10 @@ class Keys:
         thetas[LOCAL] = self.get("rope.freq_base_swa", float, architecture.local_theta or theta)
         for kind, suffix in ((GLOBAL, ""), (LOCAL, "_swa")):
             size = self.head_size(suffix)
-            rotated = self.get(f"rope.dimension_count{suffix}", int, size)
-            if suffix and size == self.head_size():
-                usual = self.get("rope.dimension_count", int, size)
-                rotated = self.get("rope.dimension_count_swa", int, usual)
+            usual = (
+                self.get("rope.dimension_count", int, size) if size == self.head_size() else size
+            )
+            rotated = self.get(f"rope.dimension_count{suffix}", int, usual)
             scales = kind == GLOBAL or architecture.scales_local_rope
             blocks[kind] = {"rope_theta": thetas[kind], **(scaling if scales else {})}
             if rotated != size:  # a quarter more, so that the product does not round down

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from sash.checkpoint.interface import GLOBAL, LOCAL
 from sash.errors import SashError
 from sash.model.config_keys import Config, OrNull
 from sash.model.families import common, layer_types, rope_keys
 from sash.model.families.family import Family
-from sash.model.families.layer_types import GLOBAL, LOCAL
 from sash.model.spec import ModelSpec, NormSpec
 
 _SHARED = common.HYBRID_DEFAULTS | {

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from sash.checkpoint.interface import GLOBAL, LOCAL
 from sash.errors import SashError, shown, whole_number
 from sash.kernels.interface import Routing
 from sash.model.config_keys import Config
 from sash.model.families import common, layer_types, rope_keys
 from sash.model.families.family import Family
-from sash.model.families.layer_types import GLOBAL, LOCAL
 from sash.model.rope import read_rotary
 from sash.model.spec import ExpertSpec, LayerInputs, LayerSpec, ModelSpec, NormSpec, Role
 

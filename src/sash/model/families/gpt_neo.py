@@ -1,10 +1,11 @@
 """GPT-Neo: learned positions, LayerNorm and unscaled scores."""
 
+from sash.checkpoint.interface import MAX_LAYERS
 from sash.errors import SashError, shown, whole_number
 from sash.model.config_keys import Config
 from sash.model.families import common
 from sash.model.families.family import Family
-from sash.model.spec import MAX_LAYERS, LayerSpec, ModelSpec, NormSpec, WeightNames
+from sash.model.spec import LayerSpec, ModelSpec, NormSpec, WeightNames
 from sash.window import Window
 
 _DEFAULTS = {

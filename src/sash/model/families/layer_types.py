@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from sash.checkpoint.interface import GLOBAL, LOCAL
 from sash.errors import SashError, shown
 from sash.model.config_keys import Config
 from sash.window import Window
-
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
 
 
 def listed_or(config: Config, is_local: Callable[[int], bool]) -> list[str]:

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from sash.checkpoint.interface import GLOBAL
 from sash.errors import SashError
 from sash.kernels.interface import Routing
 from sash.model.config_keys import Config, OrNull
 from sash.model.families import common, layer_types
 from sash.model.families.family import Family
-from sash.model.families.layer_types import GLOBAL
 from sash.model.spec import ExpertSpec, ModelSpec, Role
 
 _LLAMA = common.DEFAULTS | {

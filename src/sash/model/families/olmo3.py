@@ -1,9 +1,9 @@
 """OLMo 3: norms after each block and across the heads, and YaRN in global layers only."""
 
+from sash.checkpoint.interface import GLOBAL, LOCAL
 from sash.model.config_keys import Config, OrNull
 from sash.model.families import common, layer_types, rope_keys
 from sash.model.families.family import Family
-from sash.model.families.layer_types import GLOBAL, LOCAL
 from sash.model.spec import ModelSpec, NormSpec
 
 _THETA = 500_000.0

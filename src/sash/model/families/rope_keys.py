@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from sash.checkpoint.interface import GLOBAL, LOCAL
 from sash.errors import SashError, shown
 from sash.model.config_keys import Config
-from sash.model.families.layer_types import GLOBAL, LOCAL
 from sash.model.rope import TRAINED_LENGTH, needs_trained_length, scaled_positions
 
 

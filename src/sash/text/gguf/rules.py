@@ -9,6 +9,7 @@ from sash.checkpoint.gguf.metadata import Metadata
 from sash.checkpoint.gguf.tokens import PREFIX
 from sash.errors import SashError, shown
 from sash.text import split_patterns as patterns
+from sash.text.word_marks import use_word_marks
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,7 @@ class Rules:
             scheme = self.leading_space
             if scheme == "legacy":  # unlike "always", also before a space
                 normalizing, scheme = [*normalizing, normalizers.Prepend("▁")], "never"
-            backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-            steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-            strip = [] if self.leading_space == "never" else [decoders.Strip(" ", left=1)]
-            backend.decoder = decoders.Sequence([*steps, *strip])
+            use_word_marks(backend, scheme, strips_leading_space=self.leading_space != "never")
         backend.normalizer = normalizers.Sequence(normalizing) if normalizing else None
 
 
