@@ -1,8 +1,9 @@
 cmake_minimum_required(VERSION 3.18)
 project(sash LANGUAGES CXX)
 
-option(SASH_MODELS "For tests: the AVX-512 and AMX paths over models of their instructions" OFF)
+option(SASH_MODELS "For tests: the AVX-512, AMX and NEON paths over models of their instructions" OFF)
 option(SASH_SANITIZE "For tests: AddressSanitizer and UBSan" OFF)
+set(SASH_PATHS ".*" CACHE STRING "For quick builds: only the paths that match this, and portable")
 
 set(oldest_GNU 12)
 set(oldest_Clang 19)
@@ -19,21 +20,38 @@ find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/bindings/*.cpp)
 nanobind_add_module(_native NOMINSIZE ${sources})
-target_include_directories(_native PRIVATE csrc)
+target_include_directories(_native PRIVATE csrc ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(_native PRIVATE Threads::Threads)
 # Left to itself the compiler fuses a multiply and an add in one copy of a loop and not in
 # another, and results would then depend on how the work was cut.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
-if(SASH_MODELS)
-  file(GLOB models CONFIGURE_DEPENDS tests/kernels/native/*.cpp)
-  target_sources(_native PRIVATE ${models})
-  # Their vectors are wider than the registers, and never leave the file. -Og unrolls no loops.
-  set_source_files_properties(${models} PROPERTIES COMPILE_OPTIONS "-Og;-Wno-psabi")
-  set_source_files_properties(csrc/paths.cpp PROPERTIES COMPILE_DEFINITIONS SASH_MODELS)
+# In order of preference. amx has met no real processor, so it follows avx512_bf16, which all AMX
+# processors have.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(paths neon portable)
+else()
+  set(paths avx512_bf16 amx avx512 avx2 portable)
 endif()
+if(SASH_MODELS)
+  list(APPEND paths avx512_model avx512_bf16_model amx_model neon_model)
+endif()
+list(FILTER paths INCLUDE REGEX "^(${SASH_PATHS}|portable)$")
+
+foreach(path ${paths})
+  set(source csrc/paths/${path}.cpp)
+  if(path MATCHES "_model")
+    set(source tests/kernels/native/${path}.cpp)
+    # Their vectors may be wider than the registers, and never leave the file. -Og unrolls no loops.
+    set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "-Og;-Wno-psabi")
+  endif()
+  target_sources(_native PRIVATE ${source})
+  string(REGEX REPLACE "has_(portable|.*_model)" "always" runs_here has_${path})
+  string(APPEND built_paths "SASH_PATH(${path}, ${runs_here})\n")
+endforeach()
+file(CONFIGURE OUTPUT built_paths.inc CONTENT "${built_paths}")
 
 if(SASH_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)

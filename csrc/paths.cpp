@@ -4,20 +4,13 @@
 
 namespace sash {
 
-#define SASH_DECLARE_PATH(name)        \
+// CMake lists this build's paths in built_paths.inc.
+#define SASH_PATH(name, runs_here)     \
   namespace name {                     \
   const Operations& operations(DType); \
   }
-SASH_DECLARE_PATH(portable)
-SASH_DECLARE_PATH(avx2)
-SASH_DECLARE_PATH(avx512)
-SASH_DECLARE_PATH(avx512_bf16)
-SASH_DECLARE_PATH(amx)
-SASH_DECLARE_PATH(avx512_model)
-SASH_DECLARE_PATH(avx512_bf16_model)
-SASH_DECLARE_PATH(amx_model)
-
-namespace {
+#include "built_paths.inc"
+#undef SASH_PATH
 
 #ifdef __x86_64__
 // These built-ins also ask whether the operating system saves the registers.
@@ -32,23 +25,10 @@ bool has_amx() { return has_avx512_bf16() && __builtin_cpu_supports("amx-bf16") 
 
 bool always() { return true; }
 
-}  // namespace
-
 const std::vector<Path>& paths() {
   static const std::vector<Path> all = {
-#ifdef __x86_64__
-      {"avx512_bf16", has_avx512_bf16, avx512_bf16::operations},
-      // Untested on real hardware, so listed after avx512_bf16, which every AMX processor has.
-      {"amx", has_amx, amx::operations},
-      {"avx512", has_avx512, avx512::operations},
-      {"avx2", has_avx2, avx2::operations},
-#endif
-      {"portable", always, portable::operations},
-#ifdef SASH_MODELS
-      {"avx512_model", always, avx512_model::operations},
-      {"avx512_bf16_model", always, avx512_bf16_model::operations},
-      {"amx_model", always, amx_model::operations},
-#endif
+#define SASH_PATH(name, runs_here) {#name, runs_here, name::operations},
+#include "built_paths.inc"
   };
   return all;
 }

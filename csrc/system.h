@@ -18,4 +18,7 @@ void drop_file_pages(const void* data, std::size_t bytes);
 // A process may use the AMX tiles only once it has asked, and the system may refuse.
 bool request_amx();
 
+// With the dot-product instructions.
+bool has_neon();
+
 }  // namespace sash

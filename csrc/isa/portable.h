@@ -8,7 +8,13 @@ using Shorts [[gnu::vector_size(2 * kLanes)]] = std::uint16_t;
 
 #ifdef __aarch64__
 constexpr int kAccumulators = 24;  // of 32 registers
-SASH_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+SASH_INLINE Vec fma(Vec a, Vec b, Vec c) {
+  for (Index i = 0; i < kLanes / 4; ++i) {
+    const auto part = [&](Vec& x) -> float32x4_t& { return reinterpret_cast<float32x4_t*>(&x)[i]; };
+    part(c) = vfmaq_f32(part(c), part(a), part(b));
+  }
+  return c;
+}
 #else
 constexpr int kAccumulators = 8;  // of 16 registers
 SASH_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }

@@ -3,6 +3,7 @@
 // clang-format off
 #include "ops/quantize_weights.h"
 #include "ops/quantized_weights.h"
+#include "ops/integer_dots.h"
 #include "ops/quantized_inputs.h"
 #include "ops/quantized_product.h"
 #include "ops/pack.h"

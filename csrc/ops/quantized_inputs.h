@@ -3,31 +3,18 @@
 // They have 8 bits if the matrix asks for it. Otherwise they have 16, and for float32 accuracy a
 // second part holds what the first leaves over.
 
-// The instructions that multiply a quad of inputs by a quad of unsigned weights. All are exact.
-enum class DotKind {
-  kQuads,   // bytes, added in 32 bits
-  kNarrow,  // bytes, added in 16 bits for a whole span: (d0, d1) in one half, (d2, d3) in the other
-  kPairs,   // int16, in the order d0, d2, d1, d3, since the weights' even bytes are widened first
-};
-
-constexpr DotKind dot_kind(const Layout& layout, bool byte_inputs) {
-  if (!byte_inputs || layout.bits == 8) return DotKind::kPairs;
-#ifdef SASH_VNNI
-  return DotKind::kQuads;
-#else
-  if (layout.largest_value() * 127 * 2 > INT16_MAX) return DotKind::kPairs;  // it would saturate
-  // A sum may wrap on its way, as long as its end fits.
-  const int largest = std::max(layout.zero, layout.largest_value() - layout.zero);
-  return largest * 127 * layout.span / 2 <= INT16_MAX ? DotKind::kNarrow : DotKind::kQuads;
-#endif
-}
-
 template <DotKind kDot>
 struct InputBlock {
-  std::conditional_t<kDot == DotKind::kPairs, std::int16_t, std::int8_t> codes[kGroup];
+  std::conditional_t<kDot == kWideDot, std::int16_t, std::int8_t> codes[kGroup];
   float scale;
   std::int32_t starts[2];  // for each span, -zero * the sum of codes: where its dot product starts
   float sums[2];           // for each span, scale * the sum of codes, which the offsets multiply
+
+  SASH_INLINE Bits broadcast(int step) const {
+    std::uint32_t word;
+    std::memcpy(&word, codes + step * 4 / kStepsPerQuad<kDot>, sizeof word);
+    return word + Bits{};
+  }
 };
 
 template <int... kLane>
@@ -58,6 +45,15 @@ SASH_INLINE void fill_block(InputBlock<kDot>& block, const Vec* codes, float sca
     block.starts[span] =
         kDot == DotKind::kNarrow ? (start(low) & 0xffff) | start(high) << 16 : start(low + high);
     block.sums[span] = (low + high) * scale;
+  }
+  if constexpr (kDot == DotKind::kSplit) {
+    auto* bytes = reinterpret_cast<std::uint8_t*>(block.codes);
+    for (int d = 0; d < kGroup; ++d)
+      bytes[d / 4 * 8 + d % 4] = wide[d] >> 8, bytes[d / 4 * 8 + 4 + d % 4] = wide[d] & 0xff;
+    for (int first = 0; first < kGroup; first += layout.span) {
+      for (int d = first; d < first + layout.span; ++d)
+        block.starts[first > 0] += kSplitOffset * (wide[d] & ~0xff);
+    }
   }
 }
 

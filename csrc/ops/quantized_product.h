@@ -3,35 +3,6 @@
 // A span's dot product is an exact integer, and spans add in order of depth. So a row has the same
 // bits in any tile, whether the weights are read in place or were unpacked for many rows.
 
-// A step takes 32 bits of inputs: a quad, or for kPairs half of one.
-template <DotKind kDot>
-constexpr int kStepsPerQuad = kDot == DotKind::kPairs ? 2 : 1;
-
-template <DotKind kDot, class Weights>
-SASH_INLINE Bits weights_of_step(const Weights& weights, int step, int v) {
-  const Bits values = weights.values(step / kStepsPerQuad<kDot>, v);
-  if constexpr (kDot != DotKind::kPairs) return values;
-  return step % 2 ? Bits(Halves(values) >> 8) : values & 0x00ff00ff;
-}
-
-template <DotKind kDot>
-SASH_INLINE Ints add_step(Ints sum, Bits weights, const InputBlock<kDot>& block, int step) {
-  std::uint32_t codes;
-  std::memcpy(&codes, block.codes + step * 4 / kStepsPerQuad<kDot>, sizeof codes);
-  const Bits inputs = codes + Bits{};
-  if constexpr (kDot == DotKind::kPairs) {
-    return dot_pairs(sum, Pairs(weights), Pairs(inputs));
-  } else if constexpr (kDot == DotKind::kNarrow) {
-    return in_register(Ints(Halves(sum) + Halves(multiply_bytes(weights, inputs))));
-  } else {
-#ifdef SASH_VNNI
-    return dot_quads(sum, weights, inputs);
-#else
-    return dot_pairs(sum, multiply_bytes(weights, inputs), Pairs{} + 1);
-#endif
-  }
-}
-
 template <DotKind kDot>
 struct QuantizedTile {
   const InputBlock<kDot>* inputs;
@@ -45,7 +16,7 @@ struct QuantizedTile {
   [[gnu::noinline]] void add(Weights weights) const {
     constexpr int kSums = kRows * kVectors, kSpanSteps = Weights::kSpan / 4 * kStepsPerQuad<kDot>;
     constexpr bool kTotalsFit = 2 * kSums <= kAccumulators;  // in registers, beside the sums
-    const int part_count = kDot == DotKind::kPairs ? parts : 1;
+    const int part_count = kDot == kWideDot ? parts : 1;
     const InputBlock<kDot>* strip = inputs;
     float* const out = c;
     const Index stride = c_stride, row_stride = inputs_stride;
@@ -60,19 +31,24 @@ struct QuantizedTile {
       for (int part = 0; part < part_count; ++part, ++strip) {
 #pragma GCC unroll 2
         for (int span = 0; span < kGroup / Weights::kSpan; ++span) {
-          Ints sums[kSums];
-#pragma GCC unroll 24
-          for (int i = 0; i < kSums; ++i)
-            sums[i] = strip[i / kVectors * row_stride].starts[span] + Ints{};
+          Ints sums[kSums] = {};
 #pragma GCC unroll 16
-          for (int step = span * kSpanSteps; step < (span + 1) * kSpanSteps; ++step) {
+          for (int turn = 0; turn < kSpanSteps; ++turn) {
+            if (turn == (kDot == DotKind::kSplit ? kSpanSteps / 2 : 0)) {
+#pragma GCC unroll 24
+              for (int i = 0; i < kSums; ++i)
+                sums[i] = sums[i] * 256 + strip[i / kVectors * row_stride].starts[span];
+            }
+            const int step = span * kSpanSteps + step_in_turn<kDot>(turn, kSpanSteps);
             Bits values[kVectors];
 #pragma GCC unroll 4
-            for (int v = 0; v < kVectors; ++v) values[v] = weights_of_step<kDot>(weights, step, v);
+            for (int v = 0; v < kVectors; ++v)
+              values[v] = weights_of_step<kDot>(weights.values(step / kStepsPerQuad<kDot>, v), step);
 #pragma GCC unroll 24
-            for (int i = 0; i < kSums; ++i)
-              sums[i] =
-                  add_step(sums[i], values[i % kVectors], strip[i / kVectors * row_stride], step);
+            for (int i = 0; i < kSums; ++i) {
+              const Bits codes = strip[i / kVectors * row_stride].broadcast(step);
+              sums[i] = add_step<kDot>(sums[i], values[i % kVectors], codes, step);
+            }
           }
           Vec scales[kVectors], offsets[kVectors] = {};
 #pragma GCC unroll 4
@@ -83,9 +59,8 @@ struct QuantizedTile {
 #pragma GCC unroll 24
           for (int i = 0; i < kSums; ++i) {
             const InputBlock<kDot>& block = strip[i / kVectors * row_stride];
-            if (kDot == DotKind::kNarrow) sums[i] = dot_pairs(Ints{}, Pairs(sums[i]), Pairs{} + 1);
             Vec total =
-                fma(__builtin_convertvector(sums[i], Vec), scales[i % kVectors] * block.scale,
+                fma(span_total<kDot>(sums[i]), scales[i % kVectors] * block.scale,
                     kTotalsFit ? totals[i] : load(place_of(i)));
             if constexpr (Weights::kHasOffsets)
               total = fma(offsets[i % kVectors], splat(block.sums[span]), total);
@@ -126,7 +101,7 @@ class QuantizedRows {
       : kind_(dot_kind(layout_of(matrix.format), matrix.byte_inputs)),
         parts_(matrix.dtype == DType::kFloat32 && !matrix.byte_inputs ? 2 : 1),
         groups_(matrix.depth / kGroup),
-        storage_(rows * groups_ * parts_ * sizeof(InputBlock<DotKind::kPairs>)) {}
+        storage_(rows * groups_ * parts_ * sizeof(InputBlock<kWideDot>)) {}
 
   template <class Operand>
   void set(Index row, const Operand* x, const Matrix& matrix) const {
@@ -148,7 +123,7 @@ class QuantizedRows {
       });
     }
     with_format(matrix.format, [&]<Format kFormat> {
-      if (kind_ == DotKind::kPairs) return add_in_place<DotKind::kPairs, kFormat>(matrix, out);
+      if (kind_ == kWideDot) return add_in_place<kWideDot, kFormat>(matrix, out);
       add_in_place<dot_kind(layout_of(kFormat), true), kFormat>(matrix, out);
     });
   }
@@ -156,10 +131,10 @@ class QuantizedRows {
  private:
   template <class Body>
   void with_kind(const Body& body) const {
-    if (kind_ == DotKind::kPairs) return body.template operator()<DotKind::kPairs>();
-#ifndef SASH_VNNI
-    if (kind_ == DotKind::kNarrow) return body.template operator()<DotKind::kNarrow>();
-#endif
+    if (kind_ == kWideDot) return body.template operator()<kWideDot>();
+    if constexpr (kHasNarrowDot) {
+      if (kind_ == DotKind::kNarrow) return body.template operator()<DotKind::kNarrow>();
+    }
     body.template operator()<DotKind::kQuads>();
   }
 

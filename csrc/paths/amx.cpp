@@ -1,6 +1,5 @@
 #include "paths/prelude.h"
 
-#ifdef __x86_64__
 SASH_BEGIN_TARGET("avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512bw,avx512dq,avx512bf16,avx512vnni")
 #define SASH_VNNI
 
@@ -16,4 +15,3 @@ namespace sash::amx {
 // clang-format on
 }  // namespace sash::amx
 SASH_END_TARGET
-#endif

@@ -1,6 +1,5 @@
 #include "paths/prelude.h"
 
-#ifdef __x86_64__
 SASH_BEGIN_TARGET("avx2,fma,f16c,bmi2")
 
 namespace sash::avx2 {
@@ -12,4 +11,3 @@ namespace sash::avx2 {
 // clang-format on
 }  // namespace sash::avx2
 SASH_END_TARGET
-#endif

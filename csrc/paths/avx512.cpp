@@ -1,6 +1,5 @@
 #include "paths/prelude.h"
 
-#ifdef __x86_64__
 SASH_BEGIN_TARGET("avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512bw,avx512dq")
 
 namespace sash::avx512 {
@@ -12,4 +11,3 @@ namespace sash::avx512 {
 // clang-format on
 }  // namespace sash::avx512
 SASH_END_TARGET
-#endif
