@@ -27,11 +27,16 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 # Left to itself the compiler fuses a multiply and an add in one copy of a loop and not in
 # another, and results would then depend on how the work was cut.
 target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
+# GCC 12.2 may take an address that its loop optimiser has made for a null pointer. It then finds
+# that the function has no effect, and drops the calls to it.
+target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-delete-null-pointer-checks>)
 
 # In order of preference. amx has met no real processor, so it follows avx512_bf16, which all AMX
 # processors have.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(paths neon portable)
+  # Here GCC also schedules before it allocates registers, which spills the tiles' sums.
+  target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 else()
   set(paths avx512_bf16 amx avx512 avx2 portable)
 endif()
