@@ -29,6 +29,8 @@ struct QuantizedTile {
     for (int i = 0; i < kSums * kTotalsFit; ++i) totals[i] = load(place_of(i));
     for (Index left = groups; left > 0; --left, weights.next_group()) {
       for (int part = 0; part < part_count; ++part, ++strip) {
+        // Otherwise GCC loads the group's weights once for both parts, and spills them all.
+        if constexpr (kDot == kWideDot) asm volatile("" ::: "memory");
 #pragma GCC unroll 2
         for (int span = 0; span < kGroup / Weights::kSpan; ++span) {
           Ints sums[kSums] = {};
@@ -42,8 +44,7 @@ struct QuantizedTile {
             const int step = span * kSpanSteps + step_in_turn<kDot>(turn, kSpanSteps);
             Bits values[kVectors];
 #pragma GCC unroll 4
-            for (int v = 0; v < kVectors; ++v)
-              values[v] = weights_of_step<kDot>(weights.values(step / kStepsPerQuad<kDot>, v), step);
+            for (int v = 0; v < kVectors; ++v) values[v] = weights.template of_step<kDot>(step, v);
 #pragma GCC unroll 24
             for (int i = 0; i < kSums; ++i) {
               const Bits codes = strip[i / kVectors * row_stride].broadcast(step);
@@ -59,9 +60,8 @@ struct QuantizedTile {
 #pragma GCC unroll 24
           for (int i = 0; i < kSums; ++i) {
             const InputBlock<kDot>& block = strip[i / kVectors * row_stride];
-            Vec total =
-                fma(span_total<kDot>(sums[i]), scales[i % kVectors] * block.scale,
-                    kTotalsFit ? totals[i] : load(place_of(i)));
+            Vec total = fma(span_total<kDot>(sums[i]), scales[i % kVectors] * block.scale,
+                            kTotalsFit ? totals[i] : load(place_of(i)));
             if constexpr (Weights::kHasOffsets)
               total = fma(offsets[i % kVectors], splat(block.sums[span]), total);
             kTotalsFit ? void(totals[i] = total) : store(place_of(i), total);
@@ -73,10 +73,11 @@ struct QuantizedTile {
     for (int i = 0; i < kSums * kTotalsFit; ++i) store(place_of(i), totals[i]);
   }
 
-  template <int kRows, int kVectors, class Weights>
+  // To keep the code small, tiles of more than four rows come in steps of `kRowStep`.
+  template <int kRows, int kVectors, int kRowStep = 1, class Weights>
   void add_rows(Index rows, const Weights& weights) const {
-    if constexpr (kRows > 1) {
-      if (rows < kRows) return add_rows<kRows - 1, kVectors>(rows, weights);
+    if constexpr (constexpr int kFewer = kRows - (kRows > 4 ? kRowStep : 1); kFewer > 0) {
+      if (rows <= kFewer) return add_rows<kFewer, kVectors, kRowStep>(rows, weights);
     }
     add<kRows, kVectors>(weights);
   }
@@ -91,17 +92,23 @@ struct OutputBlock {
 
 // Rows in the form that a quantized matrix multiplies.
 class QuantizedRows {
-  // Up to this many rows read the weights in place. Each count is compiled for each format.
-  static constexpr int kFewRows = std::min(4, kStripRows);
-  // This much depth, unpacked, stays in the L1 cache while all rows pass.
-  static constexpr Index kRunGroups = 20 * 1024 / sizeof(UnpackedGroup);
+  // Few rows read the weights in place, in tiles that are compiled for each format. With 16 lanes
+  // a tile is tall enough that four of them are still faster than unpacking.
+  static constexpr int kInPlaceRows = kPanelVectors == 1 ? 8 : 4;
+  static constexpr int kFewRows = kPanelVectors == 1 ? 32 : 4;
 
  public:
   QuantizedRows(Index rows, const Matrix& matrix)
       : kind_(dot_kind(layout_of(matrix.format), matrix.byte_inputs)),
         parts_(matrix.dtype == DType::kFloat32 && !matrix.byte_inputs ? 2 : 1),
         groups_(matrix.depth / kGroup),
-        storage_(rows * groups_ * parts_ * sizeof(InputBlock<kWideDot>)) {}
+        storage_((rows + 1) * groups_ * parts_ * sizeof(InputBlock<kWideDot>)) {
+    // A tile of more than four rows may take one too many, whose results are dropped.
+    if (rows > 4)
+      with_kind([&]<DotKind kDot> {
+        std::fill_n(block<kDot>(rows, 0), groups_ * parts_, InputBlock<kDot>{});
+      });
+  }
 
   template <class Operand>
   void set(Index row, const Operand* x, const Matrix& matrix) const {
@@ -109,17 +116,19 @@ class QuantizedRows {
   }
 
   void multiply(const Matrix& matrix, const OutputBlock& out) const {
-    for (Index r = 0; r < out.rows; ++r)
+    for (Index r = 0; r < round_up(out.rows, 2); ++r)
       std::fill_n(out.c + r * out.c_stride, out.panels * kPanel, 0.0f);
     if (out.rows > kFewRows) {
       const Layout& layout = layout_of(matrix.format);
       return with_kind([&]<DotKind kDot> {
         if (layout.span == 16) {
-          if (layout.has_minimum) return add_unpacked<kDot, UnpackedWeights<16, true>>(matrix, out);
-          return add_unpacked<kDot, UnpackedWeights<16, false>>(matrix, out);
+          if (layout.has_minimum)
+            return add_unpacked<kDot, UnpackedWeights<kDot == kWideDot, 16, true>>(matrix, out);
+          return add_unpacked<kDot, UnpackedWeights<kDot == kWideDot, 16, false>>(matrix, out);
         }
-        if (layout.has_minimum) return add_unpacked<kDot, UnpackedWeights<32, true>>(matrix, out);
-        add_unpacked<kDot, UnpackedWeights<32, false>>(matrix, out);
+        if (layout.has_minimum)
+          return add_unpacked<kDot, UnpackedWeights<kDot == kWideDot, 32, true>>(matrix, out);
+        add_unpacked<kDot, UnpackedWeights<kDot == kWideDot, 32, false>>(matrix, out);
       });
     }
     with_format(matrix.format, [&]<Format kFormat> {
@@ -152,16 +161,22 @@ class QuantizedRows {
 
   template <DotKind kDot, Format kFormat>
   void add_in_place(const Matrix& matrix, const OutputBlock& out) const {
+    const Index height = round_up(ceil_div(out.rows, ceil_div(out.rows, kInPlaceRows)), 2);
     for (Index panel = 0; panel < out.panels; ++panel) {
       const PackedWeights<kFormat> weights(matrix, out.first_output + panel * kPanel, 0);
-      tile<kDot>(out, 0, panel, 0, groups_)
-          .template add_rows<kFewRows, kPanelVectors>(out.rows, weights);
+      for (Index r = 0; r < out.rows; r += height) {
+        tile<kDot>(out, r, panel, 0, groups_)
+            .template add_rows<kInPlaceRows, kPanelVectors, 2>(std::min(height, out.rows - r),
+                                                               weights);
+      }
     }
   }
 
   template <DotKind kDot, class Weights>
   void add_unpacked(const Matrix& matrix, const OutputBlock& out) const {
-    UnpackedGroup run[kRunGroups];
+    // This much depth stays in the L1 cache while all rows pass.
+    constexpr Index kRunGroups = 20 * 1024 / sizeof(typename Weights::Group);
+    typename Weights::Group run[kRunGroups];
     const Index length = ceil_div(groups_, ceil_div(groups_, kRunGroups));
     for (Index first = 0; first < out.panels; first += kTilePanels) {
       const int panels = std::min<Index>(kTilePanels, out.panels - first);
@@ -172,7 +187,7 @@ class QuantizedRows {
         for (Index r = 0; r < out.rows; r += kStripRows) {
           const auto work = tile<kDot>(out, r, first, group, groups);
           if (panels == kTilePanels) {
-            work.template add_rows<kStripRows, UnpackedGroup::kVectors>(out.rows - r, Weights{run});
+            work.template add_rows<kStripRows, kTileVectors>(out.rows - r, Weights{run});
           } else {
             work.template add_rows<kStripRows, kPanelVectors>(out.rows - r, Weights{run});
           }

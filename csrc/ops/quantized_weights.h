@@ -1,7 +1,8 @@
 // Reads quantized panels as vectors: from the layout of formats.h, or from a copy with whole bytes.
 //
-// Both readers give, for a group of 32 depths and for vector `v` of the outputs, each quad's values
-// as unsigned bytes, and each span's scale and offset: weight = scale * (value - zero) + offset.
+// Both readers give, for a group of 32 depths and for vector `v` of the outputs, the unsigned
+// values that each step of a dot product takes, and each span's scale and offset: weight = scale *
+// (value - zero) + offset.
 
 constexpr int kPanelVectors = kPanel / kLanes, kQuads = kGroup / 4;
 
@@ -32,6 +33,11 @@ class PackedWeights {
         plane<8>(quad, v) | plane<4>(quad, v) | plane<2>(quad, v) | plane<1>(quad, v);
     if constexpr (!kLayout.looks_up) return codes;
     return look_up(kLayout.exponent_scale ? kFp4TimesTwo : kIq4Values, codes);
+  }
+
+  template <DotKind kDot>
+  SASH_INLINE Bits of_step(int step, int v) const {
+    return weights_of_step<kDot>(values(step / kStepsPerQuad<kDot>, v), step);
   }
 
   SASH_INLINE Vec scale(int span, int v) const {
@@ -80,35 +86,47 @@ class PackedWeights {
 // The largest tile. Two panels only where its totals then still fit in registers beside its sums.
 constexpr int kStripRows = std::min(6, kAccumulators / kPanelVectors);
 constexpr int kTilePanels = 4 * kStripRows * kPanelVectors <= kAccumulators ? 2 : 1;
+constexpr int kTileVectors = kTilePanels * kPanelVectors;
 
 // One group of a tile's panels. Unpacking into it pays when many rows then read it.
+template <bool kWide>
 struct UnpackedGroup {
-  static constexpr int kVectors = kTilePanels * kPanelVectors;
-  Bits values[kQuads][kVectors];
-  Vec scales[2][kVectors], offsets[2][kVectors];
+  static constexpr DotKind kDot = kWide ? kWideDot : DotKind::kQuads;
+  static constexpr int kSteps = kQuads * kStepsPerQuad<kDot>;
+  Bits values[kSteps][kTileVectors];
+  Vec scales[2][kTileVectors], offsets[2][kTileVectors];
 };
 
-template <int kSpanSize, bool kWithOffsets>
+template <bool kWide, int kSpanSize, bool kWithOffsets>
 struct UnpackedWeights {
+  using Group = UnpackedGroup<kWide>;
   static constexpr int kSpan = kSpanSize;
   static constexpr bool kHasOffsets = kWithOffsets;
   SASH_INLINE void next_group() { ++group; }
-  SASH_INLINE Bits values(int quad, int v) const { return group->values[quad][v]; }
+  template <DotKind>
+  SASH_INLINE Bits of_step(int step, int v) const {
+    return group->values[step][v];
+  }
   SASH_INLINE Vec scale(int span, int v) const { return group->scales[span][v]; }
   SASH_INLINE Vec offset(int span, int v) const { return group->offsets[span][v]; }
 
-  const UnpackedGroup* group;
+  const Group* group;
 };
 
 // Fills one panel of `groups` consecutive groups.
-template <Format kFormat>
-[[gnu::noinline]] void unpack(PackedWeights<kFormat> weights, Index groups, UnpackedGroup* to,
-                              int panel) {
-  for (const UnpackedGroup* end = to + groups; to != end; ++to, weights.next_group()) {
+template <Format kFormat, class Group>
+[[gnu::noinline]] void unpack(PackedWeights<kFormat> weights, Index groups, Group* to, int panel) {
+  for (const Group* end = to + groups; to != end; ++to, weights.next_group()) {
     for (int v = 0; v < kPanelVectors; ++v) {
       const int vector = panel * kPanelVectors + v;
 #pragma GCC unroll 8
-      for (int quad = 0; quad < kQuads; ++quad) to->values[quad][vector] = weights.values(quad, v);
+      for (int quad = 0; quad < kQuads; ++quad) {
+        constexpr int kSteps = Group::kSteps / kQuads;
+        const Bits values = weights.values(quad, v);
+#pragma GCC unroll 2
+        for (int step = quad * kSteps; step < (quad + 1) * kSteps; ++step)
+          to->values[step][vector] = weights_of_step<Group::kDot>(values, step);
+      }
       for (int span = 0; span < kGroup / weights.kSpan; ++span) {
         to->scales[span][vector] = weights.scale(span, v);
         if (weights.kHasOffsets) to->offsets[span][vector] = weights.offset(span, v);
@@ -117,8 +135,8 @@ template <Format kFormat>
   }
 }
 
-inline void unpack(const Matrix& matrix, Index output, Index group, Index groups, UnpackedGroup* to,
-                   int panel) {
+template <class Group>
+void unpack(const Matrix& matrix, Index output, Index group, Index groups, Group* to, int panel) {
   with_format(matrix.format, [&]<Format kFormat> {
     unpack(PackedWeights<kFormat>(matrix, output, group), groups, to, panel);
   });
@@ -127,7 +145,7 @@ inline void unpack(const Matrix& matrix, Index output, Index group, Index groups
 inline void dequantize_row(const Matrix& matrix, Index output, float* out) {
   const Layout& layout = layout_of(matrix.format);
   const Index v = output % kPanel / kLanes, lane = output % kLanes;
-  UnpackedGroup group;
+  UnpackedGroup<false> group;
   for (Index d = 0; d < matrix.inputs; ++d) {
     if (d % kGroup == 0) unpack(matrix, output, d / kGroup, 1, &group, 0);
     const int value = group.values[d % kGroup / 4][v][lane] >> (d % 4 * 8) & 0xff;

@@ -54,7 +54,7 @@ def test_memory_is_the_file_s_size(kind):
     rng=seeds,
     dtype=st.sampled_from(DTYPES),
     byte_inputs=st.booleans(),
-    rows=st.integers(1, 14),
+    rows=st.integers(1, 14) | st.integers(30, 40),
     outputs=st.integers(1, 140),
     depth=st.integers(1, 640),
 )
@@ -69,15 +69,16 @@ def test_products_and_their_bits(native_path, kind, rng, dtype, byte_inputs, row
     step = 2**-22 if byte_inputs or dtype == torch.float32 else 2**-15
     allowed = x.abs().amax(1, keepdim=True) * step * weight.abs().sum(1)
     assert ((project(x) - exact).abs() <= allowed).all()
-    for count in range(1, 6):
-        assert torch.equal(project(x[-count:]), project(x)[-count:])
+    whole = project(x)
+    for count in (1, 2, 3, 4, 5, 7):
+        assert torch.equal(project(x[-count:]), whole[-count:])
     x[0, -1] = torch.nan
     assert project(x)[0].isnan().all()
 
 
 @each_format
 @pytest.mark.parametrize("byte", [0x00, 0xFF, 0x77])
-@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("rows", [1, 7, 34])
 def test_the_largest_codes_and_inputs_do_not_overflow(native_path, kind, byte, rows):
     blocks = random_blocks(kind, 16, 256, np.random.default_rng(0)).reshape(
         16, -1, FORMATS[kind].block_bytes

@@ -56,14 +56,14 @@ def compare(kernels: AnyKernels, portable: AnyKernels, run: Run, dtype: str, *mo
 
 
 def projections(kernels: AnyKernels, dtype: str, format: str, byte_inputs: bool) -> list[Array]:
-    """One row reads quantized weights in place, and many unpack them."""
+    """Few rows read quantized weights in place, and many unpack them."""
     width = max(_WIDTH, FORMATS[format].block_size)
     matrix = _matrix(kernels, (75, width), dtype, format, byte_inputs)
     results = [kernels.embed(matrix, kernels.arrays.integers([0, 17, 74]))]
     # Multiples of 1/128 up to 127, which every path rounds alike to any type of inputs.
     x = np.round(127 * _uniform((35, width))).astype(np.float32) / 128
     x[:, ::GROUP] = 127 / 128
-    return results + [kernels.linear(matrix)(kernels.arrays.from_host(x[:n])) for n in (1, 35)]
+    return results + [kernels.linear(matrix)(kernels.arrays.from_host(x[:n])) for n in (1, 7, 35)]
 
 
 def feed_forward(kernels: AnyKernels, dtype: str) -> list[Array]:
