@@ -1,4 +1,4 @@
-"""python -m benchmarks [--quick] [--rounds N] [SUITE ...]"""
+"""python -m benchmarks [--quick] [--rounds N] [--only REGEX] [SUITE ...]"""
 
 import argparse
 from datetime import datetime
@@ -30,8 +30,7 @@ from sash.kernels.paths import choose_device
 from sash.kernels.tensor_paths import choose_kernels
 
 SUITES = {
-    "attention": attention.against_torch,
-    "kernel": attention.against_vllm,
+    "attention": attention.against_peers,
     "growth": attention.growth,
     "decode": attention.decode,
     "length": length.run,
@@ -65,13 +64,14 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", help=f"of {', '.join(suites)}; by default the CPU's")
     parser.add_argument("--quick", action="store_true", help="Sash alone, for tuning")
     parser.add_argument("--rounds", type=int, help="turns for each contender (3; quick: 1)")
+    parser.add_argument("--only", default="", help="a pattern, for some of a suite's cases")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(suites):
         parser.error(f"there is no suite {min(unknown)}")
 
     results = RESULTS / f"{datetime.now():%Y-%m-%d-%H%M%S}.jsonl"
     results.parent.mkdir(parents=True, exist_ok=True)
-    race = Race(results, options.rounds or (1 if options.quick else 3), options.quick)
+    race = Race(results, options.rounds or (1 if options.quick else 3), options.quick, options.only)
     cpu = dict(
         map(str.strip, line.split(":", 1))
         for line in Path("/proc/cpuinfo").read_text().splitlines()

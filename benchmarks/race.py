@@ -1,6 +1,7 @@
 """Runs contenders in turn, saves each result as it comes, and gives medians."""
 
 import json
+import re
 import statistics
 import sys
 import time
@@ -8,9 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from benchmarks.worker import Contender, Figures, Worker
 
+T = TypeVar("T")
 Medians = dict[str, Figures]  # by contender
 Turns = dict[str, list[Figures]]
 
@@ -19,11 +22,14 @@ _CASE_BUDGET_SECONDS = 60
 
 
 class Race:
-    def __init__(self, results: Path, rounds: int, alone: bool) -> None:
+    def __init__(self, results: Path, rounds: int, alone: bool, only: str = "") -> None:
         self._results = results
-        self._rounds = rounds
+        self._rounds, self._only = rounds, only
         self.alone = alone  # without the peers
         self._workers: dict[str, Worker] = {}
+
+    def chosen(self, cases: Iterable[T]) -> list[T]:
+        return [case for case in cases if re.search(self._only, str(case))]
 
     @contextmanager
     def heat(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
+from timeit import timeit
 
 import psutil
 
@@ -13,9 +14,7 @@ _GPU_REPEATS = 10
 def seconds(call: Callable[[], object], device: str = "cpu") -> float:
     """On a GPU the calls are queued back to back, as a model's layers are."""
     if device == "cpu":
-        started = perf_counter()
-        call()
-        return perf_counter() - started
+        return timeit(call, number=1)  # which keeps the garbage collector out
     import torch  # imported late, or it would count among a peer's imports
 
     call()

@@ -5,7 +5,8 @@ import statistics
 from typing import NamedTuple
 
 from benchmarks.race import Race
-from benchmarks.suites.common import LIMITS, VLLM_ENVIRONMENT
+from benchmarks.suites.common import VLLM_ENVIRONMENT
+from benchmarks.suites.rates import between_limits, limits, share_of_limit, with_spread
 from benchmarks.worker import PEER_PYTHON, Contender
 from sash import Window
 
@@ -46,20 +47,12 @@ OTHER_SHAPES = {
 SASH = Contender("Sash", "attention:prefill", {"kind": "sash"})
 
 
-def against_torch(race: Race) -> None:
-    peers = [
-        Contender("FlexAttention", "attention:prefill", {"kind": "flex"}),
-        Contender("SDPA", "attention:prefill", {"kind": "sdpa"}),
-    ]
-    prefill(race, "Prefill attention beside PyTorch, ms", SHAPES, SASH, peers, repeats=1)
-
-
-def against_vllm(race: Race) -> None:
-    peers = [
-        Contender("vLLM", "attention:prefill", {"kind": "vllm"}, PEER_PYTHON, VLLM_ENVIRONMENT)
-    ]
-    prefill(race, "Prefill attention beside vLLM's kernel, ms", SHAPES, SASH, peers, repeats=3)
-    prefill(race, "Other lengths, head sizes and groups, ms", OTHER_SHAPES, SASH, peers, repeats=3)
+def against_peers(race: Race) -> None:
+    vllm = Contender("vLLM", "attention:prefill", {"kind": "vllm"}, PEER_PYTHON, VLLM_ENVIRONMENT)
+    flex = Contender("FlexAttention", "attention:prefill", {"kind": "flex"})
+    sdpa = Contender("SDPA", "attention:prefill", {"kind": "sdpa"})
+    prefill(race, "Prefill attention, ms", SHAPES, SASH, [vllm, flex, sdpa], repeats=1)
+    prefill(race, "Other lengths, head sizes and groups, ms", OTHER_SHAPES, SASH, [vllm], repeats=1)
 
 
 def prefill(
@@ -114,16 +107,13 @@ def decode(race: Race) -> None:
     ]
     rows: list[dict[str, object]] = []
     for name, shape in SHAPES.items():
-        medians = race.run(
-            [*contenders, LIMITS], shape._replace(tokens=16_400)._asdict(), repeats=2
-        )
-        machine = medians.pop("machine")
-        memory = machine["bytes_per_second"] / 1e9
+        turns = race.turns(between_limits(*contenders), shape._replace(tokens=16_400)._asdict())
         row: dict[str, object] = {"Shape": name}
-        for who, figures in medians.items():
-            rate = figures["bytes_per_second"] / 1e9
-            row[who] = f"{rate:.1f} ({rate / memory:.0%})"
+        for who in (contender.name for contender in contenders):
+            rates = [turn["bytes_per_second"] for turn in turns[who]]
+            share = share_of_limit(turns, rates, "bytes_per_second")
+            row[who] = f"{with_spread([rate / 1e9 for rate in rates])} ({share})"
         # Each query head of a group spends two operations on every two bytes.
-        arithmetic = machine["flops_per_second"] / 1e9 * shape.key_heads / shape.heads
-        rows.append(row | {"Memory allows": memory, "Arithmetic allows": arithmetic})
+        flops = statistics.median(limits(turns, "flops_per_second"))
+        rows.append(row | {"Arithmetic allows": flops / 1e9 * shape.key_heads / shape.heads})
     race.table("Decode attention at 16,400 tokens, GB/s of visible keys and values", rows)

@@ -1,17 +1,16 @@
 """Quantized weights: every engine on the same GGUF file, and full-size models."""
 
 import os
-from dataclasses import replace
-from pathlib import Path
-from statistics import median
 
 from benchmarks.checkpoints import checkpoint
 from benchmarks.gguf_files import ensure_gguf
-from benchmarks.race import Race, Turns
-from benchmarks.suites.common import LIMITS, LONG, peer_engine, sash_engine
+from benchmarks.race import Race
+from benchmarks.suites.common import LONG, peer_engine, sash_engine
+from benchmarks.suites.rates import between_limits, rates_row, share_of_bandwidth
 from benchmarks.suites.start import MODELS, real_gguf
 from benchmarks.worker import Contender
 from sash.checkpoint.open import open_checkpoint
+from sash.kernels.paths import forced_path
 from sash.model.config import spec_of
 
 CASES = [
@@ -28,49 +27,21 @@ IK_LLAMA_BENCH = os.environ.get("SASH_BENCH_IK_LLAMA")  # the path of its llama-
 
 
 def race_on_files(race: Race) -> None:
-    for name, kind, length in CASES:
+    for name, kind, length in race.chosen(CASES):
         file = (real_gguf if name in MODELS else ensure_gguf)(name, kind)
-        # Memory is timed just before and after Sash's turn, since its speed drifts.
-        contenders = [LIMITS, sash_engine(file), replace(LIMITS, name="machine, after")]
+        contenders = between_limits(sash_engine(file))
         if not race.alone:
-            contenders.append(peer_engine("llama.cpp", "llama", file, build="native"))
+            build = "avx2" if forced_path() == "avx2" else "native"
+            contenders.append(peer_engine("llama.cpp", "llama", file, build=build))
         for repack in (False, True) if IK_LLAMA_BENCH and not race.alone else ():
             arguments = {"program": IK_LLAMA_BENCH, "model": str(file), "repack": repack}
             title = "ik, repacked" if repack else "ik_llama.cpp"
             contenders.append(Contender(title, "engines:ik_llama", arguments))
         with race.heat():
             turns = race.turns(contenders, {"prompt_tokens": length, "new_tokens": 64})
-        share = _share_of_bandwidth(file, length, turns)
-        rows = [{"Phase": phase} | _rates(phase, turns) for phase in ("prefill", "decode")]
-        rows[-1]["Of bandwidth"] = f"{share:.0%}"
+        rows = [{"Phase": phase} | rates_row(phase, turns) for phase in ("prefill", "decode")]
+        rows[-1]["Of bandwidth"] = share_of_bandwidth(turns, spec_of(open_checkpoint(file)), length)
         race.table(f"{name}, {kind}, at {length:,}: tokens a second, and half their range", rows)
-
-
-def _rates(phase: str, turns: Turns) -> dict[str, object]:
-    rates = {
-        name: [turn[phase] for turn in values]
-        for name, values in turns.items()
-        if phase in values[0]
-    }
-    row: dict[str, object] = {name: _with_spread(values) for name, values in rates.items()}
-    if peers := [median(values) for name, values in rates.items() if name != "Sash"]:
-        row["Lead"] = median(rates["Sash"]) / max(peers)
-    return row
-
-
-def _with_spread(values: list[float]) -> str:
-    middle = median(values)
-    return f"{middle:,.{int(middle < 100)}f} ±{(max(values) - min(values)) / 2 / middle:.0%}"
-
-
-def _share_of_bandwidth(file: Path, length: int, turns: Turns) -> float:
-    spec = spec_of(open_checkpoint(file))
-    read = spec.weight_bytes("bfloat16", active=True) + spec.topology.cache_bytes(length, 2)
-    around = zip(turns["Sash"], turns["machine"], turns["machine, after"], strict=False)
-    return median(
-        own["decode"] * read / max(limit["bytes_per_second"] for limit in limits)
-        for own, *limits in around
-    )
 
 
 def full_size(race: Race) -> None:

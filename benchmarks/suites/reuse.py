@@ -3,7 +3,8 @@
 from benchmarks.checkpoints import SHAPES, checkpoint
 from benchmarks.gguf_files import ensure_gguf
 from benchmarks.race import Race
-from benchmarks.suites.common import LIMITS, LONG, peer_engine, peers, sash_engine
+from benchmarks.suites.common import LONG, peer_engine, peers, sash_engine
+from benchmarks.suites.rates import rates_row
 from sash.model.config import read_spec
 
 MODEL = "gemma-3-270m"
@@ -30,10 +31,5 @@ def batch(race: Race) -> None:
         ensure_gguf(MODEL)
         field += peers(checkpoint(MODEL), SEQUENCES)
     case = {"prompt_tokens": 32, "new_tokens": 48, "sequences": SEQUENCES}
-    medians = race.run([LIMITS, *field], case)
-    machine, weights = medians.pop("machine"), read_spec(SHAPES[MODEL]).active_weights
-    # A weight is two bytes to read once, and two operations for each sequence.
-    limit = min(SEQUENCES * machine["bytes_per_second"], machine["flops_per_second"]) / 2 / weights
-    row: dict[str, object] = {name: figures["decode"] for name, figures in medians.items()}
-    row |= {"Machine's limit": limit, "Share": f"{medians['Sash']['decode'] / limit:.0%}"}
+    row = rates_row("decode", race.turns(field, case))
     race.table(f"Decode of {SEQUENCES} sequences together, tokens a second", [row])
