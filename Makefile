@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/release
 NATIVE := $(shell find csrc tests/kernels/native -type f)
 
-.PHONY: setup demo wheel test lint format sanitize bench bench-quick gpu-check
+.PHONY: setup demo wheel test lint format sanitize sanitize-quick bench bench-quick gpu-check
 
 setup: .venv/built
 
@@ -38,16 +38,21 @@ test: setup
 
 # Python runs with -S, or the editable install would come before the instrumented one.
 # libstdc++ is preloaded so that the sanitizer can follow C++ exceptions.
-sanitize: setup
-	$(PIP) --no-build-isolation --no-deps --upgrade --target build/sanitize/site \
-	  --config-settings=build-dir=build/sanitize/cmake \
+sanitize: PATHS := .*
+sanitize: TESTS := tests/kernels tests/cache tests/model tests/engine tests/text
+sanitize-quick: PATHS := avx2|neon
+sanitize-quick: TESTS := $(addprefix tests/kernels/test_,attention.py formats.py layer.py pages.py)
+sanitize sanitize-quick: setup
+	$(PIP) --no-build-isolation --no-deps --upgrade --target build/$@/site \
+	  --config-settings=build-dir=build/$@/cmake \
+	  --config-settings='cmake.define.SASH_PATHS=$(PATHS)' \
 	  --config-settings=cmake.define.SASH_MODELS=ON \
 	  --config-settings=cmake.define.SASH_SANITIZE=ON .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 \
-	  PYTHONPATH=build/sanitize/site:$(wildcard .venv/lib/python3*/site-packages) \
-	  $(BIN)/python -S -m pytest --capture=sys -m 'not hub' -k 'not triton and not compile' \
-	  tests/kernels tests/cache tests/model tests/engine tests/text
+	  PYTHONPATH=build/$@/site:$(wildcard .venv/lib/python3*/site-packages) \
+	  $(BIN)/python -S -m pytest --capture=sys -m 'not hub' \
+	  -k 'not triton and not compile and not reference' $(TESTS)
 
 bench: setup
 	benchmarks/setup_peers.sh
