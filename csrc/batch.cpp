@@ -32,7 +32,8 @@ void fill_rotation(double position, const double* frequencies, Index pairs, floa
 
 }  // namespace
 
-Batch::Batch(std::vector<Span> row_spans, std::vector<Bounds> row_bounds)
+Batch::Batch(std::vector<Span> row_spans, std::vector<Bounds> row_bounds,
+             const std::vector<double>& frequencies)
     : spans(std::move(row_spans)), bounds(std::move(row_bounds)) {
   number_rows();
   if (std::ssize(bounds) != rows) throw std::invalid_argument("each row needs its bounds");
@@ -45,6 +46,7 @@ Batch::Batch(std::vector<Span> row_spans, std::vector<Bounds> row_bounds)
       }
     }
   }
+  rotate(frequencies, std::numeric_limits<Index>::max());
 }
 
 Batch::Batch(std::vector<Span> row_spans, Index back, const std::vector<double>& frequencies)

@@ -56,13 +56,14 @@ struct Rows {
   float* operator[](Index row) const { return data + row * width; }
 };
 
-// [rows, heads, head size], with any strides but the last.
+// [sequences, tokens, heads, head size], with any strides but the last. A row is one token.
 struct Heads {
   void* data;
-  Index heads, row_stride, head_stride;
+  Index tokens, heads, sequence_stride, token_stride, head_stride;
   template <class T>
   T* at(Index row, Index head) const {
-    return static_cast<T*>(data) + row * row_stride + head * head_stride;
+    return static_cast<T*>(data) + row / tokens * sequence_stride + row % tokens * token_stride +
+           head * head_stride;
   }
 };
 
@@ -100,7 +101,8 @@ struct Bounds {
 };
 
 struct Batch {
-  Batch(std::vector<Span> spans, std::vector<Bounds> bounds);
+  Batch(std::vector<Span> spans, std::vector<Bounds> bounds,
+        const std::vector<double>& frequencies = {});
   // Each row sees the key at its own position, and `back` before it.
   Batch(std::vector<Span> spans, Index back, const std::vector<double>& frequencies);
   // Lets each row also see the anchors (the sequence's `first` keys) that have left its window.

@@ -1,6 +1,7 @@
 import functools
 import importlib
 import os
+import re
 import sys
 from contextlib import nullcontext
 
@@ -71,7 +72,7 @@ def pytest_collection_modifyitems(items):
     def wanted(item):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         on_model = any(isinstance(value, str) and value in MODEL_PATHS for value in values)
-        return not on_model or item.path.parent.name == "kernels" or "quantize" in item.path.name
+        return not on_model or re.search("kernels/|quantize|neon_has", item.nodeid.split("[")[0])
 
     items[:] = filter(wanted, items)
 

@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 
 #include "bindings/arrays.h"
 #include "pack_queue.h"
@@ -19,12 +20,23 @@ Rows rows_of(const Floats<2>& x, Index width) {
   return {x.data(), size(x, 0), width};
 }
 
-Heads heads_of(const Array<3>& x, const Pages& pages, Index rows, Index heads) {
-  require(pages.dtype != DType::kInt8 && dtype_of(x) == pages.dtype && size(x, 0) == rows &&
-              size(x, 1) == heads && size(x, 2) == pages.head_size &&
-              (x.stride(2) == 1 || pages.head_size == 1),
+// [rows, heads, head size], or with the rows as [sequences, tokens].
+using HeadArray = nb::ndarray<nb::device::cpu>;
+
+Index head_count(const HeadArray& x) {
+  require(x.ndim() == 3 || x.ndim() == 4, "heads have three or four dimensions");
+  return size(x, x.ndim() - 2);
+}
+
+Index row_count(const HeadArray& x) { return size(x, 0) * (x.ndim() == 4 ? size(x, 1) : 1); }
+
+Heads heads_of(const HeadArray& x, const Pages& pages, Index rows, Index heads) {
+  const int last = x.ndim() - 1;
+  require(head_count(x) == heads && row_count(x) == rows && pages.dtype != DType::kInt8 &&
+              dtype_of(x) == pages.dtype && size(x, last) == pages.head_size &&
+              (x.stride(last) == 1 || pages.head_size == 1),
           "the heads do not match the batch and the pages");
-  return {x.data(), heads, x.stride(0), x.stride(1)};
+  return {x.data(), size(x, last - 2), heads, x.stride(0), x.stride(last - 2), x.stride(last - 1)};
 }
 
 void check_norm(const Norm& norm, Index width) {
@@ -56,7 +68,7 @@ void check_queries(const Pages& pages, const Batch& batch, const Scoring& scorin
 }
 
 void write(const Path& path, const Threads& threads, const OwnedPages& pages, const Batch& batch,
-           const Array<3>& keys, const Array<3>& values) {
+           const HeadArray& keys, const HeadArray& values) {
   batch.check(pages, false);
   path.operations(pages.dtype)
       .write(threads, pages, batch, heads_of(keys, pages, batch.rows, pages.heads),
@@ -64,9 +76,9 @@ void write(const Path& path, const Threads& threads, const OwnedPages& pages, co
 }
 
 void attend(const Path& path, const Threads& threads, const OwnedPages& pages, const Batch& batch,
-            const Scoring& scoring, const Array<3>& queries, const Array<3>& out,
+            const Scoring& scoring, const HeadArray& queries, const HeadArray& out,
             const std::optional<Floats<2>>& log_sum_exp) {
-  const Index heads = size(queries, 1);
+  const Index heads = head_count(queries);
   check_queries(pages, batch, scoring, heads);
   require(!log_sum_exp || rows_of(*log_sum_exp, heads).count == batch.rows, "one sum a query");
   path.operations(pages.dtype)
@@ -77,9 +89,9 @@ void attend(const Path& path, const Threads& threads, const OwnedPages& pages, c
 // `inputs` is (queries, outputs, output gradients). `gradients` receives (dQ, dK, dV).
 void attend_backward(const Path& path, const Threads& threads, const OwnedPages& keys,
                      const OwnedPages& values, const Batch& batch, const Scoring& scoring,
-                     const std::array<Array<3>, 3>& inputs, const Floats<2>& log_sum_exp,
-                     const std::array<Array<3>, 3>& gradients, const Floats<2>& deltas) {
-  const Index heads = size(inputs[0], 1), spans = std::ssize(batch.spans);
+                     const std::array<HeadArray, 3>& inputs, const Floats<2>& log_sum_exp,
+                     const std::array<HeadArray, 3>& gradients, const Floats<2>& deltas) {
+  const Index heads = head_count(inputs[0]), spans = std::ssize(batch.spans);
   require(spans > 0 && keys.dtype == values.dtype && keys.heads == values.heads &&
               keys.head_size == values.head_size && keys.count == values.count,
           "the keys do not match the values");
@@ -87,9 +99,10 @@ void attend_backward(const Path& path, const Threads& threads, const OwnedPages&
   require(
       rows_of(log_sum_exp, heads).count == batch.rows && rows_of(deltas, heads).count == batch.rows,
       "one sum and one product a query");
-  const Index length = size(gradients[1], 0) / spans;
-  const auto by_query = [&](const Array<3>& x) { return heads_of(x, keys, batch.rows, heads); };
-  const auto by_key = [&](const Array<3>& x) {
+  require(head_count(gradients[1]) == keys.heads, "the gradients do not match the keys");
+  const Index length = row_count(gradients[1]) / spans;
+  const auto by_query = [&](const HeadArray& x) { return heads_of(x, keys, batch.rows, heads); };
+  const auto by_key = [&](const HeadArray& x) {
     return heads_of(x, keys, spans * length, keys.heads);
   };
   path.operations(keys.dtype)
@@ -218,6 +231,30 @@ void add_experts(const Path& path, const MixtureWeights& weights, const Threads&
                                         rows_like(into, x, width));
 }
 
+// The weights of whole layers. Python keeps them alive.
+struct Stack {
+  using Layer = std::tuple<const KeyWeights*, const AttentionWeights*,
+                           std::variant<const FeedForwardWeights*, const MixtureWeights*>>;
+  std::vector<Layer> layers;
+};
+
+void run_stack(const Path& path, const Stack& stack, const Threads& threads, const Floats<2>& x,
+               const std::vector<const OwnedPages*>& pages,
+               const std::vector<const Batch*>& batches) {
+  require(pages.size() == stack.layers.size() && batches.size() == pages.size(),
+          "each layer needs its pages and its batch");
+  for (std::size_t i = 0; i < pages.size(); ++i) {
+    const auto& [keys, attention, feed_forward] = stack.layers[i];
+    store_keys(path, *keys, threads, x, *pages[i], *batches[i]);
+    add_attention(path, *attention, threads, x, *pages[i], *batches[i]);
+    if (const auto* mlp = std::get_if<const FeedForwardWeights*>(&feed_forward)) {
+      add_feed_forward(path, **mlp, threads, x, x, std::nullopt);
+    } else {
+      add_experts(path, *std::get<const MixtureWeights*>(feed_forward), threads, x, x);
+    }
+  }
+}
+
 void linear(const Path& path, const OwnedMatrix& matrix, const Threads& threads, const Floats<2>& x,
             const Floats<2>& out) {
   path.operations(matrix.dtype)
@@ -292,6 +329,7 @@ void bind_paths(nb::module_& m) {
       .def("add", add_slab, "matrix"_a, "first"_a, "rows"_a.noconvert())
       .def("pack_next", &PackQueue::pack_next, release_gil)
       .def("stop", &PackQueue::stop, release_gil);
+  nb::class_<Stack>(m, "Stack").def(nb::init<std::vector<Stack::Layer>>(), nb::keep_alive<1, 2>());
   nb::class_<Path>(m, "Path")
       .def_ro("name", &Path::name)
       .def("runs_here", [](const Path& path) { return path.runs_here(); })
@@ -306,6 +344,7 @@ void bind_paths(nb::module_& m) {
       .def("add_feed_forward", add_feed_forward, "weights"_a, "threads"_a, "x"_a, "into"_a,
            "factors"_a.none(), release_gil)
       .def("add_experts", add_experts, release_gil)
+      .def("run_stack", run_stack, release_gil)
       .def("linear", linear, release_gil)
       .def("add_normalized", add_normalized, release_gil)
       .def("head", head, release_gil)

@@ -59,7 +59,7 @@ class Multiplier<BFloat16> {
       load_tile<kTile>(sums(kTile), c_stride * sizeof(float));
     });
     const Operand* a = product.a;
-    for (const auto [panels, depth, prefetch_distance] : product.b) {
+    for (const auto [panels, depth, prefetch_distance, _] : product.b) {
       const BFloat16* b = panels + panel * panel_stride;
       for (const Operand* end = a + depth; a != end; a += kDepthStep, b += kDepthStep * kPanel) {
         unroll<kHeight>([&]<int kRow>() {

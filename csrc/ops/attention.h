@@ -7,18 +7,13 @@
 // The queries of one KV head are ordered by position, with the heads of its GQA group innermost. A
 // strip (the rows of one matrix product) then spans few positions, and computes few masked scores.
 
-constexpr Index kSegment = 256;
-
 template <class T>
 class Attention {
   using Operand = typename Multiplier<T>::Operand;
-  static constexpr bool kQuantized = std::is_same_v<T, std::int8_t>;
   static constexpr Index kStrip = Multiplier<T>::kRows;
   // With a segment's keys and values, this many queries and totals still fit a 1 MB L2 cache.
   static constexpr Index kMaxBlock = 192;
-  static constexpr Index kKeyStep = std::max(kPanel, Multiplier<T>::kDepthStep);
-  // The hardware prefetcher loses the stream at every page, so prefetch far enough to hide latency.
-  static constexpr Index kPrefetchDistance = 2048 / sizeof(T);
+  static constexpr Index kPagesInSegment = kSegment / kPage;
 
   // Queries [first, first + rows) of one KV head, and the key segments that they see.
   struct Block {
@@ -37,9 +32,7 @@ class Attention {
   };
   struct alignas(64) Workspace {
     Operand queries[(kMaxBlock + kStrip) * (kMaxHeadSize + 32)];
-    float scores[kStrip * kSegment];
-    Operand weights[kStrip * kSegment];
-    float values[kStrip * kMaxHeadSize];
+    typename Strip<T>::Buffers strip;
     float total_values[kMaxBlock * kMaxHeadSize];
     Partial totals[kMaxBlock];
   };
@@ -59,7 +52,8 @@ class Attention {
   template <class Query, class Result>
   void run(const Threads& threads, const Query& query, const Result& result) const {
     std::vector<Block> blocks = make_blocks(threads.count);
-    const Index split_rows = split_long_blocks(blocks, threads.count);
+    const bool finely = 2 * count_segments(blocks) <= threads.count;
+    const Index split_rows = split_long_blocks(blocks, threads.count, finely);
     std::vector<Task> tasks;
     std::vector<const Block*> split_blocks;
     for (const Block& block : blocks) {
@@ -73,35 +67,48 @@ class Attention {
     const Scratch<Workspace> workspaces(threads.count);
     const Scratch<Partial> partials(split_rows);
     const Scratch<float> partial_values(split_rows * size_);
-    const auto split_totals = [&](const Block& block, Index segment) {
-      const Index at = block.split_offset + (segment - block.first_segment) * block.rows;
-      return Totals{partials.at(at), partial_values.at(at * size_)};
+    const auto split_row = [&](const Block& block, Index segment) {
+      return block.split_offset + (segment - block.first_segment) * block.rows;
     };
 
-    parallel_for(threads, std::ssize(tasks), [&](Index index, int worker) {
-      const Task& task = tasks[index];
+    // Where even segments are too few for the threads, as in decode on one KV head, a first loop
+    // scores each page, and the second then takes a slice of each segment's features.
+    const Scratch<float> scores(finely ? split_rows * kSegment : 0);
+    const auto scores_of = [&](const Task& task) {
+      return finely ? scores.at(split_row(*task.block, task.first_segment) * kSegment) : nullptr;
+    };
+    const Index slices = finely ? kPagesInSegment : 1;
+    if (finely) {
+      parallel_for(threads, std::ssize(tasks) * slices, [&](Index index, int worker) {
+        const Task& task = tasks[index / slices];
+        load_queries(*task.block, *workspaces.at(worker), query);
+        score_page(task, index % slices * kPage, *workspaces.at(worker), scores_of(task));
+      });
+    }
+
+    parallel_for(threads, std::ssize(tasks) * slices, [&](Index index, int worker) {
+      const Task& task = tasks[index / slices];
       const Block& block = *task.block;
       Workspace& space = *workspaces.at(worker);
-      for (Index r = 0; r < block.rows; ++r) {
-        Operand* to = space.queries + r * query_stride_;
-        query(row_of(block, r), head_of(block, r), to);
-        std::fill(to + pages_.head_size, to + size_, Operand{});
-      }
+      if (!finely) load_queries(block, space, query);
       if (block.split_offset < 0) {
-        attend(task, space, start(block, space));
-        finish(block, space, result);
-      } else {
-        const Totals totals = split_totals(block, task.first_segment);
-        std::fill_n(totals.partials, block.rows, Partial{});
-        attend(task, space, totals);
+        attend(task, space, nullptr, {0, size_}, start(block, space));
+        return finish(block, space, result);
       }
+      const Index slice = index % slices, row = split_row(block, task.first_segment);
+      const auto edge = [&](Index n) { return round_down(size_ * n / slices, kPanel); };
+      std::fill_n(space.totals, block.rows, Partial{});
+      attend(task, space, scores_of(task), {edge(slice), edge(slice + 1)},
+             {space.totals, partial_values.at(row * size_)});
+      if (slice == 0) std::copy_n(space.totals, block.rows, partials.at(row));
     });
 
     parallel_for(threads, std::ssize(split_blocks), [&](Index index, int worker) {
       const Block& block = *split_blocks[index];
       const Totals totals = start(block, *workspaces.at(worker));
       for (Index s = 0; s < block.segments; ++s) {
-        const Totals next = split_totals(block, block.first_segment + s);
+        const Index row = split_row(block, block.first_segment + s);
+        const Totals next{partials.at(row), partial_values.at(row * size_)};
         for (Index r = 0; r < block.rows; ++r) {
           if (next.partials[r].sum == 0) continue;
           softmax_.merge(totals.partials[r], totals.values + r * size_, next.partials[r],
@@ -140,14 +147,21 @@ class Attention {
     return blocks;
   }
 
+  static Index count_segments(const std::vector<Block>& blocks) {
+    Index count = 0;
+    for (const Block& block : blocks) count += block.segments;
+    return count;
+  }
+
   // Split-KV, as in flash-decoding. A block with a large share of the work, such as a long decode
   // on one KV head, would leave threads idle, so each of its segments becomes a task. Returns the
   // number of partial results to allocate.
-  static Index split_long_blocks(std::vector<Block>& blocks, int threads) {
+  static Index split_long_blocks(std::vector<Block>& blocks, int threads, bool all) {
     Index work = 0, split_rows = 0;
     for (const Block& block : blocks) work += block.rows * block.segments;
     for (Block& block : blocks) {
-      if (threads > 1 && block.segments > 1 && block.rows * block.segments * 2 * threads > work) {
+      const bool is_long = block.segments > 1 && block.rows * block.segments * 2 * threads > work;
+      if (all || (threads > 1 && is_long)) {
         block.split_offset = split_rows;
         split_rows += block.rows * block.segments;
       }
@@ -180,101 +194,61 @@ class Attention {
     }
   }
 
-  void attend(const Task& task, Workspace& space, Totals totals) const {
-    const Multiplier<T> multiply;
+  template <class Query>
+  void load_queries(const Block& block, Workspace& space, const Query& query) const {
+    for (Index r = 0; r < block.rows; ++r) {
+      Operand* to = space.queries + r * query_stride_;
+      query(row_of(block, r), head_of(block, r), to);
+      std::fill(to + pages_.head_size, to + size_, Operand{});
+    }
+  }
+
+  // Calls body(first row, strip) for each strip that sees a key of the task's segments.
+  template <class Body>
+  void for_strips(const Task& task, const Body& body) const {
+    const Block& block = *task.block;
+    // Eight rows are faster as four and four than as six and two.
+    const Index strips = ceil_div(block.rows, kStrip), height = ceil_div(block.rows, strips);
+    Lookahead lookahead{Lookahead::kWithinPage, 0, strips};
+    if (strips <= 2) {
+      const bool is_short = block.segments <= 2 && block.head + 1 < pages_.heads;
+      lookahead.target = is_short ? Lookahead::kNextHead : Lookahead::kNextSegment;
+    }
     for (Index s = task.first_segment; s < task.first_segment + task.segments; ++s) {
-      for (Index r = 0; r < task.block->rows; r += kStrip) {
-        attend_strip(multiply, *task.block, r, s * kSegment, space,
-                     {totals.partials + r, totals.values + r * size_});
+      for (Index first = 0; first < block.rows; first += height) {
+        const auto bounds_of = [&](Index r) { return batch_.bounds[row_of(block, first + r)]; };
+        lookahead.strip = first / height;
+        const Strip<T> strip(pages_, *block.span, block.head, s,
+                             std::min(height, block.rows - first), bounds_of, lookahead);
+        if (!strip.is_empty()) body(first, strip);
       }
     }
   }
 
-  // Merges the segment that starts at position `base` into the strip that starts at `first_row`.
-  // Key indices are relative to `base`.
-  void attend_strip(const Multiplier<T>& multiply, const Block& block, Index first_row, Index base,
-                    Workspace& space, Totals totals) const {
-    const Index rows = std::min(kStrip, block.rows - first_row);
-    Index begins[kStrip], ends[kStrip];
-    for (Index r = 0; r < rows; ++r) {
-      const Bounds seen = batch_.bounds[row_of(block, first_row + r)];
-      begins[r] = std::clamp<Index>(seen.begin - base, 0, kSegment);
-      ends[r] = std::clamp<Index>(seen.end - base, 0, kSegment);
-    }
-    if (begins[0] >= ends[rows - 1]) return;
-    const Index begin = round_down(begins[0], kKeyStep), end = round_up(ends[rows - 1], kKeyStep);
-    const Index value_begin = round_down(begins[0], Multiplier<T>::kDepthStep);
-    const Index value_end = round_up(ends[rows - 1], Multiplier<T>::kDepthStep);
-
-    Run<T> value_runs[kSegment / kPage];
-    std::size_t runs = 0;
-    for (Index page_start = round_down(begin, kPage); page_start < end; page_start += kPage) {
-      const Index page = block.span->page_of(base + page_start);
-      const Index from = std::max(begin, page_start), to = std::min(end, page_start + kPage);
-      const Run<T> keys{pages_.keys<T>(page, block.head) + (from - page_start) * size_, size_,
-                        kPrefetchDistance};
-      multiply({space.queries + first_row * query_stride_,
-                query_stride_,
-                rows,
-                {&keys, 1},
-                kPanel * size_,
-                (to - from) / kPanel,
-                space.scores + from,
-                kSegment});
-      if constexpr (kQuantized) {
-        apply_scales(pages_.keys<T>(page, block.head), space.scores, rows, page_start, from, to);
-      }
-      const Index slot = std::max(value_begin, page_start) - page_start;
-      value_runs[runs++] = {pages_.values<T>(page, block.head) + slot * kPanel,
-                            std::min(value_end - page_start, kPage) - slot, kPrefetchDistance};
-    }
-
-    // Two loops, so that one row's reduction overlaps the next row's work.
-    Partial partials[kStrip];
-    for (Index r = 0; r < rows; ++r) {
-      if (begins[r] >= ends[r]) continue;
-      partials[r].max = softmax_.cap_and_mask(space.scores + r * kSegment, begins[r], ends[r]);
-    }
-    for (Index r = 0; r < rows; ++r) {
-      Operand* weights = space.weights + r * kSegment;
-      for (Index i = begin; i < begins[r]; i += kLanes) store(weights + i, Vec{});
-      for (Index i = round_up(ends[r], kLanes); i < end; i += kLanes) store(weights + i, Vec{});
-      if (begins[r] >= ends[r]) continue;
-      partials[r].sum = softmax_.exponentiate(space.scores + r * kSegment, begins[r], ends[r],
-                                              partials[r].max, weights);
-    }
-    if constexpr (kQuantized) {
-      for (Index page_start = round_down(begin, kPage); page_start < end; page_start += kPage) {
-        T* values = pages_.values<T>(block.span->page_of(base + page_start), block.head);
-        apply_scales(values, space.weights, rows, page_start, std::max(begin, page_start),
-                     std::min(end, page_start + kPage));
-      }
-    }
-
-    multiply({space.weights + value_begin,
-              kSegment,
-              rows,
-              {value_runs, runs},
-              kPanel * kPage,
-              size_ / kPanel,
-              space.values,
-              size_});
-    for (Index r = 0; r < rows; ++r) {
-      if (begins[r] >= ends[r]) continue;
-      softmax_.merge(totals.partials[r], totals.values + r * size_, partials[r],
-                     space.values + r * size_, size_);
-    }
+  void score_page(const Task& task, Index key, Workspace& space, float* scores) const {
+    const Multiplier<T> multiply;
+    for_strips(task, [&](Index first, const Strip<T>& strip) {
+      strip.score(multiply, space.queries + first * query_stride_, query_stride_,
+                  {key, key + kPage}, space.strip.scores);
+      for (Index at = key; at < strip.rows * kSegment; at += kSegment)
+        std::copy_n(space.strip.scores + at, kPage, scores + first * kSegment + at);
+    });
   }
 
-  // Dequantizes an int8 cache: key scales multiply the scores, and value scales the weights.
-  void apply_scales(std::int8_t* codes, float* strip, Index rows, Index page_start, Index from,
-                    Index to) const {
-    const float* scales = pages_.scales_of(codes);
-    for (float* row = strip; row != strip + rows * kSegment; row += kSegment) {
-      for (Index i = from; i < to; i += kLanes) {
-        store(row + i, load(row + i) * load(scales + i - page_start));
+  // `scores` is null unless score_page has filled it.
+  void attend(const Task& task, Workspace& space, const float* scores, Bounds features,
+              Totals totals) const {
+    const Multiplier<T> multiply;
+    for_strips(task, [&](Index first, const Strip<T>& strip) {
+      if (scores) {
+        std::copy_n(scores + first * kSegment, strip.rows * kSegment, space.strip.scores);
+      } else {
+        strip.score(multiply, space.queries + first * query_stride_, query_stride_, {0, kSegment},
+                    space.strip.scores);
       }
-    }
+      strip.weigh(multiply, softmax_, space.strip, features, totals.partials + first,
+                  totals.values + first * size_);
+    });
   }
 
   const Pages& pages_;

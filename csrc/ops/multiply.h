@@ -4,11 +4,13 @@
 // Lanes run across outputs, and each output adds its terms in order of depth. So a row's result is
 // the same whether it comes alone or among many, and however the depth is cut into runs.
 
-// A range of depth that is contiguous in each panel. `prefetch_distance` is in elements.
+// A range of depth that is contiguous in each panel. Prefetching starts `prefetch_distance`
+// elements ahead, and moves `prefetch_step` for each step of depth: by default, as fast as the
+// product.
 template <class T>
 struct Run {
   const T* panels;
-  Index depth, prefetch_distance;
+  Index depth, prefetch_distance, prefetch_step = kPair<T> * kPanel;
 };
 
 // c[rows, 16 * panels] = a[rows, depth] * b, added to c if `accumulate`.
@@ -41,11 +43,15 @@ struct Dot {
   SASH_INLINE static Vec add(Vec sum, Vec a, Vec b) { return fma(a, b, sum); }
 };
 
+// As an integer, since the address may lie past the end of the array.
 template <class T>
-SASH_INLINE void prefetch(const T* from, Index prefetch_distance) {
-  // As an integer, since the address may lie past the end of the array.
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(from) +
-                                             prefetch_distance * sizeof(T)));
+SASH_INLINE std::uintptr_t address_of(const T* from, Index offset) {
+  return reinterpret_cast<std::uintptr_t>(from) + offset * sizeof(T);
+}
+
+template <class T>
+SASH_INLINE void prefetch(const T* from, Index distance) {
+  __builtin_prefetch(reinterpret_cast<void*>(address_of(from, distance)));
 }
 
 // The register-tiled GEMM. Make one per task: the AMX specialisation configures tiles when built.
@@ -96,12 +102,14 @@ class Multiplier {
     for (int i = 0; i < kSums; ++i) {
       sums[i] = product.accumulate ? load(c + row_of(i) * c_stride + vector_of(i) * kLanes) : Vec{};
     }
-    for (const auto [panels, depth, prefetch_distance] : product.b) {
+    for (const auto [panels, depth, prefetch_distance, prefetch_step] : product.b) {
       const T* b = panels + panel * panel_stride;
+      std::uintptr_t ahead = address_of(b, prefetch_distance);
       for (const Operand* end = a + depth; a != end; a += kPair<T>, b += kPair<T> * kPanel) {
 #pragma GCC unroll 4
         for (int p = 0; p < kVectors / kPanelVectors; ++p)
-          prefetch(b + p * panel_stride, prefetch_distance);
+          __builtin_prefetch(reinterpret_cast<void*>(ahead + p * panel_stride * sizeof(T)));
+        ahead += prefetch_step * sizeof(T);
 #pragma GCC unroll 2
         for (int part = 0; part < Dot<T>::kParts; ++part) {
 #pragma GCC unroll 24

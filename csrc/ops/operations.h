@@ -2,12 +2,13 @@
 
 // clang-format off
 #include "ops/quantize_weights.h"
-#include "ops/quantized_weights.h"
 #include "ops/integer_dots.h"
+#include "ops/quantized_weights.h"
 #include "ops/quantized_inputs.h"
 #include "ops/quantized_product.h"
 #include "ops/pack.h"
 #include "ops/softmax.h"
+#include "ops/attention_strip.h"
 #include "ops/attention.h"
 #include "ops/backward.h"
 #include "ops/project.h"

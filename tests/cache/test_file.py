@@ -9,6 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import sash
+from sash.kernels.paths import available_paths
 from support import assert_pages_conserved, edited, token_ids
 
 FIXTURES = Path(__file__).parent / "format-1"
@@ -47,6 +48,21 @@ def test_an_empty_cache_saves_and_loads(tiny, tmp_path):
     llm = sash.LLM(tiny("mistral"))
     llm.save_cache(tmp_path / "cache", "only a note")
     assert llm.load_cache(tmp_path / "cache") == "only a note"
+
+
+@pytest.mark.parametrize("kernel", [name for name in available_paths() if "neon" in name])
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16", "float16"])
+def test_neon_has_the_bits_of_portable_and_opens_its_files(
+    tiny, tmp_path, monkeypatch, kernel, quantize, dtype
+):
+    outputs, path = [], tmp_path / "cache"
+    for name in ("portable", kernel):
+        monkeypatch.setenv("SASH_KERNEL", name)
+        llm = sash.LLM(tiny("gemma2"), quantize=quantize, dtype=dtype)
+        outputs.append(llm.generate(token_ids(70), max_tokens=3).logprobs)
+        llm.load_cache(path) if path.exists() else llm.save_cache(path)
+    assert outputs[0] == outputs[1]
 
 
 @pytest.mark.parametrize("kernel", ["portable", "reference"])

@@ -105,3 +105,15 @@ def test_timing_the_tasks_of_many_workers_changes_no_bit(tiny, monkeypatch):
     assert reply(sash.LLM(tiny("mixtral"))) == expected
     assert max(map(len, threads.task_times)) > 20
     assert min(seconds for loop in threads.task_times for seconds in loop) >= 0
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"kv_dtype": "int8"}], ids=str)
+@pytest.mark.parametrize(("heads", "size"), [(4, 80), (8, 16)])
+def test_more_threads_than_work_give_the_same_bits(native_path, tiny, options, heads, size):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": 1, "head_dim": size}
+    folder = tiny("gemma2", layout="LG", sliding_window=100, **shape)
+    alone, many = (
+        sash.LLM(folder, threads=threads, **options).generate(token_ids(250), max_tokens=12)
+        for threads in (1, 40)
+    )
+    assert alone.logprobs == many.logprobs

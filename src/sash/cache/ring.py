@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sash.errors import SashError, whole_number
 from sash.kernels.interface import Span
-from sash.kernels.packed import to_rows
+from sash.kernels.packed import WRITING
 from sash.kernels.tensor_paths import choose_kernels
 from sash.kernels.tensors import AnyTensorKernels, upload
 from sash.paging import PAGE_SIZE, page_shape, pages_of
@@ -66,7 +66,7 @@ class Ring:
             if page - self.capacity >= self._anchor_pages:
                 self._oldest_page = max(self._oldest_page, page + 1 - self.capacity)
             self.storage[:, self._slot(page, self.capacity)].zero_()
-        self._store(start, to_rows(keys), to_rows(values))
+        self._store(start, keys, values)
         self.position = stop
 
     def spans(self, start: int, count: int, oldest: int) -> list[Span]:
@@ -97,7 +97,7 @@ class Ring:
         # Zero the rest of the page: a stale NaN would survive masking, since 0 * NaN is NaN.
         if tokens and (rest := -self.position % PAGE_SIZE):
             sequences, _, heads, *_ = self.storage.shape
-            zeros = self.storage.new_zeros(sequences * rest, heads, self._head_size)
+            zeros = self.storage.new_zeros(sequences, rest, heads, self._head_size)
             self._store(self.position, zeros, zeros)
 
     def select(self, rows: Sequence[int] | Tensor) -> None:
@@ -110,8 +110,9 @@ class Ring:
         self.storage = torch.index_select(old, 0, upload(chosen, old.device), out=storage)
 
     def _store(self, start: int, keys: Tensor, values: Tensor) -> None:
-        spans = self.spans(start, len(keys) // len(self.storage), start)
-        self.kernels.write(self.pages, self.kernels.batch(spans, Window(1)), keys, values)
+        spans = self.spans(start, keys.shape[1], start)
+        rows = self.kernels.rows
+        self.kernels.write(self.pages, self.kernels.batch(spans, WRITING), rows(keys), rows(values))
 
     def _slot(self, page: int, capacity: int) -> int:
         return (

@@ -8,7 +8,6 @@ from torch import Tensor
 from sash.cache.ring import Ring
 from sash.errors import SashError
 from sash.kernels.checks import autocast, check_heads, check_no_gradients, checked_scoring
-from sash.kernels.packed import to_rows
 from sash.paging import PAGE_SIZE, pages_of
 from sash.window import Window
 
@@ -80,7 +79,7 @@ class RollingCache:
                 spans = ring.spans(begin, end - begin, window.visible(begin).start)
                 chunk = queries[:, begin - first_query : end - first_query]
                 batch = ring.kernels.batch(spans, window)
-                out = ring.kernels.attend(ring.pages, batch, scoring, to_rows(chunk))
+                out = ring.kernels.attend(ring.pages, batch, scoring, ring.kernels.rows(chunk))
                 outputs.append(out.view(chunk.shape).transpose(1, 2))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs or [q.detach()], dim=2)
 

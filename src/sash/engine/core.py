@@ -28,6 +28,7 @@ from sash.text.stream import ReplyStream
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
 
+_SAME_BITS = {"neon": "portable", "neon_model": "portable"}  # so they share cache files
 _NOT_FINITE = (
     "the model's logits are not finite: its weights are damaged, or its values "
     "overflow this dtype (float16 ends at 65,504; try bfloat16 or float32)"
@@ -155,7 +156,7 @@ class Engine:
             "config digest": self._config_digest,
             "dtype": self.dtype,
             "precision of inputs": self._input_precision,
-            "kernel path": self.runner.decoder.kernels.name,
+            "kernel path": _SAME_BITS.get(path := self.runner.decoder.kernels.name, path),
         }
 
     def _obstacle(self, cold: SequencePages, length: int) -> str:

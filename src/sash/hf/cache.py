@@ -23,7 +23,6 @@ from sash.kernels.bands import Band
 from sash.kernels.checks import check_no_gradients
 from sash.kernels.interface import Scoring
 from sash.kernels.merge import merge
-from sash.kernels.packed import to_rows
 from sash.paging import PAGE_SIZE, pages_of
 from sash.window import Window
 
@@ -149,12 +148,16 @@ class RingLayer(CacheLayerMixin):
         """`queries` are `[batch, tokens, heads, size]`. Bounds index the last `key_count` keys."""
         ring, (sequences, count, heads, _) = self._ring, queries.shape
         spans = ring.spans(ring.position - count, count, self._oldest_visible)
-        rows, parts = to_rows(queries.to(ring.storage.dtype)), list[tuple[Tensor, Tensor]]()
+        rows, parts = (
+            ring.kernels.rows(queries.to(ring.storage.dtype)),
+            list[tuple[Tensor, Tensor]](),
+        )
         for band in bands:
             bounds = (band.bounds + self._oldest_visible).expand(sequences, -1, -1).flatten(0, 1)
-            lse = rows.new_empty((len(rows), heads), dtype=torch.float32)
+            lse = rows.new_empty((sequences * count, heads), dtype=torch.float32)
             batch = ring.kernels.band(spans, bounds, band.width)
-            parts.append((ring.kernels.attend(ring.pages, batch, scoring, rows, lse), lse))
+            out = ring.kernels.attend(ring.pages, batch, scoring, rows, lse)
+            parts.append((out.view(*lse.shape, -1), lse))
             scoring = scoring._replace(sinks=None)
         out, _ = reduce(lambda first, second: merge(*first, *second), parts)
         return out.view(queries.shape).to(rows.dtype)

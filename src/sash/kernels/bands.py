@@ -33,6 +33,8 @@ def bands_of(pattern: Pattern, count: int, length: int, device: torch.device) ->
     """Bands for the last `count` of `length` positions. Keys are indexed from `first_needed`."""
     start = length - count
     origin = first_needed(pattern, start)
+    if isinstance(pattern, Window) and pattern.dilation == 1 and not pattern.first:
+        return [_plain_band(pattern, start - origin, length - origin, device)]
     queries = torch.arange(start, length, device=device)
     keys = torch.arange(origin, length, device=device)
 
@@ -112,6 +114,14 @@ def bands_of(pattern: Pattern, count: int, length: int, device: torch.device) ->
     else:
         raise SashError(f"Sash has no kernel for the pattern {type(pattern).__name__}")
     return [b for b in bands if b.bounds.numel() and (b.keys is None or len(b.keys))]
+
+
+def _plain_band(window: Window, start: int, length: int, device: torch.device) -> Band:
+    """In few operations, since they would be most of a short call's time."""
+    back, ahead = (min(reach, length) for reach in window.reach)
+    edges = torch.arange(start - back, length + ahead + 1, device=device).clamp_(0, length)
+    bounds = edges.as_strided((1, length - start, 2), (0, 1, back + ahead + 1))
+    return Band(bounds.contiguous(), min(window.size + window.ahead, length))
 
 
 def _reordered(chosen: Tensor | None, order: Tensor) -> Tensor:

@@ -148,6 +148,14 @@ class HeadWeights(Generic[MatrixT]):
     softcap: float | None
 
 
+class PlainLayer(NamedTuple):
+    """Operations of one kernel path, which a layer runs in this order, and all on the same rows."""
+
+    store_keys: object
+    add_attention: object
+    add_feed_forward: object  # or the experts
+
+
 class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
     """One kernel path. Rows are a flat batch: the rows of the first span, then of the second.
 
@@ -164,6 +172,15 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
 
         A path that has one gives its batches `longest`, the most rows in a span, and `tensors`,
         which hold everything else that changes between steps.
+        """
+        return None
+
+    def stack(
+        self, layers: Sequence[PlainLayer]
+    ) -> Callable[[Array, Sequence[PagesT], Sequence[BatchT]], None] | None:
+        """One call that takes `x` through all the layers, given each one's pages and batch.
+
+        None if the path has no such call, or if it did not make every operation.
         """
         return None
 

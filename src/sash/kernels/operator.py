@@ -13,7 +13,7 @@ from torch import Tensor
 from sash.kernels.bands import Band
 from sash.kernels.interface import Scoring
 from sash.kernels.merge import merge
-from sash.kernels.packed import Packed, to_rows
+from sash.kernels.packed import Packed
 from sash.kernels.tensor_paths import choose_kernels
 from sash.kernels.tensors import Gradients, SavedForBackward
 
@@ -49,7 +49,7 @@ def _forward(
         batch = packed.band(band.bounds.expand(len(q), -1, -1), band.width)
         lse = q.new_empty(queries.shape[:3], dtype=torch.float32)
         lse_out = lse.flatten(0, 1) if with_lse else None
-        out = kernels.attend(packed.pages, batch, scoring, to_rows(queries), lse_out)
+        out = kernels.attend(packed.pages, batch, scoring, kernels.rows(queries), lse_out)
         return out.view(queries.shape), lse
 
     if len(bands) == 1 and bands[0].queries is None:

@@ -9,6 +9,8 @@ from sash.kernels.tensors import AnyTensorKernels
 from sash.paging import page_shape, pages_of
 from sash.window import Window
 
+WRITING = Window(1)  # for a batch that attends to nothing
+
 
 class Packed:
     """Takes `[sequences, tokens, heads, size]`. The first key is at the position `origin`."""
@@ -30,16 +32,11 @@ class Packed:
             for i in range(sequences)
         ]
         self.pages = kernels.pages(kernels.arrays.reserve(shape, keys.dtype).array, size)
-        batch = kernels.batch(self._spans, Window(1))
-        kernels.write(self.pages, batch, to_rows(keys), to_rows(values))
+        batch = kernels.batch(self._spans, WRITING)
+        kernels.write(self.pages, batch, kernels.rows(keys), kernels.rows(values))
 
     def band(self, bounds: Tensor, width: int) -> Any:
         """A kernel batch for `[sequences, queries, 2]` bounds, relative to the first key."""
         spans = [span._replace(length=bounds.shape[1]) for span in self._spans]
-        return self._kernels.band(spans, (bounds + self._origin).flatten(0, 1), width)
-
-
-def to_rows(x: Tensor) -> Tensor:
-    """`[sequences, tokens, heads, size]` as `[rows, heads, size]`; a view wherever one will do."""
-    rows = x.detach().flatten(0, 1)
-    return rows if rows.stride(2) == 1 else rows.contiguous()
+        bounds = bounds + self._origin if self._origin else bounds
+        return self._kernels.band(spans, bounds.flatten(0, 1), width)

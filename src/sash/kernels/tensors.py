@@ -30,6 +30,10 @@ def upload(integers: Iterable[int], device: torch.device) -> Tensor:
     return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
 
 
+def with_adjacent_features(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
 class TorchArrays(Arrays):
     def __init__(self, device: torch.device = CPU) -> None:
         self.device, self._device = str(device), device
@@ -38,7 +42,8 @@ class TorchArrays(Arrays):
         count, element = math.prod(shape), torch_dtype(dtype)
         # Not an inference tensor, which could not be written outside inference mode.
         with torch.inference_mode(False):
-            if self._device != CPU:
+            # A fresh mapping costs page faults, which for a small call are most of its time.
+            if self._device != CPU or count * element.itemsize < MMAP_THRESHOLD:
                 zeros = torch.zeros(tuple(shape), dtype=element, device=self._device)
                 return Reservation(zeros, lambda: None)
             mapping = machine.map_zeros(count * element.itemsize)
@@ -111,6 +116,10 @@ class TensorKernels(Kernels[MatrixT, PagesT, BatchT]):
     """A kernel path whose arrays are torch's."""
 
     arrays: TorchArrays
+
+    def rows(self, x: Tensor) -> Tensor:
+        """`[sequences, tokens, heads, size]`, as `write` and `attend` take it. A view if it can be."""
+        return with_adjacent_features(x.detach().flatten(0, 1))
 
     @abstractmethod
     def attend_backward(

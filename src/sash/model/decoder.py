@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from sash.kernels.arrays import Array
-from sash.kernels.interface import AnyKernels, FeedForward
+from sash.kernels.interface import AnyKernels, FeedForward, PlainLayer
 from sash.model.spec import ModelSpec
 from sash.model.step import Step
+
+_MAX_STACKED_ROWS = 64  # Ctrl-C waits for a call to end
 
 
 class Layer(NamedTuple):
@@ -43,6 +46,9 @@ class Decoder:
             x *= self.spec.embedding_scale
         if self.position_embedding is not None:
             x += self.kernels.embed(self.position_embedding, step.positions)
+        if step.batches and self._stack and len(x) <= _MAX_STACKED_ROWS:
+            self._stack(x, layer_pages, step.batches)
+            return x
         inputs = self.layer_inputs(step.tokens, x) if self.layer_inputs else None
         for index, (layer, pages, (writes, queries)) in enumerate(
             zip(self.layers, layer_pages, step.layers, strict=True)
@@ -63,3 +69,9 @@ class Decoder:
             if layer.gain != 1:
                 x *= layer.gain
         return x
+
+    @cached_property
+    def _stack(self) -> Callable[[Array, Sequence[object], Sequence[object]], None] | None:
+        if self.spec.parallel or any(layer.add_input or layer.gain != 1 for layer in self.layers):
+            return None
+        return self.kernels.stack([PlainLayer(*layer[:3]) for layer in self.layers])

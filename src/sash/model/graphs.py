@@ -22,10 +22,8 @@ class GraphRunner:
         self._graphs: dict[object, tuple[list[Tensor], Callable[[], Tensor]]] = {}
 
     def __call__(self, step: Step) -> Tensor | None:
-        shares = [rows for layer in step.layers for rows in layer]
-        batches: list[Any] = list({id(rows): rows.batch for rows in shares if rows}.values())
-        whole = all(rows and rows.index is None for rows in shares)
-        if not whole or any(batch.longest > 1 for batch in batches):
+        batches: list[Any] = list({id(batch): batch for batch in step.batches or ()}.values())
+        if not batches or any(batch.longest > 1 for batch in batches):
             return self._forward(step)
 
         inputs = [step.tokens, step.positions, *(t for batch in batches for t in batch.tensors)]

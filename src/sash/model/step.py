@@ -40,6 +40,7 @@ class Step(NamedTuple):
     tokens: Array
     positions: Array
     layers: list[LayerWork]
+    batches: list[object] | None  # by layer, if every layer takes every row, as in decode
 
 
 Forward = Callable[[Step], Array | None]
@@ -57,6 +58,17 @@ class StepBuilder:
         self._first_alike = [traits.index(trait) for trait in traits]
 
     def build(self, chunks: Sequence[Chunk]) -> Step:
+        integers = self._kernels.arrays.integers
+        tokens = integers([token for chunk in chunks for token in chunk.tokens])
+        positions = integers([at for chunk in chunks for at in range(chunk.start, chunk.stop)])
+        if any(chunk.start < chunk.cone[-1].queries for chunk in chunks):
+            return Step(tokens, positions, self._within_cones(chunks), None)
+        whole = {first: Rows(None, self._batch(chunks, first)) for first in set(self._first_alike)}
+        work = {first: LayerWork(rows, rows) for first, rows in whole.items()}
+        batches = [whole[first].batch for first in self._first_alike]
+        return Step(tokens, positions, [work[first] for first in self._first_alike], batches)
+
+    def _within_cones(self, chunks: Sequence[Chunk]) -> list[LayerWork]:
         made: dict[tuple[int, tuple[int, ...], tuple[int, ...]], Rows | None] = {}
 
         def rows(layer: int, given: tuple[int, ...], starts: tuple[int, ...]) -> Rows | None:
@@ -73,30 +85,32 @@ class StepBuilder:
         ):
             layers.append(LayerWork(rows(alike, given, writes), rows(alike, given, queries)))
             given = queries
-        tokens = [token for chunk in chunks for token in chunk.tokens]
-        positions = [position for chunk in chunks for position in range(chunk.start, chunk.stop)]
-        integers = self._kernels.arrays.integers
-        return Step(integers(tokens), integers(positions), layers)
+        return layers
 
     def _rows(
         self, chunks: Sequence[Chunk], layer: int, given: Sequence[int], starts: Sequence[int]
     ) -> Rows | None:
         """Each chunk's rows from `starts` on, out of its rows from `given` on."""
-        spec = self._spec.layers[layer]
-        anchors = len(anchor_pages(spec.window))
-        spans, index, end = [], list[int](), 0
+        tails, index, end = [], list[int](), 0
         for chunk, first_given, start in zip(chunks, given, starts, strict=True):
             end += chunk.stop - first_given
             if count := chunk.stop - start:
-                table = chunk.tables[self._group_of[layer]]
-                slots = [page.slot for page in table.pages]
-                anchor_slots = [page.slot for page in table.held[:anchors]] if anchors else ()
-                spans.append(Span(start, count, table.first, slots, anchor_slots))
+                tails.append(chunk._replace(tokens=chunk.tokens[-count:], start=start))
                 index.extend(range(end - count, end))
-        if not spans:
+        if not tails:
             return None
-        batch = self._kernels.batch(spans, spec.window, spec.frequencies)
+        batch = self._batch(tails, layer)
         return Rows(None if len(index) == end else self._kernels.arrays.integers(index), batch)
+
+    def _batch(self, chunks: Sequence[Chunk], layer: int) -> object:
+        spec, spans = self._spec.layers[layer], []
+        anchors = len(anchor_pages(spec.window))
+        for chunk in chunks:
+            table = chunk.tables[self._group_of[layer]]
+            slots = [page.slot for page in table.pages]
+            anchor_slots = [page.slot for page in table.held[:anchors]] if anchors else ()
+            spans.append(Span(chunk.start, len(chunk.tokens), table.first, slots, anchor_slots))
+        return self._kernels.batch(spans, spec.window, spec.frequencies)
 
 
 def _clipped(chunks: Sequence[Chunk], starts: Sequence[Sequence[int]]) -> list[tuple[int, ...]]:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from typing import Self
+from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 from sash.kernels.arrays import Array, Arrays, is_file_view
 from sash.kernels.cpu import _native, selfcheck
@@ -18,6 +19,7 @@ from sash.kernels.interface import (
     KeyWeights,
     MixtureWeights,
     Norm,
+    PlainLayer,
     Scoring,
     Span,
 )
@@ -39,6 +41,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         self._checks_itself = path.name != "portable"
         self._queue: _native.PackQueue | None = None
         self._queued: list[tuple[Matrix, Array]] = []  # the queue holds only their addresses
+        self._weights_of = WeakKeyDictionary[object, Any]()  # for each operation of a layer
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -127,8 +130,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
             _norm(weights.key_norm),
             _norm(weights.value_norm),
         )
-        run, threads = self._path.store_keys, self._threads
-        return lambda x, pages, batch: run(bound, threads(), self._export(x), pages, batch)
+        return self._on_pages(self._path.store_keys, bound)
 
     def attention(self, weights: AttentionWeights[Matrix]) -> Callable[[Array, Pages, Batch], None]:
         bound = _native.AttentionWeights(
@@ -142,8 +144,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
             _native.GateFunction[weights.gate_function],
             _native.QueryGrowth(*weights.growth or (0, 0)),
         )
-        run, threads = self._path.add_attention, self._threads
-        return lambda x, pages, batch: run(bound, threads(), self._export(x), pages, batch)
+        return self._on_pages(self._path.add_attention, bound)
 
     def feed_forward(self, weights: FeedForwardWeights[Matrix]) -> FeedForward:
         bound, add = _feed_forward(weights), self._path.add_feed_forward
@@ -152,6 +153,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
             capsule = None if factors is None else self._export(self.arrays.contiguous(factors))
             add(bound, self._threads(), self._export(x), self._export(into), capsule)
 
+        self._weights_of[run] = bound
         return run
 
     def mixture(self, weights: MixtureWeights[Matrix]) -> Callable[[Array, Array], None]:
@@ -166,8 +168,22 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
             list(map(_feed_forward, weights.experts)),
             _norm(weights.after),
         )
-        run, threads = self._path.add_experts, self._threads
-        return lambda x, into: run(bound, threads(), self._export(x), self._export(into))
+
+        def run(x: Array, into: Array) -> None:
+            self._path.add_experts(bound, self._threads(), self._export(x), self._export(into))
+
+        self._weights_of[run] = bound
+        return run
+
+    def stack(
+        self, layers: Sequence[PlainLayer]
+    ) -> Callable[[Array, Sequence[Pages], Sequence[Batch]], None] | None:
+        """The weights push Python out of the caches, so each return to it takes microseconds."""
+        if not all(operation in self._weights_of for layer in layers for operation in layer):
+            return None
+        bound = _native.Stack([tuple(map(self._weights_of.get, layer)) for layer in layers])
+        run, threads = self._path.run_stack, self._threads
+        return lambda x, pages, batches: run(bound, threads(), self._export(x), pages, batches)
 
     def linear(self, matrix: Matrix) -> Callable[[Array], Array]:
         def run(x: Array) -> Array:
@@ -203,6 +219,15 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         if draws:
             self._check(selfcheck.sampling, "float32", tuple(draws[0].settings))
         return self._path.sample(self._threads(), self._export(logits), draws)
+
+    def _on_pages(
+        self, operation: Callable[..., None], bound: object
+    ) -> Callable[[Array, Pages, Batch], None]:
+        def run(x: Array, pages: Pages, batch: Batch) -> None:
+            operation(bound, self._threads(), self._export(x), pages, batch)
+
+        self._weights_of[run] = bound
+        return run
 
     def _check(self, run: selfcheck.Run, dtype: str, *more: object) -> None:
         if self._checks_itself and (case := (self.name, run, dtype, more)) not in _passed:

@@ -11,14 +11,24 @@ from torch import Tensor
 from sash.kernels.cpu import NativeKernels, NativePath, bound_scoring, selfcheck
 from sash.kernels.cpu._native import Batch, Matrix, Pages, Threads
 from sash.kernels.interface import Scoring
-from sash.kernels.packed import Packed, to_rows
-from sash.kernels.tensors import Gradients, SavedForBackward, TensorKernels, TorchArrays
+from sash.kernels.packed import Packed
+from sash.kernels.tensors import (
+    Gradients,
+    SavedForBackward,
+    TensorKernels,
+    TorchArrays,
+    with_adjacent_features,
+)
 from sash.paging import dtype_name
 
 
 class NativeTensorKernels(NativeKernels, TensorKernels[Matrix, Pages, Batch]):
     def __init__(self, path: NativePath) -> None:
         super().__init__(path, TorchArrays(), _torch_threads())
+
+    def rows(self, x: Tensor) -> Tensor:
+        """The kernels follow the sequences' stride too, so a transposed batch needs no copy."""
+        return with_adjacent_features(x.detach())
 
     def attend_backward(
         self, attended: SavedForBackward, bounds: Tensor, scoring: Scoring, grad: Tensor
@@ -34,9 +44,9 @@ class NativeTensorKernels(NativeKernels, TensorKernels[Matrix, Pages, Batch]):
             packed_values.pages,
             packed_keys.band(bounds, keys.shape[1]),
             bound_scoring(scoring),
-            [export(to_rows(x)) for x in (queries, out, grad)],
+            [export(self.rows(x)) for x in (queries, out, grad)],
             export(log_sum_exp.flatten(0, 1).contiguous()),
-            [export(x.flatten(0, 1)) for x in grads],
+            [export(x) for x in grads],
             export(deltas.flatten(0, 1)),
         )
         return Gradients(grads[0], grads[1], grads[2], deltas)
