@@ -176,10 +176,16 @@ def ik_llama(program: str, model: str, repack: bool) -> Callable[..., Figures]:
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:
         command = [program, "-m", model, "-t", len(os.sched_getaffinity(0)), "-r", 1, "-o", "json"]
-        command += ["-rtr", int(repack), "-thp", 1, "-fa", 1, "-p", prompt_tokens, "-n", 0]
-        command += ["-gp", f"{prompt_tokens},{new_tokens}"]
-        printed = subprocess.check_output(list(map(str, command)), text=True)
-        speeds = re.findall(r'"avg_ts": ([\d.]+)', printed)  # it prints other text among the JSON
-        return dict(zip(("prefill", "decode"), map(float, speeds), strict=True))
+        command += ["-rtr", int(repack), "-thp", 1, "-fa", 1, "-p", 128, "-n", 0]  # a warm-up
+        command += ["-gp", f"{prompt_tokens},{new_tokens}", "-v"]
+        printed = subprocess.check_output(
+            list(map(str, command)), text=True, stderr=subprocess.STDOUT
+        )
+        # For such a test its result is the decode rate, and only its log has the prompt's.
+        patterns = {
+            "prefill": r"prompt eval time.* ([\d.]+) tokens per",
+            "decode": r'"avg_ts": ([\d.]+)',
+        }
+        return {phase: float(re.findall(text, printed)[-1]) for phase, text in patterns.items()}
 
     return measure

@@ -24,25 +24,32 @@ def machine() -> Callable[..., Figures]:
     address, size = ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory))
     reads = [partial(read_memory, address, size, n, ahead) for n in (1, 4, 8) for ahead in (0, 16)]
 
-    # Sash's and oneDNN's products on packed bfloat16 weights, and torch's on float32.
+    # Sash's products in both types, oneDNN's on packed bfloat16, and torch's on float32.
     rows, width = 1152, 2048
     x, weight = torch.randn(rows, width), torch.randn(width, width).bfloat16() / width
     kernels = choose_kernels()
-    matrix = kernels.matrix((width, width), weight.dtype, [weight])
-    mlp = kernels.feed_forward(FeedForwardWeights(None, matrix, None, "silu", matrix, None))
-    products: list[Callable[[], object]] = [
-        partial(mlp, x, x),
-        partial(torch.mm, x.repeat(2, 1), weight.float()),
-    ]
+
+    def mlp(dtype: str) -> Callable[[], object]:
+        matrix = kernels.matrix((width, width), dtype, [weight])
+        add = kernels.feed_forward(FeedForwardWeights(None, matrix, None, "silu", matrix, None))
+        return partial(add, x, x)
+
+    in_float32 = [mlp("float32"), partial(torch.mm, x.repeat(2, 1), weight.float())]
+    products = [mlp("bfloat16")]
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
         linear, doubled = torch.ops.mkldnn._linear_pointwise, x.bfloat16().repeat(2, 1)
         products.append(partial(linear, doubled, packed, None, "none", [], ""))
 
-    return lambda **_: {
-        "bytes_per_second": len(memory) / min(map(seconds, reads)),
-        "flops_per_second": 4 * rows * width**2 / min(map(seconds, products * 3)),
-    }
+    def measure(**_: object) -> Figures:
+        float32, others = (min(map(seconds, calls * 2)) for calls in (in_float32, products))
+        return {
+            "bytes_per_second": len(memory) / min(map(seconds, reads)),
+            "flops_per_second": 4 * rows * width**2 / min(float32, others),
+            "float32_flops_per_second": 4 * rows * width**2 / float32,
+        }
+
+    return measure
 
 
 def gpu() -> Callable[..., Figures]:

@@ -1,6 +1,5 @@
 """Attention forward and backward, and Longformer's layer. Each is checked against another."""
 
-import traceback
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -20,19 +19,13 @@ def step(kind: str, dtype: str) -> Callable[..., Figures]:
     prepare = (PREPARE | {"sliced": _sliced})[kind]
 
     @lru_cache(maxsize=1)
-    def ready(tokens: int, heads: int, key_heads: int, size: int, window: int) -> Call | None:
+    def ready(tokens: int, heads: int, key_heads: int, size: int, window: int) -> Call:
         torch.manual_seed(0)
         q, k, v, grad = (
             torch.randn(1, count, tokens, size, dtype=getattr(torch, dtype))
             for count in (heads, key_heads, key_heads, heads)
         )
-        try:
-            forward = prepare(*(x.requires_grad_() for x in (q, k, v)), window)
-            if kind == "flex":
-                forward()  # compiles
-        except Exception:
-            traceback.print_exc()  # a peer may refuse a case, which leaves its cell empty
-            return None
+        forward = prepare(*(x.requires_grad_() for x in (q, k, v)), window)
         last = q[:, :, -1:].detach().float().requires_grad_()
         recent = (x[:, :, -window:].detach().float() for x in (k, v))
         scaled_dot_product_attention(last, *recent, enable_gqa=True).backward(grad[:, :, -1:])
@@ -44,14 +37,11 @@ def step(kind: str, dtype: str) -> Callable[..., Figures]:
 
         return call
 
-    if kind != "flex" and (warm_up := ready(512, 2, 1, 64, 128)):
-        warm_up()  # a first call imports parts of torch
+    ready(512, 2, 1, 64, 128)()  # a first call imports parts of torch
     imported = peak_bytes()
 
     def measure(**case: int) -> Figures:
-        if (call := ready(**case)) is None:
-            return {}
-        return {"seconds": seconds(call), "peak_bytes": peak_bytes() - imported}
+        return {"seconds": seconds(ready(**case)), "peak_bytes": peak_bytes() - imported}
 
     return measure
 

@@ -1,15 +1,18 @@
 """Sash's kernel in other people's models: transformers, training and Longformer."""
 
+from statistics import median
+
 from benchmarks.checkpoints import checkpoint
 from benchmarks.race import Race
 from benchmarks.suites.attention import SHAPES
 from benchmarks.suites.common import LONG, peer_engine
+from benchmarks.suites.rates import between_limits, share_of_limit, with_spread
 from benchmarks.worker import Contender
 
 
 def transformers(race: Race) -> None:
     rows: list[dict[str, object]] = []
-    for dtype in ("float32", "bfloat16"):
+    for dtype in race.chosen(["float32", "bfloat16"]):
         contenders = [
             peer_engine(
                 name,
@@ -36,24 +39,25 @@ def transformers(race: Race) -> None:
 
 
 def training(race: Race) -> None:
-    kinds = {"Sash": "sash", "Sliced SDPA": "sliced", "Masked SDPA": "sdpa", "Flex": "flex"}
+    """In float32. In bfloat16, a lead would mostly show how slow torch's backward pass is."""
+    contenders = between_limits(_trainer("Sash", "sash", "float32"))
+    if not race.alone:
+        contenders.append(_trainer("Sliced SDPA", "sliced", "float32"))
     rows: list[dict[str, object]] = []
-    for dtype in ("bfloat16", "float32"):
-        contenders = [_trainer(name, kind, dtype) for name, kind in kinds.items()]
-        for name, shape in SHAPES.items():
-            if not shape.window:
-                continue
-            with race.heat():
-                # The dense mask is far behind, and would take minutes more.
-                run = race.run if dtype == "float32" else race.once
-                medians = run(contenders[: 1 if race.alone else 2], shape._asdict())
-                if not race.alone and name == next(iter(SHAPES)) and dtype == "float32":
-                    medians |= race.once(contenders[2:], shape._asdict())
-            times = {who: 1e3 * figures["seconds"] for who, figures in medians.items() if figures}
-            peers = [time for who, time in times.items() if who != "Sash"]
-            lead = {"Lead": min(peers) / times["Sash"]} if peers else {}
-            rate = 3.5 * shape.flops / times["Sash"] / 1e6
-            rows.append({"Shape": f"{name}, {dtype}", **times, **lead, "Sash GFLOP/s": rate})
+    for name, shape in race.chosen(SHAPES.items()):
+        if shape.window:
+            turns = race.turns(contenders, shape._asdict())
+            times = {
+                who: [1e3 * turn["seconds"] for turn in turns[who]]
+                for who in turns
+                if "seconds" in turns[who][0]
+            }
+            rows.append({"Shape": name} | {who: with_spread(ms) for who, ms in times.items()})
+            if not race.alone:
+                rows[-1]["Lead"] = median(times["Sliced SDPA"]) / median(times["Sash"])
+            # Forward and backward are seven products, where forward alone is two.
+            rates = [3.5e3 * shape.flops / ms for ms in times["Sash"]]
+            rows[-1]["Share of limit"] = share_of_limit(turns, rates, "float32_flops_per_second")
     race.table("Forward and backward at 8,192 tokens, ms", rows)
 
 

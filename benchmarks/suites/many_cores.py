@@ -17,7 +17,7 @@ from sash.kernels.cpu._native import Threads
 FILES = (("gemma-3-1b", "Q4_0"), ("gemma-3-1b", "BF16"), ("gpt-oss-4-layers", "MXFP4_MOE"))
 WORKERS = (8, 16, 64)
 LOOP_SECONDS = 2e-6  # assumed, for starting and ending a parallel loop
-PROMPT, NEW_TOKENS = 1024, 16
+PROMPT, NEW_TOKENS = 1024, 24
 
 
 def run(race: Race) -> None:

@@ -1,12 +1,11 @@
 """Whole models, beside the peers and beside what the machine allows."""
 
 from pathlib import Path
-from statistics import median
 
 from benchmarks.checkpoints import checkpoint, hollow
 from benchmarks.gguf_files import ensure_gguf
-from benchmarks.race import Race, Turns
-from benchmarks.suites.common import LONG, peer_engine, peers, sash_engine
+from benchmarks.race import Race
+from benchmarks.suites.common import peer_engine, peers, sash_engine
 from benchmarks.suites.rates import (
     between_limits,
     rates_row,
@@ -30,7 +29,7 @@ def run(race: Race) -> None:
             _compare(race, "gpt-neo-125m in float32", name, others, [SHORT, 2000], shares=False)
         else:
             ensure_gguf(name)
-            _compare(race, name, checkpoint(name), peers(checkpoint(name)), [SHORT, MEDIUM, LONG])
+            _compare(race, name, checkpoint(name), peers(checkpoint(name)), [SHORT, MEDIUM])
 
 
 def overhead(race: Race) -> None:
@@ -69,18 +68,4 @@ def _compare(
                     rows[-1]["Share of limit"] = share(turns, spec, length) if shares else ""
             for name in ("Sash", *(peer.name for peer in others)):
                 peaks[name] = turns[name][-1]["peak_bytes"] / 1e6
-            if length == MEDIUM:
-                others = [peer for peer in others if _is_competitive(peer, others, turns)]
     race.table(f"{title}: tokens a second, and half their range", [*rows, peaks])
-
-
-def _is_competitive(peer: Contender, others: list[Contender], turns: Turns) -> bool:
-    """A peer that is far behind another would spend up to an hour on the long prompt."""
-
-    def rate(contender: Contender, phase: str) -> float:
-        return median(turn[phase] for turn in turns[contender.name])
-
-    return any(
-        rate(peer, phase) >= 0.75 * max(rate(other, phase) for other in others)
-        for phase in ("prefill", "decode")
-    )

@@ -30,15 +30,18 @@ def race_on_files(race: Race) -> None:
     for name, kind, length in race.chosen(CASES):
         file = (real_gguf if name in MODELS else ensure_gguf)(name, kind)
         contenders = between_limits(sash_engine(file))
-        if not race.alone:
-            build = "avx2" if forced_path() == "avx2" else "native"
-            contenders.append(peer_engine("llama.cpp", "llama", file, build=build))
         for repack in (False, True) if IK_LLAMA_BENCH and not race.alone else ():
             arguments = {"program": IK_LLAMA_BENCH, "model": str(file), "repack": repack}
             title = "ik, repacked" if repack else "ik_llama.cpp"
             contenders.append(Contender(title, "engines:ik_llama", arguments))
+        build = "avx2" if forced_path() == "avx2" else "native"
+        llama = [] if race.alone else [peer_engine("llama.cpp", "llama", file, build=build)]
+        case = {"prompt_tokens": length, "new_tokens": 64}
         with race.heat():
-            turns = race.turns(contenders, {"prompt_tokens": length, "new_tokens": 64})
+            if IK_LLAMA_BENCH:  # llama.cpp is then never the best peer, and one turn will do
+                turns = race.turns(contenders, case) | race.turns(llama, case, rounds=1)
+            else:
+                turns = race.turns(contenders + llama, case)
         rows = [{"Phase": phase} | rates_row(phase, turns) for phase in ("prefill", "decode")]
         rows[-1]["Of bandwidth"] = share_of_bandwidth(turns, spec_of(open_checkpoint(file)), length)
         race.table(f"{name}, {kind}, at {length:,}: tokens a second, and half their range", rows)

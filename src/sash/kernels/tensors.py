@@ -118,7 +118,7 @@ class TensorKernels(Kernels[MatrixT, PagesT, BatchT]):
     arrays: TorchArrays
 
     def rows(self, x: Tensor) -> Tensor:
-        """`[sequences, tokens, heads, size]`, as `write` and `attend` take it. A view if it can be."""
+        """`[sequences, tokens, heads, size]` as `write` and `attend` take it: if it can, a view."""
         return with_adjacent_features(x.detach().flatten(0, 1))
 
     @abstractmethod
