@@ -25,6 +25,14 @@ bool has_amx() { return has_avx512_bf16() && __builtin_cpu_supports("amx-bf16") 
 
 bool always() { return true; }
 
+bool gains_from_far_prefetch() {
+#ifdef __x86_64__
+  return !__builtin_cpu_is("amdfam19h");
+#else
+  return true;
+#endif
+}
+
 const std::vector<Path>& paths() {
   static const std::vector<Path> all = {
 #define SASH_PATH(name, runs_here) {#name, runs_here, name::operations},

@@ -42,6 +42,10 @@ struct Path {
   const Operations& (*operations)(DType);
 };
 
+// Whether several streams are read faster with prefetches kilobytes ahead. They are on Zen 5, and
+// on Zen 3 and Zen 4 they are slower.
+bool gains_from_far_prefetch();
+
 // Every path of this build, in order of preference.
 const std::vector<Path>& paths();
 

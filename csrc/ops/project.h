@@ -67,7 +67,8 @@ void multiply_plain(const Inputs<T>& inputs, const Matrix& matrix, const OutputB
   constexpr Index kMaxDepth = 256 * 1024 / kMaxWidth / sizeof(T);
   // The hardware prefetcher follows these long streams as long as they are read at full speed.
   // With more rows, memory must keep streaming while they are multiplied.
-  const Index prefetch_distance = (out.rows > 2 && out.rows < 48 ? 4096 : 256) / sizeof(T);
+  const bool far = out.rows > 2 && out.rows < 48 && gains_from_far_prefetch();
+  const Index prefetch_distance = (far ? 4096 : 256) / sizeof(T);
   const Index run_depth = round_up(ceil_div(matrix.depth, ceil_div(matrix.depth, kMaxDepth)), 32);
   const Multiplier<T> multiply;
   for (Index d = 0; d < matrix.depth; d += run_depth) {
