@@ -5,25 +5,62 @@ import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median, quantiles
 
 import torch
 
+import sash
 from benchmarks.contenders.clock import seconds
 from benchmarks.worker import HOME, Figures
 from sash.kernels.interface import FeedForwardWeights
 from sash.kernels.tensor_paths import choose_kernels
+from sash.paging import ELEMENT_BYTES
 
 
-def machine() -> Callable[..., Figures]:
+_READ_BYTES = 1 << 29
+
+
+def _reads() -> list[Callable[[], object]]:
+    """Ways to read `_READ_BYTES` of memory."""
     library = HOME / "read_memory.so"
     source = Path(__file__).with_name("read_memory.cpp")
     flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
     subprocess.run(["g++", *flags, source, "-o", library], check=True)
     read_memory = ctypes.CDLL(str(library)).read_memory
-    memory = choose_kernels().arrays.reserve((1 << 30,), "uint8").array.fill_(1)
-    address, size = ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(len(memory))
-    reads = [partial(read_memory, address, size, n, ahead) for n in (1, 4, 8) for ahead in (0, 16)]
+    memory = choose_kernels().arrays.reserve((_READ_BYTES,), "uint8").array.fill_(1)
 
+    def read(streams: int, ahead: int) -> object:
+        address, size = ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(_READ_BYTES)
+        return read_memory(address, size, streams, ahead)
+
+    return [partial(read, streams, ahead) for streams in (1, 4, 8) for ahead in (0, 16)]
+
+
+def decode_share(model: str) -> Callable[..., Figures]:
+    """Decode's share of the bandwidth. That drifts within seconds, so the two take short turns."""
+    llm, reads = sash.LLM(model, reuse=False), _reads()
+
+    def measure(prompt_tokens: int, new_tokens: int) -> Figures:
+        engine, spec, prompt = llm.engine, llm.spec, [n % 251 for n in range(prompt_tokens)]
+        engine.add(*llm.inputs.text([prompt], {"max_tokens": 4 * new_tokens, "ignore_eos": True}))
+        while not any(update.tokens for update in engine.step()):
+            pass
+        step_bytes = spec.weight_bytes(llm.dtype, active=True)
+        step_bytes += spec.topology.cache_bytes(prompt_tokens, ELEMENT_BYTES[llm.dtype])
+        shares: list[list[float]] = [[] for _ in reads]
+        for turn in range(new_tokens):
+            read_seconds = seconds(reads[turn % len(reads)])
+            engine.step()  # wakes its threads
+            rate = 2 * step_bytes / seconds(lambda: (engine.step(), engine.step()))
+            shares[turn % len(reads)].append(rate / (_READ_BYTES / read_seconds))
+        low, share, high = quantiles(min(shares, key=median))  # against the fastest way to read
+        return {"share": share, "spread": (high - low) / 2}
+
+    return measure
+
+
+def machine() -> Callable[..., Figures]:
+    reads = _reads()
     # Sash's products in both types, oneDNN's on packed bfloat16, and torch's on float32.
     rows, width = 1152, 2048
     x, weight = torch.randn(rows, width), torch.randn(width, width).bfloat16() / width
@@ -44,7 +81,7 @@ def machine() -> Callable[..., Figures]:
     def measure(**_: object) -> Figures:
         float32, others = (min(map(seconds, calls * 2)) for calls in (in_float32, products))
         return {
-            "bytes_per_second": len(memory) / min(map(seconds, reads)),
+            "bytes_per_second": _READ_BYTES / min(map(seconds, reads)),
             "flops_per_second": 4 * rows * width**2 / min(float32, others),
             "float32_flops_per_second": 4 * rows * width**2 / float32,
         }

@@ -62,10 +62,12 @@ def _compare(
         for length in lengths:
             case = {"prompt_tokens": length, "new_tokens": NEW_TOKENS}
             turns = race.turns([*between_limits(sash_engine(model)), *others], case)
-            for phase, share in (("prefill", share_of_arithmetic), ("decode", share_of_bandwidth)):
-                if length > SHORT or phase == "decode":
-                    rows.append({"Case": f"{phase.title()}, {length:,}"} | rates_row(phase, turns))
-                    rows[-1]["Share of limit"] = share(turns, spec, length) if shares else ""
+            if length > SHORT:
+                rows.append({"Case": f"Prefill, {length:,}"} | rates_row("prefill", turns))
+                rows[-1]["Share"] = share_of_arithmetic(turns, spec, length) if shares else ""
+            rows.append({"Case": f"Decode, {length:,}"} | rates_row("decode", turns))
+            if shares and length > SHORT:
+                rows[-1]["Share"] = share_of_bandwidth(race, model, length)
             for name in ("Sash", *(peer.name for peer in others)):
                 peaks[name] = turns[name][-1]["peak_bytes"] / 1e6
     race.table(f"{title}: tokens a second, and half their range", [*rows, peaks])

@@ -6,12 +6,10 @@ from benchmarks.checkpoints import checkpoint
 from benchmarks.gguf_files import ensure_gguf
 from benchmarks.race import Race
 from benchmarks.suites.common import LONG, peer_engine, sash_engine
-from benchmarks.suites.rates import between_limits, rates_row, share_of_bandwidth
+from benchmarks.suites.rates import rates_row, share_of_bandwidth
 from benchmarks.suites.start import MODELS, real_gguf
 from benchmarks.worker import Contender
-from sash.checkpoint.open import open_checkpoint
 from sash.kernels.paths import forced_path
-from sash.model.config import spec_of
 
 CASES = [
     ("gemma-3-1b", "Q4_0", 2048),
@@ -29,7 +27,7 @@ IK_LLAMA_BENCH = os.environ.get("SASH_BENCH_IK_LLAMA")  # the path of its llama-
 def race_on_files(race: Race) -> None:
     for name, kind, length in race.chosen(CASES):
         file = (real_gguf if name in MODELS else ensure_gguf)(name, kind)
-        contenders = between_limits(sash_engine(file))
+        contenders = [sash_engine(file)]
         for repack in (False, True) if IK_LLAMA_BENCH and not race.alone else ():
             arguments = {"program": IK_LLAMA_BENCH, "model": str(file), "repack": repack}
             title = "ik, repacked" if repack else "ik_llama.cpp"
@@ -42,8 +40,9 @@ def race_on_files(race: Race) -> None:
                 turns = race.turns(contenders, case) | race.turns(llama, case, rounds=1)
             else:
                 turns = race.turns(contenders + llama, case)
+            share = share_of_bandwidth(race, file, length)
         rows = [{"Phase": phase} | rates_row(phase, turns) for phase in ("prefill", "decode")]
-        rows[-1]["Of bandwidth"] = share_of_bandwidth(turns, spec_of(open_checkpoint(file)), length)
+        rows[-1]["Of bandwidth"] = share
         race.table(f"{name}, {kind}, at {length:,}: tokens a second, and half their range", rows)
 
 

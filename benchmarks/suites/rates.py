@@ -1,9 +1,10 @@
 """Rates of whole models: with their spread, the lead, and the share of what the machine allows."""
 
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
-from benchmarks.race import Turns
+from benchmarks.race import Race, Turns
 from benchmarks.suites.common import LIMITS
 from benchmarks.worker import Contender
 from sash.model.spec import ModelSpec
@@ -46,10 +47,16 @@ def rates_row(phase: str, turns: Turns) -> dict[str, object]:
     return row
 
 
-def share_of_bandwidth(turns: Turns, spec: ModelSpec, length: int) -> str:
-    read = spec.weight_bytes("bfloat16", active=True) + spec.topology.cache_bytes(length, 2)
-    rates = [read * turn["decode"] for turn in turns["Sash"]]
-    return share_of_limit(turns, rates, "bytes_per_second")
+def share_of_bandwidth(race: Race, model: Path | str, length: int) -> str:
+    """Of decode: the median, and half the range between the quartiles."""
+    # OpenMP's threads read the memory, and must then leave the cores to Sash's.
+    environment = {"OMP_WAIT_POLICY": "passive"}
+    name = f"{model}, {length}"
+    contender = Contender(
+        name, "limits:decode_share", {"model": str(model)}, environment=environment
+    )
+    figures = race.once([contender], {"prompt_tokens": length, "new_tokens": 60})[name]
+    return f"{figures['share']:.0%} ±{figures['spread']:.0%}"
 
 
 def share_of_arithmetic(turns: Turns, spec: ModelSpec, length: int) -> str:
