@@ -16,7 +16,6 @@ from sash.kernels.interface import FeedForwardWeights
 from sash.kernels.tensor_paths import choose_kernels
 from sash.paging import ELEMENT_BYTES
 
-
 _READ_BYTES = 1 << 29
 
 

@@ -36,8 +36,9 @@ def race_on_files(race: Race) -> None:
         llama = [] if race.alone else [peer_engine("llama.cpp", "llama", file, build=build)]
         case = {"prompt_tokens": length, "new_tokens": 64}
         with race.heat():
-            if IK_LLAMA_BENCH:  # llama.cpp is then never the best peer, and one turn will do
-                turns = race.turns(contenders, case) | race.turns(llama, case, rounds=1)
+            if IK_LLAMA_BENCH:  # llama.cpp is then never the best peer, and one short turn will do
+                turns = race.turns(contenders, case)
+                turns |= race.turns(llama, case, rounds=1) if length < LONG else {}
             else:
                 turns = race.turns(contenders + llama, case)
             share = share_of_bandwidth(race, file, length)
