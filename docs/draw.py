@@ -86,17 +86,17 @@ def table(first_cell: str) -> list[list[str]]:
 
 
 def number(cell: str) -> float:
-    return float(cell.replace(",", ""))
+    return float(cell.split()[0].replace(",", ""))
 
 
 def race() -> Figure:
     heading, *rows = table("gemma-3-1b")
-    names, fig = [*heading[1:5], "transformers, float32"], figure(9, 2.4)
+    names, fig = heading[1:5], figure(9, 2.4)
     for axes, case in zip(fig.subplots(1, 2, sharey=True), ("Prefill", "Decode"), strict=True):
         (row,) = (row for row in rows if row[0] == f"{case}, 2,048")
-        bars = axes.barh(names, list(map(number, row[1:6])), color=[DARK] + [LIGHT] * 4)
+        bars = axes.barh(names, list(map(number, row[1:5])), color=[DARK] + [LIGHT] * 3)
         axes.bar_label(bars, padding=3)
-        axes.set(xticks=[], frame_on=False, ylim=(4.5, -0.5), xmargin=0.12)
+        axes.set(xticks=[], frame_on=False, ylim=(3.5, -0.5), xmargin=0.12)
         axes.set_title(f"{case} at 2,048, tokens a second", fontsize=10)
         axes.tick_params(length=0)
     return fig
