@@ -39,7 +39,6 @@ SUITES = {
     "model": model.run,
     "start": start.run,
     "busy": busy.run,
-    "overhead": model.overhead,
     "rows": rows.run,
     "many-cores": many_cores.run,
     "window": window.run,

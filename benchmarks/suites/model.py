@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.checkpoints import checkpoint, hollow
+from benchmarks.checkpoints import checkpoint
 from benchmarks.gguf_files import ensure_gguf
 from benchmarks.race import Race
 from benchmarks.suites.common import peer_engine, peers, sash_engine
@@ -16,34 +16,20 @@ from benchmarks.worker import Contender
 from sash.checkpoint.open import open_checkpoint
 from sash.model.config import spec_of
 
-MODELS = ("gemma-3-270m", "gemma-3-1b")
+GEMMA = "gemma-3-1b"
 GPT_NEO = "EleutherAI/gpt-neo-125m"
 SHORT, MEDIUM = 32, 2048
 NEW_TOKENS = 48
 
 
 def run(race: Race) -> None:
-    for name in race.chosen([MODELS[-1], GPT_NEO]):
+    for name in race.chosen([GEMMA, GPT_NEO]):
         if name == GPT_NEO:  # neither vLLM nor llama.cpp has this family
             others = [peer_engine("transformers", "transformers", name)]
             _compare(race, "gpt-neo-125m in float32", name, others, [SHORT, 2000], shares=False)
         else:
             ensure_gguf(name)
             _compare(race, name, checkpoint(name), peers(checkpoint(name)), [SHORT, MEDIUM])
-
-
-def overhead(race: Race) -> None:
-    """A model with next to no weights spends its decode step on Python and the calls alone."""
-    rows: list[dict[str, object]] = []
-    for name in MODELS:
-        contenders = [sash_engine(checkpoint(name)), sash_engine(hollow(name), "Hollow")]
-        with race.heat():
-            medians = race.run(
-                contenders, {"prompt_tokens": SHORT, "new_tokens": NEW_TOKENS}, repeats=2
-            )
-        step, bare = (1e3 / medians[who]["decode"] for who in ("Sash", "Hollow"))
-        rows.append({"Model": name, "Step": step, "Hollow": bare, "Share": f"{bare / step:.1%}"})
-    race.table("A decode step, and the same layers with next to no weights, ms", rows)
 
 
 def _compare(
