@@ -23,6 +23,7 @@ from benchmarks.suites import (
     reuse,
     rows,
     serve,
+    speculation,
     start,
     window,
 )
@@ -54,6 +55,7 @@ SUITES = {
     "streaming": quality.streaming,
     "rounding": quality.rounding,
     "quantized": quantized.race_on_files,
+    "speculation": speculation.run,
     "full-size": quantized.full_size,
 }
 GPU_SUITES = {"gpu-attention": gpu.attention, "gpu-decode": gpu.decode, "gpu-model": gpu.model}

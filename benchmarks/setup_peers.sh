@@ -29,11 +29,11 @@ fi
 build() {
     local variant=$1
     shift
-    if [ ! -e "$variant/llama-quantize" ]; then
+    if [ ! -e "$variant/llama-server" ]; then
         cmake -S source -B build -G Ninja -DCMAKE_BUILD_TYPE=Release \
             -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF \
-            -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF "$@"
-        cmake --build build --target llama llama-completion llama-quantize --parallel "$(nproc)"
+            -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_SERVER=ON "$@"
+        cmake --build build --target llama llama-completion llama-quantize llama-server --parallel "$(nproc)"
         cp -aT build/bin "$variant"
     fi
     g++ -O2 -Wno-deprecated-declarations "$driver" -Isource/include -Isource/ggml/include -L"$variant" -lllama \

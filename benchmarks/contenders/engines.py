@@ -77,7 +77,7 @@ def _sash(
 ) -> Generate:
     import sash
 
-    llm = sash.LLM(model, device=device, reuse=reuse, quantize=quantize)
+    llm = sash.LLM(model, device=device, reuse=reuse, quantize=quantize, speculate=False)
 
     def generate(batch: list[list[int]], count: int) -> Timing:
         before, started = llm.cache.used_bytes, perf_counter()

@@ -37,7 +37,7 @@ def _reads() -> list[Callable[[], object]]:
 
 def decode_share(model: str) -> Callable[..., Figures]:
     """Decode's share of the bandwidth. That drifts within seconds, so the two take short turns."""
-    llm, reads = sash.LLM(model, reuse=False), _reads()
+    llm, reads = sash.LLM(model, reuse=False, speculate=False), _reads()
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:
         engine, spec, prompt = llm.engine, llm.spec, [n % 251 for n in range(prompt_tokens)]

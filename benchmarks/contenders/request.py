@@ -11,7 +11,7 @@ from benchmarks.worker import Figures
 
 def request(model: str, reuse: bool = False, quantize: str | None = None) -> Callable[..., Figures]:
     started = perf_counter()
-    llm = sash.LLM(model, device="cpu", reuse=reuse, quantize=quantize)
+    llm = sash.LLM(model, device="cpu", reuse=reuse, quantize=quantize, speculate=False)
     load_seconds = perf_counter() - started
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:

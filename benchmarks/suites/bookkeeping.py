@@ -16,7 +16,7 @@ _ROUNDS = 3
 
 
 def run(race: Race) -> None:
-    engine = partial(sash.LLM, hollow(MODEL))
+    engine = partial(sash.LLM, hollow(MODEL), speculate=False)
 
     def batch(prompts: list[list[int]], max_tokens: int, **options: Any) -> float:
         # Every size touches as much fresh memory, whose first use is slow in a virtual machine.

@@ -27,7 +27,7 @@ def run(race: Race) -> None:
             threads = Threads(workers)
             threads.task_times = []
             with patch("sash.kernels.cpu.threads.own_threads", return_value=lambda t=threads: t):
-                llm = sash.LLM(ensure_gguf(name, kind), reuse=False)
+                llm = sash.LLM(ensure_gguf(name, kind), reuse=False, speculate=False)
             rows.append({"File": f"{name}, {kind}", "Workers": workers} | _phases(llm, threads))
     race.table("Simulated efficiency: one thread's time, over the workers' time together", rows)
 

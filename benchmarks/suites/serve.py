@@ -23,7 +23,7 @@ SASH = [str(Path(sys.executable).with_name("sash")), "serve"]
 
 def load(race: Race) -> None:
     model = str(with_words("gemma-3-270m"))
-    command = [*SASH, model, "--device", "cpu", "--kv-budget", str(CACHE_BYTES)]
+    command = [*SASH, model, "--device", "cpu", "--no-speculate", "--kv-budget", str(CACHE_BYTES)]
     sash = Contender("Sash", "server:conversations", {"command": command, "sash": True})
     dtypes = ["bfloat16"] if "avx512_bf16" in available_paths() else ["float32", "bfloat16"]
     vllm = [PEER_PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", model]
