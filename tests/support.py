@@ -7,13 +7,14 @@ import shutil
 import sys
 from collections import Counter
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 
 import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
+import sash
 from sash.kernels.tensor_paths import choose_kernels
 
 GPT_NEO = "EleutherAI/gpt-neo-125m"
@@ -395,3 +396,19 @@ def ctrl_c_after(lines, *paths):
         yield
     finally:
         sys.settrace(None)
+
+
+def lines_run(action):
+    """How many lines of Sash it runs, which is work that no clock blurs."""
+    lines, source = count(), str(Path(sash.__file__).parent)
+
+    def on_line(frame, event, _):
+        next(lines)
+        return on_line
+
+    sys.settrace(lambda frame, *_: on_line if source in frame.f_code.co_filename else None)
+    try:
+        action()
+    finally:
+        sys.settrace(None)
+    return next(lines)

@@ -95,13 +95,14 @@ void bind_batch(nb::module_& m) {
              }
              new (self) Batch(std::move(batch));
            })
-      .def("__init__", [](Batch* self, std::vector<SpanFields> fields,
-                          const Array<2, Index, nb::c_contig>& array) {
-        require(size(array, 1) == 2, "bounds are pairs");
-        std::vector<Bounds> bounds(size(array, 0));
-        std::memcpy(bounds.data(), array.data(), array.nbytes());
-        new (self) Batch(spans_of(fields), std::move(bounds));
-      });
+      .def("__init__",
+           [](Batch* self, std::vector<SpanFields> fields,
+              const Array<2, Index, nb::c_contig>& array, const std::vector<double>& frequencies) {
+             require(size(array, 1) == 2, "bounds are pairs");
+             std::vector<Bounds> bounds(size(array, 0));
+             std::memcpy(bounds.data(), array.data(), array.nbytes());
+             new (self) Batch(spans_of(fields), std::move(bounds), frequencies);
+           });
 }
 
 void bind_weights(nb::module_& m) {

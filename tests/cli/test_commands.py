@@ -59,6 +59,25 @@ def test_text_goes_to_stdout_and_the_summary_to_stderr(run, model):
         assert part in line
 
 
+def test_the_summary_counts_drafts_unless_they_are_turned_off(run, model):
+    command = [
+        "generate",
+        model,
+        TEXT,
+        "--max-tokens",
+        200,
+        "--ignore-eos",
+        "--top-k",
+        2,
+        "--seed",
+        0,
+    ]
+    on, off = run(*command, "--draft", model), run(*command, "--no-speculate")
+    assert on[:2] == off[:2]
+    assert re.search(r"[1-9]\d* of \d+ drafted accepted", on[2])
+    assert "drafted" not in off[2]
+
+
 @pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_a_file_comes_first_however_it_was_saved(run, model, tmp_path, mark, line_end):

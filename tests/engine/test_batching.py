@@ -39,7 +39,10 @@ def steps(monkeypatch):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_requests_join_and_leave_and_keep_their_bits(native_path, tiny, tmp_path, steps, dtype):
     folder = with_tokenizer(tiny("gemma3_text"), tmp_path)
-    llm, options = sash.LLM(folder, dtype=dtype, chunk_size=11), SAMPLED | {"stop": ["a", "k"]}
+    llm, options = (
+        sash.LLM(folder, dtype=dtype, chunk_size=11, speculate=False),
+        SAMPLED | {"stop": ["a", "k"]},
+    )
     together = llm.generate_many(PROMPTS, **options)
     assert any(1 in step and max(step) > 1 for step in steps)  # prefill beside decode
     alone = sash.LLM(folder, dtype=dtype, reuse=False)
@@ -57,7 +60,9 @@ def test_a_batch_matches_transformers(path, tiny):
 
 def test_a_request_that_needs_all_the_room_is_overtaken_only_while_it_must_wait_anyway(tiny, steps):
     alone = sash.LLM(tiny("llama"), reuse=False)
-    llm = sash.LLM(tiny("llama"), kv_budget=alone.cache.groups.full_attention_bytes(370))
+    llm = sash.LLM(
+        tiny("llama"), speculate=False, kv_budget=alone.cache.groups.full_attention_bytes(370)
+    )
     outputs = llm.generate_many(PROMPTS, **SAMPLED)
     # The prompt of 8 fills the room that the first two leave.
     assert [step for step in steps if max(step) > 1] == [[1, 3, 8], [300], [9, 17], [64]]
@@ -74,7 +79,9 @@ def test_a_request_that_outgrows_its_room_resumes_with_the_same_bits(
     expected = [alone.generate(prompt, **options) for prompt in prompts]
     monkeypatch.setattr("sash.engine.scheduler.RESERVATION", 40)
     steps.clear()
-    llm = sash.LLM(folder, reuse=reuse, kv_budget=alone.cache.groups.full_attention_bytes(450))
+    llm = sash.LLM(
+        folder, reuse=reuse, speculate=False, kv_budget=alone.cache.groups.full_attention_bytes(450)
+    )
     assert results(llm.generate_many(prompts, **options)) == results(expected)
     assert len(steps[0]) == 3  # though their whole lengths do not fit together
     assert any(max(step) > 1 for step in steps[1:])  # one was read again
@@ -84,7 +91,7 @@ def test_a_request_that_outgrows_its_room_resumes_with_the_same_bits(
 def test_long_requests_take_turns_at_the_places(tiny, steps, monkeypatch):
     monkeypatch.setattr("sash.engine.scheduler.RESERVATION", 10)
     monkeypatch.setattr("sash.engine.scheduler.MAX_RUNNING", 2)
-    llm, prompts = sash.LLM(tiny("llama")), [[1], [2], [3]]
+    llm, prompts = sash.LLM(tiny("llama"), speculate=False), [[1], [2], [3]]
     together = llm.generate_many(prompts, **SAMPLED)
     # Each has one row in its first step. Later prefills are those of requests that resume.
     assert steps[:10] == [[1, 1]] * 10

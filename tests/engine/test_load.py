@@ -2,37 +2,21 @@
 
 import gc
 import re
-import sys
 import tracemalloc
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import count, pairwise
+from functools import partial
+from itertools import accumulate, count, pairwise
 from pathlib import Path
 
 import pytest
 
 import sash
 from sash.engine.sampler import SamplingState
-from support import assert_pages_conserved, ctrl_c_after, token_ids, with_tokenizer
+from support import assert_pages_conserved, ctrl_c_after, lines_run, token_ids, with_tokenizer
 
-SOURCE = Path(sash.__file__).parent
-
-
-def lines_run(action):
-    """How many lines of Sash it runs, which is work that no clock blurs."""
-    lines = count()
-
-    def on_line(frame, event, _):
-        next(lines)
-        return on_line
-
-    sys.settrace(lambda frame, *_: on_line if str(SOURCE) in frame.f_code.co_filename else None)
-    try:
-        action()
-    finally:
-        sys.settrace(None)
-    return next(lines)
+Plain = partial(sash.LLM, speculate=False)  # so that steps and lines can be counted
 
 
 def questions(first, number):
@@ -49,14 +33,14 @@ def folder(tiny):
 @pytest.mark.parametrize("kv_budget", [None, 2_000_000], ids=["all retained", "evicting"])
 def test_ten_times_the_prompts_take_ten_times_the_work(folder, kv_budget):
     def work(number):
-        llm, prompts = sash.LLM(folder, kv_budget=kv_budget), questions(0, number)
+        llm, prompts = Plain(folder, kv_budget=kv_budget), questions(0, number)
         return lines_run(lambda: llm.generate_many(prompts, max_tokens=1))
 
     assert work(3000) <= 12 * work(300)
 
 
 def test_a_request_costs_the_same_however_many_are_retained(folder):
-    llm, work = sash.LLM(folder), []
+    llm, work = Plain(folder), []
     for first, number in ((0, 10), (11, 2000)):
         llm.generate_many(questions(first, number), max_tokens=1)
         (prompt,) = questions(first + number, 1)
@@ -67,7 +51,7 @@ def test_a_request_costs_the_same_however_many_are_retained(folder):
 
 def test_a_long_line_of_short_prompts_takes_work_in_its_length(folder):
     def work(number):
-        llm, prompts = sash.LLM(folder, reuse=False), [[n % 256, 5] for n in range(number)]
+        llm, prompts = Plain(folder, reuse=False), [[n % 256, 5] for n in range(number)]
         return lines_run(lambda: llm.generate_many(prompts, max_tokens=2))
 
     assert work(3000) <= 10.5 * work(300)
@@ -75,7 +59,7 @@ def test_a_long_line_of_short_prompts_takes_work_in_its_length(folder):
 
 def test_a_penalty_costs_each_token_the_same(folder):
     def work(tokens):
-        llm, options = sash.LLM(folder), {"frequency_penalty": 0.5, "repetition_penalty": 1.1}
+        llm, options = Plain(folder), {"frequency_penalty": 0.5, "repetition_penalty": 1.1}
         return lines_run(lambda: llm.generate([5], max_tokens=tokens, ignore_eos=True, **options))
 
     assert work(3000) <= 10.5 * work(300)
@@ -86,14 +70,15 @@ def test_an_endless_stream_does_not_grow(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("sash.spool.MEMORY_BYTES", 1000)
     monkeypatch.setattr("sash.cache.manager.MAX_CACHED_REPLY", 256)
     monkeypatch.setattr("sash.output._BATCH", 64)
+    monkeypatch.setattr("sash.engine.speculation.lookup.MAX_TEXT", 128)
     folder = with_tokenizer(tiny("llama"), tmp_path)
     llm, held = sash.LLM(folder, streaming=sash.Window(60, first=4)), []
     letters = dict.fromkeys(range(261, 287), 100)
     stream = llm.stream([5], max_tokens=3073, temperature=1, seed=0, logit_bias=letters)
     tracemalloc.start()
     try:
-        for index, _ in enumerate(stream):
-            if index in (1024, 3072):
+        for length in accumulate(map(len, stream)):  # a letter is a token
+            if length >= (1024, 3072, 9999)[len(held)]:
                 gc.collect()
                 held.append(tracemalloc.get_traced_memory()[0])
     finally:
@@ -103,7 +88,7 @@ def test_an_endless_stream_does_not_grow(tiny, tmp_path, monkeypatch):
 
 
 def test_a_stream_that_nobody_reads_ends_at_its_stop_string(tiny, tmp_path):
-    llm = sash.LLM(with_tokenizer(tiny("llama"), tmp_path))
+    llm = Plain(with_tokenizer(tiny("llama"), tmp_path))
     letters = dict.fromkeys(range(261, 287), 100)
     options = {"max_tokens": 500, "temperature": 1, "seed": 0, "logit_bias": letters}
     stop = llm.generate([5], **options).text[8:11]
@@ -132,8 +117,8 @@ def run_in_steps(llm, arrivals):
 
 def test_under_a_tight_budget_nobody_waits_for_a_whole_stream(folder, monkeypatch):
     monkeypatch.setattr("sash.engine.scheduler.RESERVATION", 64)
-    roomy = sash.LLM(folder, chunk_size=128).cache
-    llm = sash.LLM(folder, chunk_size=128, kv_budget=roomy.bytes_needed(roomy.cold(1500), 1600))
+    roomy = Plain(folder, chunk_size=128).cache
+    llm = Plain(folder, chunk_size=128, kv_budget=roomy.bytes_needed(roomy.cold(1500), 1600))
 
     def request(prompt, tokens):
         return llm.inputs.text([prompt], {"max_tokens": tokens, "ignore_eos": True})[0]
@@ -151,9 +136,9 @@ def test_under_a_tight_budget_nobody_waits_for_a_whole_stream(folder, monkeypatc
 def test_a_flood_of_requests_starves_none(folder, monkeypatch, scarce):
     monkeypatch.setattr("sash.engine.scheduler.RESERVATION", 16)
     monkeypatch.setattr("sash.engine.scheduler.MAX_RUNNING", 2 if scarce == "places" else 64)
-    roomy = sash.LLM(folder, chunk_size=128).cache
+    roomy = Plain(folder, chunk_size=128).cache
     budget = roomy.bytes_needed(roomy.cold(600), 620) if scarce == "bytes" else None
-    llm = sash.LLM(folder, chunk_size=128, kv_budget=budget)
+    llm = Plain(folder, chunk_size=128, kv_budget=budget)
     options = {"max_tokens": 20, "ignore_eos": True}
     # Small ones overlap without a pause, so the cache is never empty of its own accord.
     arrivals = {step: llm.inputs.text([[5]], options)[0] for step in range(0, 400, 12)}
@@ -165,7 +150,7 @@ def test_a_flood_of_requests_starves_none(folder, monkeypatch, scarce):
 @pytest.mark.parametrize("max_tokens", [0, 5])
 @pytest.mark.parametrize("scores", [True, False])
 def test_a_request_preempted_in_its_prefill_gives_what_it_would_alone(folder, max_tokens, scores):
-    llm = sash.LLM(folder, chunk_size=64, kv_budget=50 * 16384)
+    llm = Plain(folder, chunk_size=64, kv_budget=50 * 16384)
     prompts = [token_ids(length, seed=length) for length in (1200, 2200, 1000)]
     first, large, overtaker = llm.inputs.text(prompts, {"max_tokens": 5, "ignore_eos": True})
     overtaker = replace(overtaker, max_tokens=max_tokens if scores else 1, scores_prompt=scores)
@@ -184,7 +169,7 @@ def test_a_request_preempted_in_its_prefill_gives_what_it_would_alone(folder, ma
 
 
 def test_one_request_s_error_reaches_no_other(folder, monkeypatch):
-    llm, accept = sash.LLM(folder), SamplingState.accept
+    llm, accept = Plain(folder), SamplingState.accept
     (doomed,), (sound,) = (llm.inputs.text([[5]], {"seed": n, "max_tokens": 3}) for n in (1, 2))
     monkeypatch.setattr(
         SamplingState,
@@ -202,7 +187,7 @@ def test_one_request_s_error_reaches_no_other(folder, monkeypatch):
 
 
 def test_ctrl_c_at_any_line_of_the_driver_leaves_other_threads_a_way_in(folder):
-    llm = sash.LLM(folder)
+    llm = Plain(folder)
     expected = llm.generate([5], max_tokens=2).logprobs
     for lines in count():
         try:
@@ -217,7 +202,7 @@ def test_ctrl_c_at_any_line_of_the_driver_leaves_other_threads_a_way_in(folder):
 
 
 def test_a_file_loaded_twice_is_held_once(folder, tmp_path):
-    writer, reader = sash.LLM(folder), sash.LLM(folder)
+    writer, reader = Plain(folder), Plain(folder)
     writer.generate_many([token_ids(300), token_ids(200, seed=1)], max_tokens=1)
     writer.save_cache(tmp_path / "cache")
     for _ in range(2):

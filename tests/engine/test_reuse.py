@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 import sash
+from drafting import same, script
 from sash.model.runner import ModelRunner
 from support import (
     assert_matches,
@@ -35,16 +36,19 @@ def fed(monkeypatch):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("window", "dtype"), [(40, "float32"), (100, "bfloat16")])
 @pytest.mark.parametrize("seed", range(3))
-def test_any_mix_of_turns_edits_branches_and_cancellations(
+def test_any_mix_of_turns_edits_branches_drafts_and_cancellations(
     tiny, tmp_path, layout, window, dtype, seed
 ):
     folder = with_tokenizer(tiny("gemma2", layout=layout, sliding_window=window), tmp_path)
-    cold, rng = sash.LLM(folder, dtype=dtype, reuse=False), random.Random(seed)
+    cold, rng = sash.LLM(folder, dtype=dtype, reuse=False, speculate=False), random.Random(seed)
     budget = cold.cache.groups.full_attention_bytes(1100)
     llm = sash.LLM(folder, dtype=dtype, kv_budget=budget, chunk_size=rng.choice([37, 128, 200]))
     llm.generate_many([token_ids(300, seed=n) for n in range(20)], max_tokens=1)  # fills it
     evict = llm.cache.prefixes.evict_until = Mock(wraps=llm.cache.prefixes.evict_until)
-    conversations, streams, reused = [[]], [], 0
+    conversations, streams, reused, accepted = [[]], [], 0, []
+    replies = {}  # every position of a draft is the wrong one in its turn
+    if seed:  # and otherwise the default drafters guess
+        script(llm, replies, lambda index: (index + period) % (2 + period % 33) == 0)
 
     def variation():
         old = rng.choice(conversations[-4:])
@@ -52,23 +56,23 @@ def test_any_mix_of_turns_edits_branches_and_cancellations(
             [len(old), len(old), rng.randint(0, len(old)), max(0, len(old) - rng.randint(0, 130))]
         )
         tokens = old[:kept] + token_ids(rng.choice([0, 1, 64, rng.randint(1, 400)]), rng.random())
-        return tokens[:900] or [1]
+        prompt = tokens[:900] or [1]
+        replies[tuple(prompt)] = cold.generate(prompt, **options).tokens
+        return prompt
 
     def check(prompt, options, out):
         expected = cold.generate(prompt, **options)
-        assert (out.tokens, out.logprobs, out.text) == (
-            expected.tokens,
-            expected.logprobs,
-            expected.text,
-        )
+        assert same(out, expected)
+        accepted.append(out.stats.accepted_tokens)
         conversations.append(prompt + out.tokens)
         return out.stats.reused_tokens
 
     def interrupt(done, total):
         raise KeyboardInterrupt
 
-    for _ in range(60):
+    for period in range(60):  # noqa: B007 (the script reads it)
         options = {"max_tokens": rng.choice([1, 5, 70]), "seed": 1, "top_k": 9, "ignore_eos": True}
+        options |= rng.choice([{}, {}, {"temperature": 0}, {"stop": "a"}, {"stop_token_ids": [9]}])
         move = rng.choice(["one", "one", "many", "open", "finish", "cancel", "interrupt"])
         if move in ("one", "many"):
             prompts = [variation() for _ in range(1 if move == "one" else 4)]
@@ -88,6 +92,7 @@ def test_any_mix_of_turns_edits_branches_and_cancellations(
         assert_pages_conserved(llm.cache)
     assert reused > 500
     assert evict.called
+    assert sum(accepted) > 100 or not seed
     for *_, stream in streams:
         stream.close()
     llm.clear_cache()
@@ -106,7 +111,8 @@ def test_warm_answers_match_transformers(path, tiny):
 @pytest.mark.parametrize("layout", ["LG", "GL", "LLGLL"])
 def test_prompts_sent_again_cut_short_or_changed_around_page_ends(native_path, tiny, fed, layout):
     folder = tiny("gemma2", layout=layout, sliding_window=16)
-    llm, cold, base = sash.LLM(folder), sash.LLM(folder, reuse=False), token_ids(256)
+    llm, cold = (sash.LLM(folder, reuse=reuse, speculate=False) for reuse in (True, False))
+    base = token_ids(256)
     llm.generate(base, max_tokens=140, **GREEDY)
     changed = [[*base[:at], base[at] ^ 1, *base[at + 1 :]] for at in (255, 254, 252, 240, 192, 191)]
     for prompt in (base, *changed, *(base[:n] for n in (193, 192, 191, 129, 65, 64, 1, 1))):
@@ -154,5 +160,7 @@ def test_sequences_that_share_a_prefix_run_together_in_the_room_of_one(tiny, fed
     folder = tiny("llama")
     budget = sash.LLM(folder).cache.groups.full_attention_bytes(640 + 4 * 64)
     prompts = [[*token_ids(640), n] for n in range(4)]
-    sash.LLM(folder, kv_budget=budget).generate_many(prompts, max_tokens=20, **GREEDY)
+    sash.LLM(folder, kv_budget=budget, speculate=False).generate_many(
+        prompts, max_tokens=20, **GREEDY
+    )
     assert fed.count(4) >= 18

@@ -51,6 +51,19 @@ def test_echo_scores_the_prompt_as_transformers_does(client, tiny, llm, new_toke
         assert greedy == [row.argmax() == t for row, t in zip(expected, tokens[1:], strict=True)]
 
 
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_a_prediction_is_drafted_and_counted(client, in_parts):
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 40, "logprobs": True}
+    body |= {"seed": 1, "temperature": 2, "logit_bias": dict.fromkeys(range(261, 287), 100)}
+    expected = client.post("/v1/chat/completions", json=body).json()["choices"]
+    text = expected[0]["message"]["content"]
+    content = [{"type": "text", "text": t} for t in (text[:9], text[9:])] if in_parts else text
+    body["prediction"] = {"type": "content", "content": content}
+    assert client.post("/v1/chat/completions", json=body).json()["choices"] == expected
+    until(lambda: metric(client, "sash_tokens_total", kind="accepted") >= 20)
+    assert metric(client, "sash_tokens_total", kind="drafted") >= 20
+
+
 def test_echo_alone_needs_no_work(client):
     (choice,) = complete(client, "a b", echo=True, max_tokens=0)["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("a b", "length")

@@ -1,6 +1,7 @@
 """The engine's cache as bookkeeping alone: which pages there are, and who may have how many.
 
 A sequence's life is `match`, `reserve`, then for each step `allocate` and `commit`, and `free`.
+Rows past the committed position are scratch, so a rejected draft is taken back by committing fewer.
 """
 
 import math
@@ -106,10 +107,28 @@ class CacheManager:
                 held = self.groups.bytes_of(len(t.anchors) + len(t.pages) for t in sequence.tables)
                 sequence.peak_bytes = max(sequence.peak_bytes, held)
 
+    def extend(self, sequence: SequencePages, stop: int) -> int:
+        """Allocates for drafted rows, which no reservation covers, and gives how far they may go.
+
+        They take only room that nobody was promised, and only until the next commit.
+        """
+        allocated = min(max(table.first_write, table.stop) for table in sequence.tables)
+        if (stop := min(stop, sequence.reserved)) > allocated:
+            rows, sequence.step_rows = sequence.step_rows, stop - sequence.position
+            if not self.fits(sequence, sequence.reserved):
+                sequence.step_rows, stop = rows, max(allocated, sequence.position + 1)
+            self.running[sequence] = None
+            self.allocate(sequence, stop)
+        return stop
+
     def commit(self, sequence: SequencePages, stop: int, tokens: TokenReader) -> None:
-        """The rows before `stop` are final. Releases each page that no later query can see."""
+        """The rows before `stop` are final. Releases the pages of any others, and each page that
+        no later query can see."""
         pages_before, sequence.position = sequence.position // PAGE_SIZE, stop
-        self.running[sequence] = None
+        self.running[sequence], sequence.step_rows = None, 1
+        for table in sequence.tables:
+            while table.pages and table.stop - PAGE_SIZE >= max(stop, table.first_write):
+                self.pool.release(table.pages.pop())
         if sequence.prefix and stop // PAGE_SIZE > pages_before:
             self._cache_new_pages(sequence, pages_before, tokens)
             if not self.groups.globals and stop - sequence.prefill_length >= MAX_CACHED_REPLY:

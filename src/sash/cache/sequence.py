@@ -37,6 +37,7 @@ class SequencePages:
         self.start = self.position = min(plan.cone[0])  # rows before the cone are never computed
         self.reused_tokens = self.peak_bytes = 0
         self.reserved = 0  # the length up to which it is sure to get its pages
+        self.step_rows = 1  # that it may compute at once after its prompt
         self.prefix: CachedPrefix | None = None
         self.forks = list(plan.forks)
         self.tables = [self._table(group) for group in range(len(groups.shapes))]
@@ -48,7 +49,7 @@ class SequencePages:
 
     def pages_needed(self, length: int, chunk_size: int) -> list[int]:
         """For each group, the most pages that it may hold from now until it has that length."""
-        rows, needed = chunk_size if self.uncomputed else 1, []
+        rows, needed = chunk_size if self.uncomputed else self.step_rows, []
         for window, table in zip(self._groups.windows, self.tables, strict=True):
             # The worst case starts in the last slot of a page.
             sliding = pages_of(PAGE_SIZE - 1, PAGE_SIZE - 1 + window.back + rows)

@@ -60,6 +60,8 @@ def print_summary(output: Output, with_reuse: bool = False) -> None:
     written = f"{count:,} new"
     if count > 1:
         written += f" at {(count - 1) / stats.decode_seconds:,.1f} tokens/s"
+    if stats.drafted_tokens:
+        written += f" ({stats.accepted_tokens:,} of {stats.drafted_tokens:,} drafted accepted)"
     if output.finish_reason == "length":
         written += " (reached the limit)"
     cache = f"cache {decimal(stats.kv_bytes)} (full attention: {decimal(stats.full_kv_bytes)})"

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 
 from sash.engine.options import check_options, option
-from sash.errors import SashError, whole_number
+from sash.errors import SashError, shown, whole_number
 from sash.paging import FLOAT_DTYPES, dtype_name
 from sash.window import Window
 
@@ -18,6 +18,12 @@ def _dtype(name: str, value: object) -> str:
     if dtype_name(value) not in _DTYPES:
         raise SashError(f"{name} must be {', '.join(_DTYPES)}, not {dtype_name(value)!r}")
     return dtype_name(value)
+
+
+def _path(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise SashError(f"{name} must be a folder, a GGUF file or a hub name, not {shown(value)}")
+    return str(os.fspath(value))
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,10 @@ class EngineConfig:
         None, "The most cache, as 8GB. By default half of free memory.", _positive
     )
     reuse: bool = option(True, "Keep keys cached for later prompts that start alike.")
+    speculate: bool | None = option(
+        None, "Verify guessed tokens, which changes only the speed. On by default on a CPU."
+    )
+    draft: str | None = option(None, "A smaller model, or a Gemma 4 assistant, to guess.", _path)
     quantize: str | None = option(None, "int8 or int4 weights.", None, "lossy")
     kv_dtype: str | None = option(None, "int8 keys and values.", None, "lossy")
     streaming: Window | None = option(
@@ -46,3 +56,5 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.draft is not None and self.speculate is not None and not self.speculate:
+            raise SashError("a draft model is for speculation, which speculate=False turns off")

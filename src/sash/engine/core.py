@@ -17,9 +17,14 @@ from sash.engine.loading import read_model
 from sash.engine.request import EngineStats, Request, Stats, Update
 from sash.engine.sampler import SamplingState
 from sash.engine.scheduler import Scheduler
+from sash.engine.speculation.draft_model import DraftModel
+from sash.engine.speculation.loading import DraftLoader
+from sash.engine.speculation.speculator import Speculator
 from sash.engine.state import RequestState
+from sash.engine.verify import NOT_FINITE, Rows, draw_tokens
 from sash.errors import SashError
 from sash.kernels.paths import choose_device, engine_kernels
+from sash.model.fit import check_pair_fits
 from sash.model.logprobs import TokenLogprob
 from sash.model.open import open_model
 from sash.model.runner import Logits, Wanted
@@ -29,10 +34,6 @@ from sash.text.stream import ReplyStream
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
 
 _SAME_BITS = {"neon": "portable", "neon_model": "portable"}  # so they share cache files
-_NOT_FINITE = (
-    "the model's logits are not finite: its weights are damaged, or its values "
-    "overflow this dtype (float16 ends at 65,504; try bfloat16 or float32)"
-)
 
 
 class Engine:
@@ -45,9 +46,24 @@ class Engine:
         kernels = engine_kernels(self.device, config.threads)
         chunk_size = config.chunk_size or chunk_sizes[self.device.partition(":")[0]]
         checkpoint, spec, load_inputs, self._config_digest = read_model(config)
+        draft = None if config.draft is None else DraftLoader(config, spec, kernels)
+        if draft:
+            check_pair_fits(spec, draft.spec, checkpoint.dtype, config.dtype, kernels)
         opened, self.inputs = open_model(
-            checkpoint, spec, kernels, config.dtype, config.kv_budget, chunk_size, load_inputs
+            checkpoint,
+            spec,
+            kernels,
+            config.dtype,
+            config.kv_budget,
+            chunk_size,
+            load_inputs,
+            budget_share=1 - draft.budget_share if draft else 1,
         )
+        models = [draft.load(opened, self.inputs.tokenizer)] if draft else []
+        self._draft_models = [model for model in models if isinstance(model, DraftModel)]
+        by_default = kernels.repeatable or draft is not None
+        speculates = by_default if config.speculate is None else config.speculate
+        self.speculator = Speculator(spec.vocabulary, *models) if speculates else None
         self.runner, self._tensors, self.dtype, byte_inputs = opened
         self._input_precision = "8-bit" if byte_inputs else self.dtype
         named = byte_inputs or spec.is_stored_quantized
@@ -104,6 +120,7 @@ class Engine:
         with self._bookkeeping():
             if state := self._states.pop(request_id, None):
                 self._scheduler.remove(state)
+                self._close_drafters()
 
     def step(self) -> list[Update]:
         """Runs one batch. If it raises, no request has gained or lost anything unannounced."""
@@ -111,23 +128,19 @@ class Engine:
         with self._bookkeeping():
             batch = self._scheduler.schedule()
         if batch:
-            wanted = {state: _wanted(state, chunk) for state, chunk in batch.items()}
-            scores, logits = self.runner.run(list(batch.values()), list(wanted.values()))
-            with self._bookkeeping():
-                updates = dict(
-                    zip(batch, map(self._commit, batch, batch.values(), scores), strict=True)
-                )
-                if logits:
-                    rows = [(state, updates[state]) for state in batch if wanted[state].next_token]
-                    self._sample(logits, rows, started)
-                for state, update in updates.items():
-                    self._publish(state, update)
+            self._run(batch, started)
         published, self._updates = self._updates, []
         return published
 
     def stats(self) -> EngineStats:
-        cache, counts = self.cache, (len(self._scheduler.running), len(self._scheduler.waiting))
-        return EngineStats(*counts, cache.used_bytes, cache.prefixes.cached_bytes, cache.budget)
+        caches = [self.cache, *(model.cache for model in self._draft_models)]
+        return EngineStats(
+            running=len(self._scheduler.running),
+            waiting=len(self._scheduler.waiting),
+            used_bytes=sum(cache.used_bytes for cache in caches),
+            cached_bytes=sum(cache.prefixes.cached_bytes for cache in caches),
+            budget_bytes=sum(cache.budget for cache in caches),
+        )
 
     def save_cache(self, path: Path, note: str, only: Sequence[int] | None) -> None:
         self._recover()
@@ -146,6 +159,8 @@ class Engine:
     def clear_cache(self) -> None:
         with self._bookkeeping():
             self.cache.clear_prefixes()
+        for model in self._draft_models:
+            model.clear_cache()
 
     def fingerprint(self) -> dict[str, str]:
         """All that cached keys depend on. The first call reads the weight files, to hash them."""
@@ -167,52 +182,93 @@ class Engine:
             return f"the cache would need {needed:,} bytes, and kv_budget is {self.cache.budget:,}"
         return ""
 
-    def _commit(self, state: RequestState, chunk: Chunk, scores: Sequence[TokenLogprob]) -> Update:
+    def _run(self, batch: dict[RequestState, Chunk], started: float) -> None:
+        # Beside a prompt's rows, a drafted one would cost as much as a step of its own.
+        speculator = self.speculator if self._scheduler.all_decode else None
+        drafts = self._add_drafts(speculator, batch) if speculator else {}
+        wanted = {s: _wanted(s, chunk, len(drafts.get(s, ()))) for s, chunk in batch.items()}
+        computing = perf_counter()
+        scores, logits = self.runner.run(list(batch.values()), list(wanted.values()))
+        if speculator:
+            rows = len(batch) + sum(map(len, drafts.values()))
+            speculator.costs.record(len(batch), rows, perf_counter() - computing)
+        with self._bookkeeping():
+            updates = dict(
+                zip(batch, map(self._scored, batch, batch.values(), scores), strict=True)
+            )
+            if logits:
+                self._sample(logits, wanted, drafts, updates, started)
+            for state, update in updates.items():
+                if sequence := self._scheduler.running.get(state):
+                    # Of the drafted rows, one is right for each token after the first.
+                    rejected = len(drafts.get(state, ())) - max(0, len(update.tokens) - 1)
+                    self.cache.commit(sequence, batch[state].stop - rejected, state.tokens)
+                    self._publish(state, update)
+            self._close_drafters()
+
+    def _add_drafts(
+        self, speculator: Speculator, batch: dict[RequestState, Chunk]
+    ) -> dict[RequestState, list[int]]:
+        """Lengthens the batch's chunks."""
+        running = self._scheduler.running
+        drafts = speculator.propose(running, {s: self._scheduler.draft_room(s) for s in batch})
+        with self._bookkeeping():
+            for state, draft in drafts.items():
+                chunk = batch[state]
+                stop = self.cache.extend(running[state], chunk.stop + len(draft))
+                del draft[stop - chunk.stop :]
+                batch[state] = chunk._replace(tokens=[*chunk.tokens, *draft])
+        return drafts
+
+    def _close_drafters(self) -> None:
+        if self.speculator:
+            self.speculator.keep_only(self._scheduler.running)
+
+    def _scored(self, state: RequestState, chunk: Chunk, scores: Sequence[TokenLogprob]) -> Update:
         # After a preemption, it computes again rows whose scores it has already given.
         scores = scores[len(state.request.prompt) - 1 - state.unscored - chunk.start :]
         update = Update(state.request.id, prompt_logprobs=scores)
-        self.cache.commit(sequence := self._scheduler.running[state], chunk.stop, state.tokens)
         if not state.new_tokens:
+            sequence = self._scheduler.running[state]
             update.prefilled = chunk.stop - sequence.start, sequence.prefill_length - sequence.start
         state.unscored -= len(scores)
         if scores and not all(math.isfinite(score.logprob) for score in scores):
-            update.error = SashError(_NOT_FINITE)
+            update.error = SashError(NOT_FINITE)
         elif not (state.unscored or state.request.max_tokens):
             update.finish_reason = "length"
         return update
 
     def _sample(
-        self, logits: Logits, rows: list[tuple[RequestState, Update]], started: float
+        self,
+        logits: Logits,
+        wanted: Mapping[RequestState, Wanted],
+        drafts: Mapping[RequestState, Sequence[int]],
+        updates: Mapping[RequestState, Update],
+        started: float,
     ) -> None:
-        """A request that fails here gets the error in its update, and the others go on."""
-        draws, tokens = [], [0] * len(rows)
-        for row, (state, update) in enumerate(rows):
-            try:
-                if not math.isfinite(logits.log_sum_exp[row]):
-                    raise SashError(_NOT_FINITE)
-                draws.append(state.sampling.draw(row))
-            except Exception as error:
-                update.error = error
-        for draw, token in zip(draws, logits.sample(draws), strict=True):
-            state, update = rows[draw.row]
-            try:
-                tokens[draw.row] = state.sampling.accept(token)
-            except Exception as error:
-                update.error = error
-        logprobs = logits.logprobs(tokens, [s.request.params.top_logprobs for s, _ in rows])
+        requests, stop = [], 0
+        for state, asked in wanted.items():
+            first, stop, draft = stop, stop + asked.logit_rows, drafts.get(state, ())
+            state.drafted_tokens += len(draft)
+            if draft and not all(map(math.isfinite, logits.log_sum_exp[first:stop])):
+                # A wrong token may overflow where the right one would not, and a weight of zero
+                # does not mask its values. So the request starts again from clean pages.
+                state.may_draft = False
+                self._scheduler.preempt(state)
+            elif asked.logit_rows:
+                requests.append(Rows(state, updates[state], first, draft))
+        draw_tokens(logits, requests)
         now = perf_counter()
-        for (state, update), logprob in zip(rows, logprobs, strict=True):
-            if state.new_tokens:
-                state.decode_seconds += now - started
-            else:
+        for state, update, *_ in requests:
+            if update.prefilled:
                 state.prefill_seconds = now - state.added_at
-            try:
-                if not update.error:
-                    state.append(logprob, update)
-            except Exception as error:
-                update.error = error
+            else:
+                state.decode_seconds += now - started
 
     def _publish(self, state: RequestState, update: Update) -> None:
+        if update.error and update.tokens:  # they would have had steps of their own
+            self._updates.append(replace(update, error=None))
+            update = Update(update.request_id, error=update.error)
         if update.is_last:
             self._scheduler.remove(state)
             update.stats = Stats(
@@ -224,6 +280,8 @@ class Engine:
                 decode_seconds=state.decode_seconds,
                 kernel=self.runner.decoder.kernels.name,
                 lossy=self.spec.lossy,
+                drafted_tokens=state.drafted_tokens,
+                accepted_tokens=state.accepted_tokens,
             )
         self._updates.append(update)
         if update.is_last:
@@ -253,7 +311,7 @@ class Engine:
         self._consistent = True
 
 
-def _wanted(state: RequestState, chunk: Chunk) -> Wanted:
-    next_token = chunk.stop == state.length and state.request.max_tokens > 0
+def _wanted(state: RequestState, chunk: Chunk, drafted: int) -> Wanted:
+    draws = chunk.stop >= state.length and state.request.max_tokens > 0
     targets = state.request.prompt[chunk.start + 1 : chunk.stop + 1] if state.unscored else ()
-    return Wanted(targets, state.request.params.top_logprobs, next_token)
+    return Wanted(targets, state.request.params.top_logprobs, 1 + drafted if draws else 0)

@@ -25,6 +25,7 @@ _SAMPLING = [option.name for option in options_of(SamplingParams)]
 _SCHEMA = ["json_schema", "strict_schema"]
 _TOOLS = ["tools", "tool_choice", "parallel_tool_calls"]
 _TEMPLATE_SWITCHES = ["enable_thinking", "reasoning_effort"]
+_MAX_PREDICTION = 1 << 19  # characters. More would only take time, since no result depends on them
 
 
 class Limits(NamedTuple):
@@ -127,7 +128,7 @@ class InputProcessor:
 
     def _request(self, options: Options, other_names: list[str]) -> Request:
         """With no prompt yet."""
-        check_names(options, _SAMPLING + other_names)
+        check_names(options, [*_SAMPLING, "prediction", *other_names])
         given = {name: options[name] for name in _SAMPLING if options.get(name) is not None}
         params = sampling_params(given, self.defaults.options, self._vocabulary)
         if params.ignore_eos and (options.get("tools") or _content_schema(options)):
@@ -137,7 +138,16 @@ class InputProcessor:
         ends = {*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens)}
         if params.stop:
             ends |= stop_tokens(params.stop, self.require_tokenizer("a stop string"))
-        return Request((), params, params.max_tokens or self._default_max_tokens, frozenset(ends))
+        max_tokens = params.max_tokens or self._default_max_tokens
+        prediction = self._predicted(options.get("prediction"))
+        return Request((), params, max_tokens, frozenset(ends), prediction=prediction)
+
+    def _predicted(self, prediction: Prompt | None) -> Sequence[int]:
+        with prefixed_errors("prediction: "):
+            if isinstance(prediction, str) and prediction:
+                tokenizer = self.require_tokenizer("text")
+                prediction = tokenizer.encode_piece(prediction[:_MAX_PREDICTION])
+            return () if prediction in (None, "", [], ()) else self.tokens(prediction or ())
 
 
 def _content_schema(options: Options) -> ContentSchema | None:

@@ -28,6 +28,7 @@ class Request:
     output_format: OutputFormat = field(default_factory=OutputFormat)
     continues_prompt: bool = True  # as a text does, so that its first token may bring a space
     scores_prompt: bool = False
+    prediction: Sequence[int] = ()  # what the caller expects the reply to be, for drafting
     salt: str = ""  # only requests with the same one share cached prefixes
     id: str = field(default_factory=new_request_id)
 
@@ -42,6 +43,8 @@ class Stats:
     decode_seconds: float  # of the steps for the other tokens
     kernel: str
     lossy: tuple[str, ...]  # the options in force that change the model's results
+    drafted_tokens: int = 0  # guesses that a step verified
+    accepted_tokens: int = 0  # those that were right, and so needed no step of their own
 
 
 @dataclass(slots=True)

@@ -15,7 +15,7 @@ class SamplingState:
     def __init__(
         self, request: Request, defaults: GenerationConfig, constraint: Constraint | None
     ) -> None:
-        self._params, self._constraint, self._defaults = request.params, constraint, defaults
+        self._params, self.constraint, self._defaults = request.params, constraint, defaults
         self._random = random.Random(request.params.seed)
         self._seen = set(request.prompt) if request.params.repetition_penalty != 1 else set()
         self._seen_list = array("i", self._seen)
@@ -27,14 +27,14 @@ class SamplingState:
 
     def draw(self, row: int) -> Draw:
         settings, uniform = self._params.kernel_settings, self._random.random()
-        allowed = self._constraint.bitmask() if self._constraint else b""
+        allowed = self.constraint.bitmask() if self.constraint else b""
         penalized = self._seen_list, self._reply_tokens, self._reply_counts
         return Draw(row, settings, uniform, *penalized, *self._biases, self._suppressed, allowed)
 
     def accept(self, token: int) -> int:
         """Takes the token that was drawn, and gives the one to write."""
-        if self._constraint:
-            token = self._constraint.advance(token)
+        if self.constraint:
+            token = self.constraint.advance(token)
         if len(self._suppressed) > len(self._defaults.suppressed):
             self._suppressed = array("i", self._defaults.suppressed)
         if self._seen and token not in self._seen:

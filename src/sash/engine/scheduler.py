@@ -56,7 +56,7 @@ class Scheduler:
             if sequence.position == sequence.reserved:
                 length = min(state.final_rows, sequence.reserved + RESERVATION)
                 if not self._cache.reserve(sequence, length):
-                    self._preempt(state)
+                    self.preempt(state)
         if self._retry_admission:
             self._admit()
         uncomputed = {state: s.uncomputed for state, s in self.running.items() if s.uncomputed}
@@ -68,6 +68,25 @@ class Scheduler:
                 tokens = state.tokens(start, stop)
                 batch[state] = Chunk(tokens, start, sequence.plan.cone, sequence.tables)
         return batch
+
+    @property
+    def all_decode(self) -> bool:
+        return not any(sequence.uncomputed for sequence in self.running.values())
+
+    def draft_room(self, state: RequestState) -> int:
+        """How many rows it may add. No draft passes its reservation, or the end of its turn."""
+        sequence = self.running[state]
+        stop = (
+            sequence.reserved if self._had_turn(state) else min(sequence.reserved, state.turn_end)
+        )
+        return stop - sequence.position - 1 if state.may_draft else 0
+
+    def preempt(self, state: RequestState) -> None:
+        """It resumes later from what is still cached, with the same results."""
+        ticket = next(self._tickets) if self._had_turn(state) else state.ticket
+        self.remove(state)
+        state.ticket = ticket
+        insort(self.waiting, state, key=_ticket)
 
     def _admit(self) -> None:
         misfits, any_follower = 0, False
@@ -83,7 +102,7 @@ class Scheduler:
                 self._start(state, sequence, length)
             elif victims and self._cache.fits(sequence, length, [self.running[v] for v in victims]):
                 while sequence and victims and not self._has_room(sequence, length):
-                    self._preempt(victims.pop())
+                    self.preempt(victims.pop())
                     sequence = self._match(state, length)
                 if sequence and self._has_room(sequence, length):
                     self._start(state, sequence, length)
@@ -124,13 +143,6 @@ class Scheduler:
         self.running[state] = sequence
         recomputed = sequence.uncomputed if state.new_tokens else 0
         state.turn_end = state.rows - 1 + min(max(RESERVATION, recomputed), LONGEST_TURN)
-
-    def _preempt(self, state: RequestState) -> None:
-        """It resumes later from what is still cached, with the same results."""
-        ticket = next(self._tickets) if self._had_turn(state) else state.ticket
-        self.remove(state)
-        state.ticket = ticket
-        insort(self.waiting, state, key=_ticket)
 
 
 def _shares(uncomputed: Mapping[RequestState, int], room: int) -> dict[RequestState, int]:

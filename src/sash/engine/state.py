@@ -28,9 +28,12 @@ class RequestState:
         self.ticket = 0  # its place in line
         self.started = False
         self.turn_end = 0  # the length at which it must make way for those that wait
+        # For its drafters.
+        self.may_draft = True
+        self.hidden: object = None  # the last layer's row from which its last token was drawn
         # For its stats.
         self.added_at = perf_counter()
-        self.reused_tokens = self.peak_bytes = 0
+        self.reused_tokens = self.peak_bytes = self.drafted_tokens = self.accepted_tokens = 0
         self.prefill_seconds = self.decode_seconds = 0.0
 
     @property

@@ -165,6 +165,7 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
     name: str
     arrays: Arrays
     quantizes = True  # keeps weights in their format, and supports an int8 KV cache
+    repeatable = False  # a row has the same bits alone as among others
     proven = True  # tested on real hardware; if not, the engine checks it against the reference
 
     def graph_capture(self) -> GraphCapture | None:
@@ -206,7 +207,9 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         """
 
     @abstractmethod
-    def band(self, spans: Sequence[Span], bounds: Array, width: int) -> BatchT:
+    def band(
+        self, spans: Sequence[Span], bounds: Array, width: int, frequencies: Sequence[float] = ()
+    ) -> BatchT:
         """Like `batch`, but each row sees the keys `[begin, end)` given by its int64 `bounds`.
 
         Within a span the bounds never decrease. No row sees more than `width` keys; one that sees

@@ -43,6 +43,8 @@ def spec_of(checkpoint: Checkpoint) -> ModelSpec:
 
 def read_spec(stored: Mapping[str, Any]) -> ModelSpec:
     model_type = stored.get("model_type")
+    if str(model_type).startswith("gemma4") and str(model_type).endswith("_assistant"):
+        raise SashError("this is an assistant, which cannot run alone; give it as the draft")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise SashError(
             f"the model_type {model_type!r} is not supported; Sash runs {', '.join(FAMILIES)}"

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from sash.kernels.arrays import Array
-from sash.kernels.interface import AnyKernels, FeedForward, PlainLayer
+from sash.kernels.interface import AnyKernels, FeedForward, Norm, PlainLayer
 from sash.model.spec import ModelSpec
 from sash.model.step import Step
 
@@ -29,6 +29,7 @@ class Decoder:
     add_normalized_embedding: Callable[[Array, Array], None] | None
     position_embedding: object | None
     layers: Sequence[Layer]
+    final_norm: Norm  # which the head includes
     head: Callable[[Array], tuple[Array, Array]]
     # Maps (tokens, x) to per-layer embeddings of shape [rows, layers, size].
     layer_inputs: Callable[[Array, Array], Array] | None

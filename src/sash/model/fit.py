@@ -35,3 +35,18 @@ def check_fit(spec: ModelSpec, dtype: str, kv_budget: int | None, kernels: AnyKe
         f"{what} need {needed(spec):,} bytes, and the device {kernels.arrays.device} has "
         f"{free:,} free; {advice}"
     )
+
+
+def check_pair_fits(
+    spec: ModelSpec, draft: ModelSpec, stored_dtype: str | None, dtype: str, kernels: AnyKernels
+) -> None:
+    """Before either is downloaded, with the least that they can take."""
+    dtype = (stored_dtype or "bfloat16") if dtype == "auto" else dtype
+    free = kernels.arrays.free_bytes()
+    needed = spec.weight_bytes(dtype, packed=kernels.quantizes)
+    more = draft.weight_bytes("bfloat16", packed=kernels.quantizes)
+    if needed <= free < needed + more:
+        raise SashError(
+            f"the weights need {needed:,} bytes and the draft's {more:,}, and the device "
+            f"{kernels.arrays.device} has {free:,} free; leave out the draft, or take a smaller one"
+        )

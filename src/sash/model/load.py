@@ -49,6 +49,7 @@ def load_decoder(spec: ModelSpec, reader: WeightReader) -> Decoder:
         add_normalized_embedding=kernels.norm_adder(embedding_norm) if embedding_norm else None,
         position_embedding=positions,
         layers=layers,
+        final_norm=final_norm,
         head=kernels.head(HeadWeights(final_norm, output, spec.logit_softcap)),
         layer_inputs=_layer_inputs(spec, inputs, reader, kernels, body) if inputs else None,
     )

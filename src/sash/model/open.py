@@ -33,8 +33,12 @@ def open_model(
     kv_budget: int | None,
     chunk_size: int,
     meanwhile: Callable[[], T],
+    budget_share: float = 1,
 ) -> tuple[OpenModel, T]:
-    """Calls `meanwhile` while other threads pack the weights, and gives its result too."""
+    """Calls `meanwhile` while other threads pack the weights, and gives its result too.
+
+    The cache gets `budget_share` of the budget.
+    """
     if not kernels.quantizes and (spec.quantize_to or spec.int8_cache):
         raise SashError("quantize and kv_dtype run only on the CPU; choose the device cpu")
     automatic = dtype == "auto"
@@ -55,7 +59,7 @@ def open_model(
         tensors.finish()
         result = meanwhile()
     return_freed_memory()
-    budget = kv_budget or kernels.arrays.free_bytes() // 2
+    budget = int(budget_share * (kv_budget or kernels.arrays.free_bytes() // 2))
     cache_dtype = "int8" if spec.int8_cache else dtype
     cache = PagedCache(kernels, spec.topology, cache_dtype, budget, chunk_size)
     return OpenModel(ModelRunner(decoder, cache), tensors, dtype, reader.has_byte_inputs), result

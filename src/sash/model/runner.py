@@ -1,12 +1,13 @@
 """Runs the decoder over the cache. It keeps the arrays to itself, and gives out plain numbers."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
 from sash.cache.paged import PagedCache
 from sash.kernels.arrays import Array
-from sash.kernels.interface import AnyKernels, Draw
+from sash.kernels.interface import Draw
 from sash.model.decoder import Decoder
 from sash.model.logprobs import TokenLogprob
 from sash.model.step import Chunk, Forward, StepBuilder
@@ -21,31 +22,42 @@ class Wanted(NamedTuple):
 
     targets: Sequence[int] = ()  # the log-probability of each, from the row of the same index
     top: int = 0  # and of so many of the likeliest tokens there
-    next_token: bool = False  # the logits of its last row
+    logit_rows: int = 0  # the logits of so many of its last rows
 
 
 class Logits:
     """Rows of the head's output."""
 
-    def __init__(self, kernels: AnyKernels, values: Array, log_sum_exp: Array) -> None:
-        self._kernels, self._values = kernels, values
+    def __init__(self, decoder: Decoder, hidden: Array) -> None:
+        self._kernels, self._hidden = decoder.kernels, hidden
+        self._values, log_sum_exp = decoder.head(hidden)
         self.log_sum_exp: list[float] = log_sum_exp.tolist()
+
+    def hidden(self, row: int) -> Array:
+        return self._kernels.arrays.copy(self._hidden[row : row + 1])
+
+    def likeliest(self) -> tuple[int, float]:
+        """The first row's token, and its probability."""
+        token = int(self._values[0].argmax())
+        return token, math.exp(min(float(self._values[0, token]) - self.log_sum_exp[0], 0))
 
     def sample(self, draws: Sequence[Draw]) -> list[int]:
         return self._kernels.sample(self._values, draws)
 
-    def logprobs(self, tokens: Sequence[int], tops: Sequence[int]) -> list[TokenLogprob]:
-        """Of one token in each row, with that row's number of likeliest ones."""
+    def logprobs(
+        self, rows: Sequence[int], tokens: Sequence[int], tops: Sequence[int]
+    ) -> list[TokenLogprob]:
+        """Of one token in each of the rows, with that row's number of likeliest ones."""
         values, arrays = self._values, self._kernels.arrays
-        chosen = values[arrays.integers(range(len(tokens))), arrays.integers(tokens)].tolist()
+        chosen = values[arrays.integers(rows), arrays.integers(tokens)].tolist()
         logprobs = []
-        for row, total in enumerate(self.log_sum_exp):
-            top = []
-            if tops[row]:
-                indices = arrays.top(values[row], tops[row])
+        for row, token, logit, count in zip(rows, tokens, chosen, tops, strict=True):
+            top, total = [], self.log_sum_exp[row]
+            if count:
+                indices = arrays.top(values[row], count)
                 likeliest, logits = indices.tolist(), values[row][indices].tolist()
-                top = [(t, logit - total) for t, logit in zip(likeliest, logits, strict=True)]
-            logprobs.append(TokenLogprob(tokens[row], chosen[row] - total, top))
+                top = [(t, other - total) for t, other in zip(likeliest, logits, strict=True)]
+            logprobs.append(TokenLogprob(token, logit - total, top))
         return logprobs
 
 
@@ -62,20 +74,19 @@ class ModelRunner:
     def run(
         self, chunks: Sequence[Chunk], wanted: Sequence[Wanted]
     ) -> tuple[list[list[TokenLogprob]], Logits | None]:
-        """Each chunk's scores, and a row of logits for each chunk that wants a next token.
+        """Each chunk's scores, and the rows of logits that are wanted, chunk after chunk.
 
         It changes nothing but keys past the committed positions, so it may be interrupted.
         """
-        rows, scores, last_rows, stop = self.forward(chunks), [], [], 0
+        rows, scores, last_rows, stop = self.forward(chunks), [], list[int](), 0
         for chunk, asked in zip(chunks, wanted, strict=True):
             start = stop
             stop += max(0, chunk.stop - max(chunk.start, chunk.cone[-1].queries))
             scores.append(self._score(rows[start:stop], asked) if asked.targets else [])
-            if asked.next_token:
-                last_rows.append(stop - 1)
+            last_rows += range(stop - asked.logit_rows, stop)
         if not last_rows:
             return scores, None
-        return scores, self._logits(rows if len(last_rows) == stop else rows[last_rows])
+        return scores, Logits(self.decoder, rows if len(last_rows) == stop else rows[last_rows])
 
     def forward(self, chunks: Sequence[Chunk]) -> Array:
         """The top layer's rows that the cones want, chunk after chunk. There may be none."""
@@ -88,8 +99,6 @@ class ModelRunner:
         for start in range(0, len(wanted.targets), size):
             targets = wanted.targets[start : start + size]
             block = rows[start : start + len(targets)]
-            scores += self._logits(block).logprobs(targets, [wanted.top] * len(block))
+            logits, tops = Logits(self.decoder, block), [wanted.top] * len(block)
+            scores += logits.logprobs(range(len(block)), targets, tops)
         return scores
-
-    def _logits(self, rows: Array) -> Logits:
-        return Logits(self.decoder.kernels, *self.decoder.head(rows))

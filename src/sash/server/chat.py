@@ -56,6 +56,21 @@ class TemplateSwitches(Strict):
     reasoning_effort: str | None = None
 
 
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Strict):
+    type: Literal["content"]
+    content: str | Items[TextPart]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
 class ChatBody(Body):
     messages: Annotated[Items[Message], Field(min_length=1)]
     logprobs: bool | None = None
@@ -65,6 +80,7 @@ class ChatBody(Body):
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: TemplateSwitches | None = None
+    prediction: Prediction | None = None
 
     def job(self, inputs: InputProcessor, owner: int | None) -> Job:
         if self.top_logprobs and not self.logprobs:
@@ -72,6 +88,7 @@ class ChatBody(Body):
         options = self._options(self.top_logprobs)
         for name in ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"):
             options[name] = getattr(self, name)
+        options["prediction"] = self.prediction and self.prediction.text
         if self.chat_template_kwargs:
             options |= self.chat_template_kwargs.model_dump(exclude_none=True)
         messages = [message.model_dump(exclude_none=True) for message in self.messages]

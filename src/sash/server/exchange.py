@@ -65,7 +65,7 @@ class Exchange(Response):
         finally:
             self._set_queue_slots(0)
             self._service.metrics.requests.labels(self._outcome).inc()
-            for kind in ("prompt", "cached", "completion"):
+            for kind in ("prompt", "cached", "completion", "drafted", "accepted"):
                 self._service.metrics.tokens.labels(kind).inc(self._tokens[kind])
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -31,7 +31,10 @@ class Metrics:
             "sash_requests", "Requests, by their end", ["outcome"], registry=registry
         )
         self.tokens = Counter(
-            "sash_tokens", "Prompt, cached and completion tokens", ["kind"], registry=registry
+            "sash_tokens",
+            "Prompt, cached, completion, drafted and accepted tokens",
+            ["kind"],
+            registry=registry,
         )
         self.first_token, self.next_token = (
             Histogram(f"sash_{name}_seconds", text, buckets=_SECONDS, registry=registry)

@@ -24,7 +24,7 @@ class Reply(ABC):
     null_logprobs: ClassVar[Json] = {}  # the keys of `logprobs` that are always null
 
     def __init__(self, job: Job, model: str, tokenizer: Tokenizer, counts: Counter[str]) -> None:
-        """It adds the prompt, cached and completion tokens to `counts` as they come."""
+        """It adds the tokens of each kind to `counts` as they come."""
         self._job, self._tokenizer, self._counts = job, tokenizer, counts
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
@@ -46,6 +46,7 @@ class Reply(ABC):
             self.unfinished -= 1
             if stats.lossy:
                 self._head["system_fingerprint"] = f"not exact: {', '.join(stats.lossy)}"
+            self._counts.update(drafted=stats.drafted_tokens, accepted=stats.accepted_tokens)
             if index % self._job.n == 0:  # a prompt counts once
                 self._counts.update(prompt=stats.prompt_tokens, cached=stats.reused_tokens)
         logprobs = self._logprobs(index, update) if self._job.logprobs else {}

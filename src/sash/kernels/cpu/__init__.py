@@ -35,6 +35,8 @@ _passed: set[tuple[object, ...]] = set()  # the self-checks, by path
 
 
 class NativeKernels(Kernels[Matrix, Pages, Batch]):
+    repeatable = True
+
     def __init__(self, path: NativePath, arrays: Arrays, threads: Callable[[], Threads]) -> None:
         self.name, self.arrays = path.name, arrays
         self._path, self._threads, self._export = path, threads, arrays.to_dlpack
@@ -64,8 +66,10 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
     ) -> Batch:
         return Batch(spans, window.back, window.first, frequencies)
 
-    def band(self, spans: Sequence[Span], bounds: Array, width: int) -> Batch:
-        return Batch(spans, self._export(self.arrays.contiguous(bounds)))
+    def band(
+        self, spans: Sequence[Span], bounds: Array, width: int, frequencies: Sequence[float] = ()
+    ) -> Batch:
+        return Batch(spans, self._export(self.arrays.contiguous(bounds)), frequencies)
 
     def write(self, pages: Pages, batch: Batch, keys: Array, values: Array) -> None:
         self._path.write(self._threads(), pages, batch, self._export(keys), self._export(values))

@@ -1,6 +1,7 @@
 """The slow, obvious path that the others are tested against."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -42,8 +43,10 @@ class ReferenceKernels(TensorKernels[Matrix, Pages, Batch]):
     ) -> Batch:
         return attention.window_batch(spans, window, frequencies)
 
-    def band(self, spans: Sequence[Span], bounds: Tensor, width: int) -> Batch:
-        return Batch(spans, bounds)
+    def band(
+        self, spans: Sequence[Span], bounds: Tensor, width: int, frequencies: Sequence[float] = ()
+    ) -> Batch:
+        return replace(attention.window_batch(spans, Window(1), frequencies), bounds=bounds)
 
     def write(self, pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
         attention.write(pages, batch, keys, values)

@@ -60,8 +60,10 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
     ) -> Batch:
         return make_batch(spans, window, frequencies, self.device)
 
-    def band(self, spans: Sequence[Span], bounds: Tensor, width: int) -> Batch:
-        batch = make_batch(spans, Window(width), (), self.device)
+    def band(
+        self, spans: Sequence[Span], bounds: Tensor, width: int, frequencies: Sequence[float] = ()
+    ) -> Batch:
+        batch = make_batch(spans, Window(width), frequencies, self.device)
         return replace(batch, bounds=bounds.contiguous())
 
     def write(self, pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:

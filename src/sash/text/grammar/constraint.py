@@ -113,6 +113,12 @@ class Constraint:
         _check(self._matcher)
         return mask
 
+    def forced_tokens(self) -> list[int]:
+        """The usual tokens for the text that must come next. The model may spell it otherwise."""
+        # On a copy, since forcing the bytes changes the matcher.
+        matcher = self._matcher.deep_copy()
+        return matcher.compute_ff_tokens() if matcher.compute_ff_bytes() else []
+
     def advance(self, token: int) -> int:
         """Takes the token that was drawn, and gives the one to write."""
         if self._required and self._matcher.get_capture(CALLED) is not None:

@@ -1,0 +1,87 @@
+"""Opens what `draft=` names, and refuses a pair of models that cannot work together."""
+
+from functools import partial
+
+from sash.cache.groups import KVGroups
+from sash.checkpoint.open import open_checkpoint
+from sash.engine.config import EngineConfig
+from sash.engine.speculation.assistant import AssistantDrafter
+from sash.engine.speculation.draft_model import DraftModel
+from sash.engine.speculation.drafter import Source
+from sash.errors import SashError, prefixed_errors
+from sash.kernels.interface import AnyKernels
+from sash.model.assistant import Assistant
+from sash.model.assistant_spec import is_assistant, read_assistant_spec
+from sash.model.config import spec_of
+from sash.model.open import OpenModel, open_model
+from sash.model.spec import ModelSpec
+from sash.text.load import find_tokenizer
+from sash.text.tokenizer import Tokenizer
+
+_MOST_PADDING = 1024  # rows by which two embeddings of one vocabulary may differ
+
+
+class DraftLoader:
+    """Making one reads no weights, so most refusals come before any download."""
+
+    def __init__(self, config: EngineConfig, target: ModelSpec, kernels: AnyKernels) -> None:
+        assert config.draft is not None
+        self._config, self._kernels, self._assistant = config, kernels, None
+        self.budget_share = 0.0  # of the cache
+        with prefixed_errors(self._prefix):
+            self._checkpoint = open_checkpoint(config.draft)
+            if is_assistant(self._checkpoint.config):
+                self._assistant = read_assistant_spec(self._checkpoint.config, target)
+                self.spec = self._assistant.decoder
+                return
+            self.spec = spec_of(self._checkpoint)
+            if abs(self.spec.vocabulary - target.vocabulary) > _MOST_PADDING:
+                raise _other_size(self.spec.vocabulary, target.vocabulary)
+            self._tokenizer = find_tokenizer(self._checkpoint)
+        # It changes no result, so nothing is lost by halving its time.
+        if kernels.quantizes and not self.spec.is_stored_quantized:
+            self.spec = self.spec.quantized("int8", None)
+        ours, theirs = (
+            sum(KVGroups(s.topology, "float16").page_bytes) for s in (self.spec, target)
+        )
+        self.budget_share = ours / (ours + theirs)
+
+    @property
+    def _prefix(self) -> str:
+        return f"the draft {self._config.draft}: "
+
+    def load(self, target: OpenModel, tokenizer: Tokenizer | None) -> Source:
+        with prefixed_errors(self._prefix):
+            if self._assistant:
+                assistant = Assistant(
+                    self._assistant, self._checkpoint, target.runner, target.dtype
+                )
+                return partial(AssistantDrafter, assistant)
+            cache, vocabulary = target.runner.cache, target.runner.decoder.spec.vocabulary
+            budget = int(cache.budget * self.budget_share / (1 - self.budget_share))
+            check = partial(self._check_vocabulary, tokenizer, vocabulary)
+            opened, _ = open_model(
+                self._checkpoint, self.spec, self._kernels, "auto", budget, cache.chunk_size, check
+            )
+        return DraftModel(opened.runner, self._config.reuse)
+
+    def _check_vocabulary(self, target: Tokenizer | None, size: int) -> None:
+        if not (target and self._tokenizer):
+            if self.spec.vocabulary != size:
+                raise _other_size(self.spec.vocabulary, size)
+            return
+        draft = self._tokenizer.load()
+        for token in range(min(size, self.spec.vocabulary)):
+            if target.backend.id_to_token(token) != draft.backend.id_to_token(token):
+                # Formats spell a token differently, and tuning renames the reserved ones.
+                ours, theirs = draft.read_token_bytes(token), target.read_token_bytes(token)
+                is_control = token in draft.control or token in target.control
+                if ours and theirs and ours != theirs and not is_control:
+                    raise SashError(
+                        f"it has another vocabulary: its token {token} is {ours!r}, "
+                        f"and the model's is {theirs!r}"
+                    )
+
+
+def _other_size(ours: int, theirs: int) -> SashError:
+    return SashError(f"it has another vocabulary: {ours:,} tokens, and the model has {theirs:,}")

@@ -1,0 +1,29 @@
+"""A drafter that knows the reply, and is wrong where it is told to be."""
+
+from dataclasses import replace
+
+from sash.engine.speculation.drafter import Drafter, Guess, HitRate
+
+
+class Scripted(Drafter):
+    def __init__(self, state, reply, is_wrong=lambda _: False, chance=1, learns=False):
+        self._state, self._reply, self._is_wrong = state, reply, is_wrong
+        self._chance, self._learnt = chance, HitRate(0.9) if learns else None
+
+    def guess(self, draft):
+        if (index := self._state.new_tokens + len(draft)) >= len(self._reply):
+            return None
+        token = abs(self._reply[index] - self._is_wrong(index))
+        return Guess(token, self._learnt or HitRate(self._chance))
+
+
+def script(llm, replies, is_wrong=lambda _: False):
+    """`replies` has the tokens for each prompt, as a tuple. Their drafts are always verified."""
+    llm.engine.speculator.sources = [
+        lambda state, _: Scripted(state, replies.get(tuple(state.request.prompt), ()), is_wrong)
+    ]
+
+
+def same(output, expected):
+    """In all but their stats."""
+    return replace(output, stats=None) == replace(expected, stats=None)

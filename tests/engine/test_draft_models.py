@@ -1,0 +1,207 @@
+"""`draft=`: a smaller model, or one of Gemma 4's assistants."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+import sash
+from drafting import same
+from sash.engine.speculation.assistant import AssistantDrafter
+from sash.engine.speculation.speculator import Speculator
+from sash.kernels.arrays import NumpyArrays
+from support import (
+    TINY,
+    assert_pages_conserved,
+    edited,
+    load_transformers,
+    randomized,
+    token_ids,
+    with_tokenizer,
+)
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture
+def always_asked(monkeypatch):
+    """A tiny draft is no faster than its tiny target, so it would never be thought to pay."""
+    monkeypatch.setattr(Speculator, "_ask_model", lambda _, model, r, *__: model.guess(r.draft))
+    monkeypatch.setattr("sash.engine.speculation.costs.StepCosts.record", lambda *_: None)
+
+
+def draft_cache(llm):
+    return llm.engine.speculator.sources[-1].cache
+
+
+@pytest.mark.parametrize("reuse", [True, False])
+@pytest.mark.parametrize("family", ["gemma2", "mistral"])
+def test_a_model_drafts_for_itself_past_its_windows(tiny, always_asked, family, reuse):
+    llm = sash.LLM(tiny(family), draft=tiny(family), chunk_size=100, reuse=reuse)
+    del llm.engine.speculator.sources[:-1]
+    prompts, options = [token_ids(250), token_ids(3)], GREEDY | {"max_tokens": 150}
+    expected = sash.LLM(tiny(family), speculate=False).generate_many(prompts, **options)
+    for _ in range(2):
+        for out, plain in zip(llm.generate_many(prompts, **options), expected, strict=True):
+            assert same(out, plain)
+            # Only its int8 weights make it err.
+            assert out.stats.accepted_tokens > max(60, 0.75 * out.stats.drafted_tokens)
+        assert_pages_conserved(draft_cache(llm))
+        assert not draft_cache(llm).running
+    assert bool(draft_cache(llm).used_bytes) == reuse
+    llm.clear_cache()
+    assert llm.engine.stats().used_bytes == 0
+
+
+def test_the_draft_reuses_its_own_prefixes(tiny, always_asked):
+    llm = sash.LLM(tiny("gemma2"), draft=tiny("gemma2"), chunk_size=64)
+    del llm.engine.speculator.sources[:-1]
+    cold = llm.generate(token_ids(1000), max_tokens=8, **GREEDY)
+    llm.generate(token_ids(1000), max_tokens=40, **GREEDY)
+    warm = llm.generate(token_ids(1000), max_tokens=8, **GREEDY)
+    assert cold.stats.drafted_tokens == 0  # it reads a chunk a step
+    assert warm.stats.drafted_tokens > 0
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_any_model_with_the_vocabulary_may_draft_within_the_budget(tiny, always_asked, seed):
+    llm = sash.LLM(tiny("gemma2"), draft=tiny("qwen3"), kv_budget=1_000_000, chunk_size=64)
+    prompts = [token_ids(length, seed=length) for length in range(100, 500, 70)]
+    options = {"max_tokens": 70, "temperature": 0 if seed is None else 1, "seed": seed}
+    expected = sash.LLM(tiny("gemma2"), speculate=False).generate_many(prompts, **options)
+    outputs = llm.generate_many(prompts, **options)
+    assert all(map(same, outputs, expected))
+    assert sum(out.stats.drafted_tokens for out in outputs) > 0
+    assert llm.engine.stats().budget_bytes <= 1_000_000
+    assert_pages_conserved(draft_cache(llm))
+
+
+def test_a_draft_that_runs_out_of_positions_stops(tiny, always_asked):
+    short = tiny("llama", max_position_embeddings=80)
+    llm = sash.LLM(tiny("llama"), draft=short)
+    del llm.engine.speculator.sources[:-1]
+    out = llm.generate(token_ids(60), max_tokens=100, **GREEDY)
+    assert same(out, sash.LLM(tiny("llama")).generate(token_ids(60), max_tokens=100, **GREEDY))
+    assert 10 < out.stats.accepted_tokens <= 20
+
+
+def test_another_vocabulary_is_refused(tiny, tmp_path):
+    target, draft = (with_tokenizer(tiny("llama"), tmp_path / name) for name in "ab")
+    assert sash.LLM(target, draft=draft).generate("a", max_tokens=2).tokens
+    tokenizer = json.loads((draft / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["x"], vocabulary["y"] = vocabulary["y"], vocabulary["x"]
+    (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(sash.SashError, match=r"draft .*another vocabulary: its token 284 is b'y'"):
+        sash.LLM(target, draft=draft)
+    for size in (300, 2000):
+        with pytest.raises(sash.SashError, match=f"{size:,} tokens, and the model has 301"):
+            sash.LLM(target, draft=tiny("llama", vocab_size=size))
+
+
+def test_other_refusals_name_their_cause(tiny, monkeypatch, tmp_path):
+    folder = tiny("llama")
+    with pytest.raises(sash.SashError, match="speculate=False turns off"):
+        sash.LLM(folder, draft=folder, speculate=False)
+    with pytest.raises(sash.SashError, match="draft must be a folder"):
+        sash.LLM(folder, draft=3)
+    with pytest.raises(sash.SashError, match=f"the draft {tmp_path}: "):
+        sash.LLM(folder, draft=tmp_path)
+    alone = sash.LLM(folder).spec.weight_bytes("float32")
+    monkeypatch.setattr(NumpyArrays, "free_bytes", lambda _: alone + 1000)
+    with pytest.raises(sash.SashError, match=f"need {alone:,} bytes and the draft's"):
+        sash.LLM(folder, draft=folder, dtype="float32")
+
+
+def save_assistant(folder, target="gemma4_text", **options):
+    text = TINY[target] | {"model_type": target, "hidden_size": 24, "num_hidden_layers": 3}
+    text |= {"layer_types": [f"{kind}_attention" for kind in ("sliding", "sliding", "full")]}
+    text |= {"num_kv_shared_layers": 3, "use_double_wide_mlp": False}
+    if target == "gemma4_text":
+        text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+        text |= {"enable_moe_block": False}
+    kind = target.replace("text", "assistant")
+    options = {"backbone_hidden_size": 40, "text_config": text} | options
+    config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(options)))
+    model = randomized(transformers.AutoModelForCausalLM.from_config(config))
+    if config.use_ordered_embeddings:
+        model.masked_embedding.token_ordering.copy_(torch.randperm(301))
+    model.save_pretrained(folder)
+    return folder
+
+
+CLUSTERED = {"use_ordered_embeddings": True, "num_centroids": 43, "centroid_intermediate_top_k": 5}
+
+
+@pytest.mark.parametrize("length", [5, 100], ids=["inside the window", "past it"])
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [("gemma4_text", {}), ("gemma4_text", CLUSTERED), ("gemma4_unified_text", {})],
+    ids=["whole head", "clusters", "unified"],
+)
+def test_an_assistant_proposes_what_transformers_does(
+    path, tiny, tmp_path, target, options, length
+):
+    with torch.device("cpu"):
+        assistant = save_assistant(tmp_path, target, **options)
+    llm, prompt = sash.LLM(tiny(target), draft=assistant), token_ids(length)
+    model, theirs = load_transformers(tiny(target)), load_transformers(assistant)
+    theirs.generation_config.num_assistant_tokens = 6
+    ids = torch.tensor([prompt])
+    with torch.no_grad():
+        outputs = model(ids, output_hidden_states=True, return_shared_kv_states=True)
+    generator = (
+        transformers.generation.candidate_generator.SinglePositionMultiTokenCandidateGenerator(
+            theirs, model.get_input_embeddings(), transformers.GenerationConfig(max_length=999)
+        )
+    )
+    ids = torch.cat([ids, outputs.logits[:, -1:].argmax(-1)], dim=1)
+    expected, logits = generator.get_candidates(ids, {}, outputs, False, 0)
+
+    states, (source,) = [], llm.engine.speculator.sources[-1:]
+    draft, probabilities = [], []
+
+    def spy(state, sequence):
+        drafter = source(state, sequence)
+        drafter._rated = lambda token, probability: (token, probability)
+        for _ in range(6):
+            token, probability = drafter.guess(draft)
+            draft.append(token)
+            probabilities.append(probability)
+        states.append(drafter)
+
+    llm.engine.speculator.sources = [spy]
+    llm.generate(prompt, max_tokens=3, **GREEDY)
+    assert isinstance(states[0], AssistantDrafter)
+    assert draft == expected[0, length + 1 :].tolist()
+    # transformers gives the tokens outside the clusters a logit too, the lowest.
+    if options:
+        logits = logits.masked_fill(logits == logits.amin(-1, keepdim=True), -torch.inf)
+    assert probabilities == pytest.approx(logits[0].softmax(-1).amax(-1).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("engine", [{}, {"dtype": "bfloat16", "kv_dtype": "int8"}], ids=str)
+def test_an_assistant_changes_no_result(tiny, tmp_path, always_asked, engine):
+    folder, prompts = tiny("gemma4_text"), [token_ids(60), token_ids(3)]
+    llm = sash.LLM(folder, draft=save_assistant(tmp_path, **CLUSTERED), **engine)
+    options = {"max_tokens": 90, "seed": 1, "temperature": 0.5}
+    outputs = llm.generate_many(prompts, **options)
+    expected = sash.LLM(folder, speculate=False, **engine).generate_many(prompts, **options)
+    assert all(map(same, outputs, expected))
+    assert outputs[0].stats.drafted_tokens
+
+
+def test_an_assistant_of_another_model_is_refused(tiny, tmp_path):
+    assistant = save_assistant(tmp_path / "assistant", **CLUSTERED)
+    for target, message in (
+        (tiny("gemma4_text", hidden_size=48), "hidden size of 40, and this one's is 48"),
+        (tiny("gemma4_text", global_head_dim=16), "layer 2 reads 1 key heads of 32"),
+        (tiny("gemma2"), "layer 2 reads"),
+    ):
+        with pytest.raises(sash.SashError, match=f"assists another model: .*{message}"):
+            sash.LLM(target, draft=assistant)
+    with pytest.raises(sash.SashError, match="num_centroids=50 does not divide"):
+        sash.LLM(tiny("gemma4_text"), draft=edited(assistant, tmp_path / "x", num_centroids=50))
+    with pytest.raises(sash.SashError, match="give it as the draft"):
+        sash.LLM(assistant)
