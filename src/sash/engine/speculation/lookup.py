@@ -14,7 +14,7 @@ _ORDERS = (8, 4, 2, 1)  # of the n-grams that are indexed
 _LONGEST = 32  # a longer match says no more about the next token
 _RESUME_WITHIN = 16  # an edit replaces few tokens, and the copy then goes on
 # The chance that a match of 1, 2-3, 4-7, 8-15, 16-31 or more tokens goes on.
-_PRIORS = (0.15, 0.35, 0.6, 0.8, 0.92, 0.97)
+_PRIORS = (0.08, 0.45, 0.7, 0.82, 0.92, 0.97)
 
 
 class _Index:
