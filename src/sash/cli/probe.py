@@ -23,7 +23,9 @@ Context = Annotated[
 ]
 Text = Annotated[str | None, Option(help="UTF-8 text to use; - is standard input.")]
 Trials = Annotated[int, Option(min=1, help="For each point.")]
-_engine_flags = with_flags("engine", EngineConfig, without=["chat_template", "reuse"])
+_engine_flags = with_flags(
+    "engine", EngineConfig, without=["chat_template", "reuse", "speculate", "draft"]
+)
 
 
 @app.command()

@@ -55,7 +55,8 @@ def serve(
             backend, inputs = driver, driver.engine.inputs
         else:
             template = config.chat_template and _absolute(config.chat_template)
-            config = replace(config, model=_absolute(model), chat_template=template)
+            draft = config.draft and _absolute(config.draft)
+            config = replace(config, model=_absolute(model), chat_template=template, draft=draft)
             _, _, load_inputs, _ = read_model(config)
             inputs = load_inputs()
             backend = stack.enter_context(replicated(config, replicas, max_queue))

@@ -1,7 +1,7 @@
 """From what a caller asks for to a request. It needs no weights, so any process may do it."""
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -147,7 +147,9 @@ class InputProcessor:
             if isinstance(prediction, str) and prediction:
                 tokenizer = self.require_tokenizer("text")
                 prediction = tokenizer.encode_piece(prediction[:_MAX_PREDICTION])
-            return () if prediction in (None, "", [], ()) else self.tokens(prediction or ())
+            if prediction is None or (isinstance(prediction, Sized) and len(prediction) == 0):
+                return ()
+            return self.tokens(prediction)
 
 
 def _content_schema(options: Options) -> ContentSchema | None:

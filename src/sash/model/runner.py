@@ -34,7 +34,8 @@ class Logits:
         self.log_sum_exp: list[float] = log_sum_exp.tolist()
 
     def hidden(self, row: int) -> Array:
-        return self._kernels.arrays.copy(self._hidden[row : row + 1])
+        """The head's input, which is good until the next step runs."""
+        return self._hidden[row : row + 1]
 
     def likeliest(self) -> tuple[int, float]:
         """The first row's token, and its probability."""
