@@ -45,8 +45,7 @@ def test_a_model_drafts_for_itself_past_its_windows(tiny, always_asked, family, 
     for _ in range(2):
         for out, plain in zip(llm.generate_many(prompts, **options), expected, strict=True):
             assert same(out, plain)
-            # Only its int8 weights make it err.
-            assert out.stats.accepted_tokens > max(60, 0.75 * out.stats.drafted_tokens)
+            assert out.stats.accepted_tokens > 100  # only its int8 weights make it err
         assert_pages_conserved(draft_cache(llm))
         assert not draft_cache(llm).running
     assert bool(draft_cache(llm).used_bytes) == reuse

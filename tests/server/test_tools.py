@@ -52,7 +52,8 @@ def test_a_reply_streams_and_goes_back_as_it_came(load, tmp_path, name):
     reply = style.write("Ask.", "One moment.", CALLS) + (style.call_end or style.end)
     tokens = draft.tokenizer.encode_piece(reply)
     weights = save_reciter(tmp_path / "a", len(prompt_tokens(draft, messages, tools=TOOLS)), tokens)
-    with served(sash.LLM(save_chat_model(weights, tmp_path / "b", style))) as client:
+    folder = save_chat_model(weights, tmp_path / "b", style)
+    with served(sash.LLM(folder, speculate=False)) as client:  # a chunk a token, to count them
         request = {"model": "", "messages": messages, "tools": TOOLS, "temperature": 0}
         state, parts = openai.lib.streaming.chat.ChatCompletionStreamState(), 0
         for chunk in client.chat.completions.create(**request, stream=True):

@@ -100,6 +100,6 @@ class ModelRunner:
         for start in range(0, len(wanted.targets), size):
             targets = wanted.targets[start : start + size]
             block = rows[start : start + len(targets)]
-            logits, tops = Logits(self.decoder, block), [wanted.top] * len(block)
-            scores += logits.logprobs(range(len(block)), targets, tops)
+            indices, tops = range(len(block)), [wanted.top] * len(block)
+            scores += Logits(self.decoder, block).logprobs(indices, targets, tops)
         return scores
