@@ -31,7 +31,7 @@ def shown(value: object) -> str:
 
 
 def whole_number(name: str, value: object, least: int, most: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | Integral) or int(value) < least:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise SashError(f"{name} must be a whole number of at least {least}, not {shown(value)}")
     if most is not None and int(value) > most:
         raise SashError(f"{name} must be at most {most:,}, not {shown(value)}")

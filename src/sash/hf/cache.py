@@ -148,10 +148,8 @@ class RingLayer(CacheLayerMixin):
         """`queries` are `[batch, tokens, heads, size]`. Bounds index the last `key_count` keys."""
         ring, (sequences, count, heads, _) = self._ring, queries.shape
         spans = ring.spans(ring.position - count, count, self._oldest_visible)
-        rows, parts = (
-            ring.kernels.rows(queries.to(ring.storage.dtype)),
-            list[tuple[Tensor, Tensor]](),
-        )
+        rows = ring.kernels.rows(queries.to(ring.storage.dtype))
+        parts: list[tuple[Tensor, Tensor]] = []
         for band in bands:
             bounds = (band.bounds + self._oldest_visible).expand(sequences, -1, -1).flatten(0, 1)
             lse = rows.new_empty((sequences * count, heads), dtype=torch.float32)

@@ -38,10 +38,8 @@ class Assistant:
     ) -> None:
         self._spec, self._target, self._kernels = spec, target, target.decoder.kernels
         decoder, kernels, backbone = spec.decoder, self._kernels, target.decoder.spec.hidden_size
-        tensors, hidden = (
-            Tensors(checkpoint.tensor_files(), decoder.names.ignored),
-            decoder.hidden_size,
-        )
+        hidden = decoder.hidden_size
+        tensors = Tensors(checkpoint.tensor_files(), decoder.names.ignored)
         checkpoint.source.mark_complete()
         reader = WeightReader(decoder, tensors, kernels, dtype)
         self._project_in = kernels.linear(reader.matrix("pre_projection", (hidden, 2 * backbone)))

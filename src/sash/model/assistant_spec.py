@@ -6,13 +6,9 @@ from typing import Any, NamedTuple
 
 from sash.errors import SashError, whole_number
 from sash.model.config import read_spec
+from sash.model.families.gemma4 import ASSISTANTS
 from sash.model.spec import ModelSpec
 
-# The model_type of its text_config, and its default backbone_hidden_size.
-_TYPES = {
-    "gemma4_assistant": ("gemma4_text", 1536),
-    "gemma4_unified_assistant": ("gemma4_unified_text", 3840),
-}
 _NO_KEYS = -1  # as a layer's kv_source
 
 
@@ -24,12 +20,8 @@ class AssistantSpec(NamedTuple):
     top_clusters: int = 0
 
 
-def is_assistant(config: Mapping[str, Any]) -> bool:
-    return str(config.get("model_type")) in _TYPES
-
-
 def read_assistant_spec(config: Mapping[str, Any], target: ModelSpec) -> AssistantSpec:
-    text_type, backbone = _TYPES[config["model_type"]]
+    text_type, backbone = ASSISTANTS[config["model_type"]]
     if not isinstance(text := config.get("text_config"), Mapping):
         raise SashError("an assistant's config needs a text_config")
     spec = read_spec({**text, "model_type": text_type, "num_kv_shared_layers": 0})

@@ -7,6 +7,7 @@ from sash.checkpoint.interface import Checkpoint
 from sash.errors import SashError, prefixed_errors, shown
 from sash.model.families import FAMILIES
 from sash.model.families.family import Family
+from sash.model.families.gemma4 import ASSISTANTS
 from sash.model.gguf_spec import as_in_gguf
 from sash.model.spec import ModelSpec
 
@@ -41,9 +42,13 @@ def spec_of(checkpoint: Checkpoint) -> ModelSpec:
         return as_in_gguf(read_spec(checkpoint.config), checkpoint.header)
 
 
+def is_assistant(stored: Mapping[str, Any]) -> bool:
+    return str(stored.get("model_type")) in ASSISTANTS
+
+
 def read_spec(stored: Mapping[str, Any]) -> ModelSpec:
     model_type = stored.get("model_type")
-    if str(model_type).startswith("gemma4") and str(model_type).endswith("_assistant"):
+    if is_assistant(stored):
         raise SashError("this is an assistant, which cannot run alone; give it as the draft")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise SashError(

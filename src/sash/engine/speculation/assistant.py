@@ -23,8 +23,10 @@ class AssistantDrafter(ModelDrafter):
         if len(draft) > len(self._predictions) + 1:
             return None
         for token in [*state.tokens(position, position + 1), *draft][len(self._predictions) :]:
-            hidden = self._predictions[-1].hidden if self._predictions else None
-            hidden = self._assistant.first_hidden(state.hidden) if hidden is None else hidden
+            if self._predictions:
+                hidden = self._predictions[-1].hidden
+            else:
+                hidden = self._assistant.first_hidden(state.hidden)
             self._predictions.append(
                 self._assistant.predict(token, hidden, position, self._sequence.tables)
             )

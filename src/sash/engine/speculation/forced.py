@@ -17,10 +17,8 @@ class Forced(Drafter):
         if not draft:
             written = list(self._state.tokens(self._length, self._state.length))
             rest = self._tokens[len(written) :] if self._tokens[: len(written)] == written else []
-            self._length, self._tokens = (
-                self._state.length,
-                rest or self._constraint.forced_tokens(),
-            )
+            self._tokens = rest or self._constraint.forced_tokens()
+            self._length = self._state.length
         if len(draft) < len(self._tokens) and list(draft) == self._tokens[: len(draft)]:
             return Guess(self._tokens[len(draft)], self._hit_rate)
         return None

@@ -11,8 +11,8 @@ from sash.engine.speculation.drafter import Source
 from sash.errors import SashError, prefixed_errors
 from sash.kernels.interface import AnyKernels
 from sash.model.assistant import Assistant
-from sash.model.assistant_spec import is_assistant, read_assistant_spec
-from sash.model.config import spec_of
+from sash.model.assistant_spec import read_assistant_spec
+from sash.model.config import is_assistant, spec_of
 from sash.model.open import OpenModel, open_model
 from sash.model.spec import ModelSpec
 from sash.text.load import find_tokenizer

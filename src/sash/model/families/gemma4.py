@@ -166,3 +166,9 @@ GEMMA4_TEXT = Family(gemma4_text, _DEFAULTS, handles=_HANDLED)
 UNIFIED_TEXT = Family(gemma4_unified_text, _UNIFIED, handles=_HANDLED)
 UNIFIED = common.multimodal(UNIFIED_TEXT, "vision_embedder|embed_vision|embed_audio")
 GEMMA4 = common.multimodal(GEMMA4_TEXT, "vision_tower|audio_tower|embed_vision|embed_audio")
+
+# By an assistant's model_type: that of its text_config, and its default backbone_hidden_size.
+ASSISTANTS = {
+    "gemma4_assistant": ("gemma4_text", 1536),
+    "gemma4_unified_assistant": ("gemma4_unified_text", 3840),
+}
