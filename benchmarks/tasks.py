@@ -9,6 +9,8 @@ _DOCUMENT = (Path(__file__).parent.parent / "examples" / "sash-windows.txt").rea
 EDITS = ("Edit code", "Proofread", "Edit JSON")
 PROSE = ("Explain", "Story")
 
+# Asked for a plain summary, a small model copies the text, which would flatter lookup.
+_SUMMARISE = "Say in your own words what this text is about, for a child of ten."
 _INVENTORY = """\
 def restock(inventory, orders, threshold=5):
     \"\"\"Applies the orders, and returns the items that must be bought.\"\"\"
@@ -68,7 +70,7 @@ def tasks(tuning: bool) -> list[Task]:
         "Edit code": f"Rename {old} to {new}. Reply with the whole function.\n\n{code}",
         "Proofread": f"Correct the spelling mistakes, and change nothing else:\n\n{misspelt}",
         "Edit JSON": f"Set the price of {names[2]} to 99. Reply with the whole JSON.\n\n{listing}",
-        "Summary": f"Summarise this text in one paragraph:\n\n{_DOCUMENT[start : start + 1500]}",
+        "Summary": _DOCUMENT[start : start + 1500] + f"\n\n{_SUMMARISE}",
         "Write code": pick(
             "Write a Python class for a stack with push, pop and min in constant time.",
             "Write a Python function that parses a CSV file and averages each numeric column.",

@@ -3,10 +3,10 @@
 from pathlib import Path
 from statistics import geometric_mean
 
-from benchmarks.race import Race
+from benchmarks.race import Medians, Race
 from benchmarks.suites.start import MODELS, real_gguf
 from benchmarks.tasks import PROSE, Task, tasks
-from benchmarks.worker import Contender
+from benchmarks.worker import Contender, Figures
 from sash.engine.config import EngineConfig
 from sash.engine.loading import read_model
 
@@ -14,7 +14,10 @@ SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CASES = [(SMOL, "BF16"), (SMOL, "Q4_K_M"), (MODELS[0], "Q4_K_M")]
 NEW_TOKENS, CLIENTS = 128, 32
 
-_LOOKUP = ["--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "12"]
+_OFF = "Sash, off"
+# llama.cpp's settings, of which each task counts the fastest.
+_LOOKUPS = [(3, 4), (3, 16), (6, 32)]  # the tokens to match, and to draft
+_DRAFTS = [(3, 0.4), (8, 0.75)]  # the most tokens, and the least confidence
 
 
 def run(race: Race) -> None:
@@ -30,35 +33,42 @@ def run(race: Race) -> None:
                 return list(encode.chat(task.messages, {}).prompt)
             return list(encode.tokens("".join(f"{m['content']}\n\n" for m in task.messages)))
 
+        def modes(case: Figures, ours=ours) -> Medians:
+            return race.turns([ours], case, 1)[ours.name][0]
+
         rows: list[dict[str, object]] = []
         with race.heat():
             for task in tasks(tuning=race.alone):
                 case = {"prompts": [prompt(task)], "new_tokens": NEW_TOKENS}
-                rows.append({"Task": task.kind} | _row(race.once([*ours, *peers], case)))
+                rows.append({"Task": task.kind} | _row(modes(case), race.once(peers, case)))
             prose = [task for t in (True, False) for task in tasks(t) if task.kind in PROSE]
             prompts = [[*prompt(prose[n % 4]), 300 + n] for n in range(CLIENTS)]
-            many = race.run(ours[:2], {"prompts": prompts, "new_tokens": 16})
+            many = modes({"prompts": prompts, "new_tokens": 48, "only": [_OFF, "Default"]})
         ratios = [key for key in ("Default", "With the draft", "Lead") if key in rows[0]]
         means = {key: geometric_mean(row[key] for row in rows[:7]) for key in ratios}
         rows += [{"Task": "Geometric mean of seven"} | means]
-        rows += [{"Task": f"{CLIENTS} at once"} | _row(many)]
+        rows += [{"Task": f"{CLIENTS} at once"} | _row(many, {})]
         race.table(f"{name}, {kind}: tokens a second without speculation, and gains", rows)
 
 
-def _sash(file: Path, draft: Path | None) -> list[Contender]:
-    modes = {"Sash, off": {"speculate": False}, "Default": {}}
+def _sash(file: Path, draft: Path | None) -> Contender:
+    modes = {_OFF: {"speculate": False}, "Default": {}}
     modes |= {"With the draft": {"draft": str(draft)}} if draft else {}
-    return [
-        Contender(name, "speculation:sash_engine", {"model": str(file), **options})
-        for name, options in modes.items()
-    ]
+    return Contender("Sash", "speculation:sash_modes", {"model": str(file), "modes": modes})
 
 
 def _llama(file: Path, draft: Path | None) -> list[Contender]:
-    modes = {"off": [], "lookup": ["--spec-type", "ngram-simple", *_LOOKUP]}
-    if draft:
-        modes["draft"] = ["--spec-type", "ngram-simple,draft-simple", *_LOOKUP, "-md", str(draft)]
-        modes["draft"] += ["--spec-draft-n-max", "8", "--spec-draft-p-min", "0.6"]
+    def lookup(matched: int, drafted: int) -> list[str]:
+        flag = "--spec-ngram-simple-size"
+        return [f"{flag}-n", str(matched), f"{flag}-m", str(drafted)]
+
+    modes = {"off": []}
+    for sizes in _LOOKUPS:
+        modes[f"lookup {sizes}"] = ["--spec-type", "ngram-simple", *lookup(*sizes)]
+    for most, least in _DRAFTS if draft else ():
+        flags = ["--spec-type", "ngram-simple,draft-simple", *lookup(4, 16), "-md", str(draft)]
+        flags += ["--spec-draft-n-max", str(most), "--spec-draft-p-min", str(least)]
+        modes[f"draft {most, least}"] = flags
     return [
         Contender(
             f"llama.cpp, {name}", "speculation:llama_server", {"model": str(file), "flags": flags}
@@ -67,12 +77,10 @@ def _llama(file: Path, draft: Path | None) -> list[Contender]:
     ]
 
 
-def _row(figures: dict[str, dict[str, float]]) -> dict[str, object]:
-    ours = {name: values for name, values in figures.items() if "llama" not in name}
-    peers = {name: values for name, values in figures.items() if name not in ours}
-    plain = ours["Sash, off"]["decode"]
+def _row(ours: Medians, peers: Medians) -> dict[str, object]:
+    plain = ours[_OFF]["decode"]
     row: dict[str, object] = {name: values["decode"] / plain for name, values in ours.items()}
-    row |= {"Sash, off": plain} | {name: values["decode"] for name, values in peers.items()}
+    row |= {_OFF: plain} | {name: values["decode"] for name, values in peers.items()}
     if peers:
         best = [max(values["decode"] for values in side.values()) for side in (ours, peers)]
         row["Lead"] = best[0] / best[1]
