@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+import gguf_files
 import sash
 from drafting import same
 from sash.engine.speculation.assistant import AssistantDrafter
@@ -51,6 +52,15 @@ def test_a_model_drafts_for_itself_past_its_windows(tiny, always_asked, family, 
     assert bool(draft_cache(llm).used_bytes) == reuse
     llm.clear_cache()
     assert llm.engine.stats().used_bytes == 0
+
+
+def test_a_gguf_file_may_draft(tiny, always_asked, tmp_path):
+    draft = gguf_files.write(tmp_path / "draft.gguf", *gguf_files.converted(tiny("gemma2")))
+    llm, options = sash.LLM(tiny("gemma2"), draft=draft), GREEDY | {"max_tokens": 90}
+    del llm.engine.speculator.sources[:-1]
+    out = llm.generate(token_ids(50), **options)
+    assert same(out, sash.LLM(tiny("gemma2"), speculate=False).generate(token_ids(50), **options))
+    assert out.stats.accepted_tokens > 60
 
 
 def test_the_draft_reuses_its_own_prefixes(tiny, always_asked):

@@ -232,11 +232,15 @@ def test_drafting_stops_when_guesses_miss(folder, monkeypatch):
     assert late.stats.drafted_tokens == early.stats.drafted_tokens
 
 
-@pytest.mark.parametrize(("requests", "drafts"), [(1, True), (64, False)])
-def test_even_chances_are_worth_a_row_only_in_a_small_batch(folder, monkeypatch, requests, drafts):
+@pytest.mark.parametrize(
+    ("requests", "chance", "drafts"), [(1, 0.5, True), (4, 0.9, True), (32, 0.9, False)]
+)
+def test_a_guess_is_worth_a_row_only_in_a_small_batch(
+    folder, monkeypatch, requests, chance, drafts
+):
     monkeypatch.setattr(StepCosts, "record", lambda *_: None)
     llm = sash.LLM(folder)
-    llm.engine.speculator.sources = [lambda state, _: Scripted(state, [5] * 9, chance=0.5)]
+    llm.engine.speculator.sources = [lambda state, _: Scripted(state, [5] * 9, chance=chance)]
     outputs = llm.generate_many([[5]] * requests, max_tokens=9, **GREEDY)
     assert any(out.stats.drafted_tokens for out in outputs) == drafts
 

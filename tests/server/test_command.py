@@ -1,6 +1,7 @@
 """`sash serve` as a process, under the official client."""
 
 import json
+import os
 import socket
 import subprocess
 import threading
@@ -106,7 +107,8 @@ def test_a_bad_address_or_key_is_refused_before_the_model_loads():
 
 
 def test_replicas_keep_prefixes_stay_on_loopback_and_survive_a_death(model, tmp_path):
-    with as_process(tmp_path / "log", model, "--replicas", 2, RAY_ADDRESS="") as (process, url):
+    flags = ["--replicas", 2, "--draft", os.path.relpath(model)]
+    with as_process(tmp_path / "log", model, *flags, RAY_ADDRESS="") as (process, url):
         client, http = connect(url), httpx.Client(base_url=url, timeout=60)
         assert http.get("/health").status_code == 200
         family = psutil.Process(process.pid).children(recursive=True)

@@ -14,6 +14,10 @@ from sash.engine.state import RequestState
 MAX_DRAFT = 31  # tokens of one request in one step
 _MAX_DRAFTED = 96  # of all requests, since each takes a row of logits
 _LOOK_AHEAD = 8  # rows, since kernels work in tiles and a dear row may have cheap ones after it
+# In a batch, a drafted row counts as this much dearer: a request that ends sooner leaves the others
+# a smaller batch, and the row may open a tile that stays half empty. So a batch that is already
+# bound by arithmetic drafts nothing.
+_BATCH_SURCHARGE = 0.4
 
 
 class _Drafting:
@@ -40,17 +44,19 @@ class _Plan:
 
     def __init__(self, costs: StepCosts, sequences: int) -> None:
         self._of_rows, self.rows, self.tokens = costs.of_rows, sequences, float(sequences)
+        self._plain, self._weight = costs.of_rows[sequences], 1 + _BATCH_SURCHARGE * (sequences > 1)
         self.drafting_cost = 0.0
         self.rate = self.rate_with(sequences, sequences)  # the best so far
 
     def rate_with(self, rows: int, tokens: float) -> float:
-        return tokens / (self._of_rows[rows] + self.drafting_cost)
+        added = self._weight * (self._of_rows[rows] - self._plain)
+        return tokens / (self._plain + added + self.drafting_cost)
 
     def break_even(self, ahead: int = _LOOK_AHEAD) -> float:
         """The chance of acceptance that one more row needs, if up to `ahead` were to follow."""
         costs, rows = self._of_rows, self.rows
         counts = (1, min(ahead, MAX_ROWS - rows))
-        return self.rate * min((costs[rows + n] - costs[rows]) / n for n in counts)
+        return self.rate * self._weight * min((costs[rows + n] - costs[rows]) / n for n in counts)
 
     def add(self, chance: float) -> None:
         self.rows, self.tokens = self.rows + 1, self.tokens + chance
