@@ -10,6 +10,17 @@ from numbers import Integral, Real
 class SashError(ValueError):
     """Sash refused an input. The message names the cause, and nothing was harmed."""
 
+    def __str__(self) -> str:
+        return str(self.args[0])  # a subclass keeps its fields in the others, so that it pickles
+
+
+class PromptTooLong(SashError):
+    """`length` is the prompt's tokens, or at least those that were counted before it gave up."""
+
+    def __init__(self, message: str, length: int, limit: int) -> None:
+        super().__init__(message, length, limit)
+        self.length, self.limit = length, limit
+
 
 @contextmanager
 def prefixed_errors(prefix: str) -> Iterator[None]:
@@ -19,7 +30,7 @@ def prefixed_errors(prefix: str) -> Iterator[None]:
     except SashError as error:
         if not prefix:
             raise
-        raise SashError(f"{prefix}{error}") from error
+        raise type(error)(f"{prefix}{error}", *error.args[1:]) from error
 
 
 def shown(value: object) -> str:

@@ -90,12 +90,7 @@ class LLM:
         """Continues the prompts together. Each output is what `generate` would give, in order."""
         if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
             raise SashError("generate_many takes a list of prompts; for one, use generate")
-        requests = self.inputs.text(prompts, options, numbered=True)
-        transcripts = {request.id: Transcript() for request in requests}
-        with closing(self._run(requests, progress, numbered=True)) as updates:
-            for update in updates:
-                transcripts[update.request_id].add(update)
-        return list(filter(None, map(Transcript.output, transcripts.values())))
+        return self._outputs(self.inputs.text(prompts, options, numbered=True), progress, "prompt")
 
     def stream(self, prompt: Prompt, *, progress: Progress | None = None, **options: Any) -> Stream:
         """As `generate`, but yields the text as it comes."""
@@ -106,6 +101,22 @@ class LLM:
         """Answers a conversation, through the model's chat template."""
         with self.stream_chat(messages, **options) as stream:
             return stream.finish()
+
+    def chat_many(
+        self,
+        conversations: Iterable[Sequence[Message]],
+        *,
+        progress: Progress | None = None,
+        **options: Any,
+    ) -> list[Output]:
+        """Answers the conversations together. Each output is what `chat` would give, in order."""
+        if isinstance(conversations, str | bytes) or not isinstance(conversations, Iterable):
+            raise SashError("chat_many takes a list of conversations; for one, use chat")
+        requests = []
+        for index, messages in enumerate(conversations):
+            with prefixed_errors(f"conversation {index}: "):
+                requests.append(self.inputs.chat(messages, options))
+        return self._outputs(requests, progress, "conversation")
 
     def stream_chat(
         self, messages: Sequence[Message], *, progress: Progress | None = None, **options: Any
@@ -138,13 +149,23 @@ class LLM:
         """Empties the prefix cache."""
         self._driver.between_steps(self.engine.clear_cache)
 
+    def _outputs(
+        self, requests: Sequence[Request], progress: Progress | None, noun: str
+    ) -> list[Output]:
+        transcripts = {request.id: Transcript() for request in requests}
+        with closing(self._run(requests, progress, noun)) as updates:
+            for update in updates:
+                transcripts[update.request_id].add(update)
+        return list(filter(None, map(Transcript.output, transcripts.values())))
+
     def _run(
-        self, requests: Sequence[Request], progress: Progress | None, numbered: bool = False
+        self, requests: Sequence[Request], progress: Progress | None, noun: str = ""
     ) -> Generator[Update, None, None]:
-        """All are checked now. They start when the first update is asked for."""
-        prefixes = {
-            r.id: f"prompt {index}: " if numbered else "" for index, r in enumerate(requests)
-        }
+        """All are checked now. They start when the first update is asked for.
+
+        With a `noun`, an error gives that and the request's index.
+        """
+        prefixes = {r.id: noun and f"{noun} {index}: " for index, r in enumerate(requests)}
         for request in requests:
             with prefixed_errors(prefixes[request.id]):
                 self.engine.validated(request)

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -209,16 +210,29 @@ def test_a_resumed_chat_drops_what_was_taken_back_and_survives_another_machine(
     assert all(part in err for part in ("read again", "after 1 turns", "(0 reused)"))
 
 
-def test_lines_can_be_edited_at_a_terminal(run, model, tmp_path):
-    ours, theirs = pty.openpty()
-    command = [SASH, "chat", model, "--max-tokens=3", "--resume", tmp_path / "kept"]
-    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL):
-        for keys in (b"ne\x01o\n", b"\x04"):  # Ctrl-A goes to the start of the line
-            shown = b""
-            while not shown.endswith(b"> "):
-                shown += os.read(ours, 4096)
-            os.write(ours, keys)
-    assert json.loads(sash.LLM(model).load_cache(tmp_path / "kept"))["chat"]["turns"][0][0] == "one"
+def test_chat_answers_one_question_about_standard_input(run, model):
+    code, out, _ = run("chat", model, "/help", "--file=-", "--max-tokens=9", stdin=b"a text\n")
+    expected = sash.LLM(model).chat([{"role": "user", "content": "a text\n\n/help"}], max_tokens=9)
+    assert (code, out) == (0, expected.text + "\n")
+
+
+def test_a_retry_differs_though_the_default_is_greedy(run, model):
+    chat = ["chat", model, "--max-tokens=30", "--seed=1"]
+    once = run(*chat, stdin=b"one\n/exit\ntwo")[1]
+    assert run(*chat, stdin=b"one\n/undo\none")[1] == 2 * once
+    again = run(*chat, stdin=b"one\n/retry")[1]
+    assert again.startswith(once)
+    assert again != 2 * once
+
+
+def test_generate_points_to_chat_if_the_model_ends_at_once(run, model):
+    first = sash.LLM(model).generate("a", max_tokens=1).tokens[0]
+    assert "sash chat" in run("generate", model, "a", "--stop-token-ids", first)[2]
+    assert "sash chat" not in run("generate", model, "a", "--max-tokens", 5)[2]
+
+
+def test_the_version(run):
+    assert run("--version")[:2] == (0, f"sash {version('sash')}\n")
 
 
 def test_chat_needs_a_template(run, tiny, tmp_path):

@@ -153,3 +153,12 @@ def test_ctrl_c_at_any_line_leaves_the_engine_right(tiny):
         assert results(llm.generate_many(prompts, **options)) == expected
         assert_pages_conserved(llm.cache)
     assert interrupted > 100
+
+
+def test_chat_many_gives_what_chat_would(load):
+    llm, options = load("phi"), {"max_tokens": 9, "temperature": 1, "seed": 1}
+    conversations = [[{"role": "user", "content": text * 90}] for text in "abc"]
+    expected = [llm.chat(messages, **options).tokens for messages in conversations]
+    assert [out.tokens for out in llm.chat_many(iter(conversations), **options)] == expected
+    with pytest.raises(sash.SashError, match="conversation 1: messages must be a list"):
+        llm.chat_many([conversations[0], "a"])

@@ -105,3 +105,13 @@ def test_penalties_and_biases_follow_openai_s_formula(path, tiny):
         assert list(top_tokens) == row.topk(3).indices.tolist()
         assert top_logprobs == pytest.approx(row.topk(3).values.tolist(), abs=2e-5)
     assert out.tokens != expected.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("least", [1, 2, 70])
+def test_min_tokens_holds_back_end_tokens_and_stop_strings(tiny, tmp_path, least):
+    llm = sash.LLM(support.with_tokenizer(tiny("gemma2"), tmp_path))
+    (end,), letter = llm.inputs.defaults.end_tokens, llm.tokenizer.encode("aa")[-1]
+    out = llm.generate([5], min_tokens=least, logit_bias={end: 100, letter: 50})
+    assert (out.tokens, out.finish_reason) == ([letter] * least + [end], "stop")
+    out = llm.generate([5], min_tokens=least, logit_bias={letter: 100}, stop="a")
+    assert (out.text, len(out.tokens)) == ("a" * least, least + 1)

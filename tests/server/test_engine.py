@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 import sash
 import support
 from sash.model.runner import ModelRunner
+from sash.server.protocols import ROUTES
 from serving import metric, serving, until
 from support import assert_pages_conserved, token_ids, with_tokenizer
 
@@ -24,6 +25,13 @@ def llm(tiny, tmp_path):
 @pytest.fixture
 def client(llm):
     with serving(llm) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def short_client(tiny, tmp_path_factory):
+    weights = tiny("gemma2", max_position_embeddings=64)
+    with serving(sash.LLM(with_tokenizer(weights, tmp_path_factory.mktemp("short")))) as client:
         yield client
 
 
@@ -140,7 +148,6 @@ def test_a_failed_step_fails_its_requests_and_not_the_server(client, llm, monkey
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ({"prompt": [5], "max_tokens": 5000}, "leaves room for 4,096"),
         ({"prompt": "a" * 7_000_000}, "7,000,000 characters is too long"),
         ({"prompt": ["a", ""]}, "prompt 1: the prompt is empty"),
         ({"prompt": "a", "logit_bias": {"301": 1}}, "the vocabulary has 301"),
@@ -154,18 +161,51 @@ def test_the_engine_s_refusals_are_400s(client, body, message):
     assert message in response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("path", [TEXT, "/v1/chat/completions"])
-@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
-def test_no_request_makes_a_500(tiny, tmp_path, path, mode):
-    llm = sash.LLM(with_tokenizer(tiny("gemma2", max_position_embeddings=64), tmp_path))
+def test_a_token_limit_is_a_ceiling_and_an_overlong_prompt_has_its_code(tiny, tmp_path):
+    folder = with_tokenizer(tiny("gemma2", layout="LG"), tmp_path)
+    llm = sash.LLM(folder, kv_budget=sash.LLM(folder).cache.groups.full_attention_bytes(128))
     with serving(llm) as client:
-        operation = schemathesis.openapi.from_dict(client.get("/openapi.json").json())[path]["POST"]
+        assert client.get("/v1/models").json()["data"][0]["context_length"] == 128
+        reply = complete(client, [5] * 120, max_tokens=10**30, ignore_eos=True)
+        assert reply["choices"][0]["finish_reason"] == "length"
+        assert reply["usage"]["completion_tokens"] == 9
+        for prompt, words in (
+            ([[5], [5] * 129], "length is 128 tokens. However, your messages resulted in 129 "),
+            (["a", "a" * 900_000], "This model's maximum context length is 4096 tokens"),
+        ):
+            error = client.post(TEXT, json={"prompt": prompt}).json()["error"]
+            assert (error["code"], words in error["message"]) == ("context_length_exceeded", True)
 
-        @given(operation.as_strategy(generation_mode=mode))
-        @settings(max_examples=25, suppress_health_check=list(HealthCheck))
+
+def test_tokenize_and_detokenize_have_two_dialects(client, llm):
+    def post(path, **body):
+        return client.post(path, json=body).raise_for_status().json()
+
+    text, messages = "a café €", [{"role": "user", "content": "a"}]
+    tokens = llm.tokenizer.encode(text)
+    assert post("/tokenize", prompt=text) == {"tokens": tokens, "count": len(tokens)}
+    assert post("/tokenize", content=text, add_special=True)["tokens"] == tokens
+    assert post("/tokenize", content=text)["tokens"] == tokens[1:]
+    assert post("/tokenize", content="€", with_pieces=True)["tokens"][-1]["piece"] == [0xAC]
+    chat = llm.inputs.chat(messages, {})
+    assert post("/tokenize", messages=messages)["tokens"] == list(chat.prompt)
+    assert post("/tokenize", content="a" * 5000)["count"] > 4096
+    assert post("/detokenize", tokens=tokens[1:]) == {"content": text, "prompt": text}
+    assert post("/detokenize", tokens=[])["content"] == ""
+    assert "outside the vocabulary" in client.post("/detokenize", json={"tokens": [-1]}).text
+    assert "give one of" in client.post("/tokenize", json={}).text
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_no_request_makes_a_500(short_client, path):
+    url, spec = str(short_client.base_url), short_client.get("/openapi.json").json()
+    for mode in schemathesis.GenerationMode:
+
+        @given(schemathesis.openapi.from_dict(spec)[path]["POST"].as_strategy(generation_mode=mode))
+        @settings(max_examples=20, suppress_health_check=list(HealthCheck))
         def check(case):
             if isinstance(case.body, dict):
                 case.body.pop("model", None)  # or nearly all would end at a 404
-            assert case.call(base_url=str(client.base_url)).status_code < 500
+            assert case.call(base_url=url).status_code < 500
 
         check()

@@ -10,7 +10,7 @@ import pytest
 
 import sash
 from sash.server.body import prepare
-from sash.server.completions import CompletionBody
+from sash.server.protocols.completions import CompletionBody
 from serving import serving, until
 from support import with_tokenizer
 

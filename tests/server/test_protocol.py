@@ -3,6 +3,7 @@
 import asyncio
 import json
 import pickle
+import re
 import threading
 from dataclasses import replace
 
@@ -57,7 +58,7 @@ class Scripted:
             self.open -= 1
 
     async def stats(self):
-        return {"0": EngineStats(1, 2, 3, 4, 5)}
+        return {"0": EngineStats(1, 2, 3, 4, 5, 6)}
 
     async def healthy(self):
         return self.alive
@@ -158,17 +159,19 @@ def test_the_forms_of_a_prompt(client, backend, inputs, prompt, prompts):
         ({"max_completion_tokens": 3, "max_tokens": None}, {"max_tokens": 3}),
         (
             {"max_tokens": -1, "top_k": -1, "seed": -1},
-            {"seed": None, "max_tokens": None, "top_k": 0},
+            {"seed": None, "max_tokens": 4096, "top_k": 0},
         ),
         ({"logit_bias": {"5": -100}, "seed": -2}, {"logit_bias": {5: -100}, "seed": 2**64 - 2}),
         ({"stop": "a", "temperature": 0.5}, {"stop": ("a",), "temperature": 0.5}),
         ({"stop_token_ids": [3], "min_p": 0.1}, {"stop_token_ids": (3,), "min_p": 0.1}),
-        ({"user": "a", "store": True, "novel": 1, "min_tokens": 0, "audio": None}, {}),
+        ({"repeat_penalty": 1.2, "min_tokens": 2}, {"repetition_penalty": 1.2, "min_tokens": 2}),
+        ({"user": "a", "store": True, "novel": 1, "mirostat": 0, "audio": None}, {}),
     ],
 )
 def test_fields_reach_the_engine(client, backend, fields, options):
     assert client.post(CHAT, json=HELLO | fields).status_code == 200
-    assert options.items() <= vars(backend.jobs[0].requests[0].params).items()
+    (request,) = backend.jobs[0].requests
+    assert options.items() <= (vars(request.params) | {"max_tokens": request.max_tokens}).items()
 
 
 @pytest.mark.parametrize(
@@ -208,7 +211,10 @@ def test_template_switches_reach_the_template(load):
         (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"modalities": ["audio"]}, "modalities is not supported"),
-        (CHAT, {"min_tokens": 5}, "min_tokens is not supported"),
+        (CHAT, {"min_tokens": 5, "max_tokens": 4}, "min_tokens must be at most max_tokens"),
+        (CHAT, {"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "differ"),
+        (CHAT, {"add_generation_prompt": False}, "only with continue_final_message"),
+        (CHAT, {"continue_final_message": True}, "only a final assistant message"),
         (CHAT, {"functions": [{}]}, "functions is not supported"),
         (CHAT, {"echo": True}, "echo is not supported"),
         (CHAT, {"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs.a"),
@@ -234,7 +240,7 @@ def test_other_errors_have_the_same_shape(client, backend):
         client.post(TEXT, content='{"prompt": "a", "top_p": NaN}', **as_json), 400, "top_p"
     )
     assert_error(client.post(CHAT, json=HELLO | {"model": "gpt"}), 404, "this server has model")
-    assert_error(client.get("/v1/embeddings"), 404, "Not Found")
+    assert_error(client.get("/v1/embeddings"), 404, "the routes are POST /v1/chat/completions, ")
     assert_error(client.get(CHAT), 405, "Not Allowed")
     for error, status in ((SashError("cause"), 400), (ApiError(503, "cause"), 503)):
         backend.script = [error]
@@ -248,6 +254,7 @@ def test_other_errors_have_the_same_shape(client, backend):
 def test_models_health_and_metrics(client, backend):
     (card,) = client.get("/v1/models").json()["data"]
     assert client.get("/v1/models/model").json() == card
+    assert card["context_length"] == card["max_model_len"] == 6
     assert client.get("/health").status_code == 200
     backend.alive = False
     assert_error(client.get("/health"), 503, "no engine")
@@ -311,3 +318,64 @@ def test_keys_guard_the_routes_and_part_the_cache(inputs):
     first, again, *others = (job.requests[0].salt for job in backend.jobs)
     assert first == again
     assert len({first, *others}) == 4
+
+    with in_thread(backend := Scripted(), inputs, keys=["two", "one"]) as client:
+        assert_error(client.post(CHAT, json=HELLO, headers={"x-api-key": "on"}), 401, "API key")
+        client.post(CHAT, json=HELLO, headers={"x-api-key": "one"}).raise_for_status()
+    assert backend.jobs[0].requests[0].salt == first  # for a cache that outlives the server
+
+
+def test_each_request_leaves_one_line_without_its_text(client, backend, caplog):
+    caplog.set_level("INFO", "sash")
+    secret = {"messages": [{"role": "user", "content": "secret"}]}
+    client.get("/health")
+    for count, (path, body) in enumerate(
+        [(CHAT, secret), (f"{CHAT}?secret", {"secret": 1}), ("/secret", secret)], 1
+    ):
+        client.post(path, json=body)
+        until(lambda count=count: len(caplog.messages) == count)
+    client.post(CHAT, content="secret")
+    until(lambda: len(caplog.messages) == 4)
+    assert [re.sub(r"\d+\.\d{3} s", "T", line) for line in caplog.messages] == [
+        f"POST {CHAT} 200 completed | 7 prompt tokens (2 cached) | 2 new, the first after T"
+        " | T in all",
+        f"POST {CHAT} 400 refused | T in all",
+        "POST (another path) 404 | T in all",
+        f"POST {CHAT} 415 | T in all",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "alive", "failure"),
+    [
+        ("/v1/messages", HELLO, "event: ping", {"type": "api_error", "message": "cause"}),
+        (
+            "/v1/responses",
+            {"input": "hello"},
+            "event: response.in_progress",
+            {"code": "server_error", "message": "cause"},
+        ),
+    ],
+)
+def test_named_events_keep_a_stream_alive_and_end_it_on_an_error(
+    client, backend, path, body, alive, failure
+):
+    backend.script = [[], resume := threading.Event(), ApiError(503, "cause")]
+    with client.stream("POST", path, json=body | {"stream": True}) as stream:
+        lines = stream.iter_lines()
+        assert all(alive in lines for _ in range(3))
+        resume.set()
+        last = json.loads(list(filter(None, lines))[-1].removeprefix("data: "))
+    assert last.get("response", last)["error"] == failure
+
+
+def test_one_update_may_end_a_call_and_start_other_blocks(client, backend):
+    calls = [CallDelta(0, arguments="1}"), CallDelta(1, "b", "c", "{"), CallDelta(1, "", "", "}")]
+    backend.script = [
+        [],
+        [update(0, "a", reasoning="r", calls=[CallDelta(0, "a", "clock", '{"x": ')])],
+        [update(0, "b", END, "tool_calls", calls=calls)],
+    ]
+    blocks = client.post("/v1/messages", json=HELLO).json()["content"]
+    held = [block.get("thinking") or block.get("text") or block["input"] for block in blocks]
+    assert held == ["r", "a", {"x": 1}, "b", {}]

@@ -104,8 +104,8 @@ def test_text_ends_before_the_first_stop_string(llm, pieces, stops):
     for index, piece in enumerate(pieces):
         seen += piece
         shown += scanner.add(piece, last=index == len(pieces) - 1)
-        assert scanner.stopped == any(stop in seen for stop in stops)
-        if scanner.stopped:
+        assert bool(scanner.found) == any(stop in seen for stop in stops)
+        if scanner.found:
             break
     assert shown == seen[: min((seen.find(s) for s in stops if s in seen), default=len(seen))]
 

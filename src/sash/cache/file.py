@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError
 
+from sash.atomic import replacing
 from sash.cache.paged import PagedCache
 from sash.cache.pool import Page
 from sash.cache.prefix import CachedPrefix, PageKeys, common_pages, page_keys, tokens_of
@@ -25,7 +24,7 @@ class UnfitCache(SashError):
     """A whole file of the right model, whose keys do not suit this machine. Its note is good."""
 
     def __init__(self, cause: str, note: str) -> None:
-        super().__init__(cause)
+        super().__init__(cause, note)
         self.note = note
 
 
@@ -53,10 +52,7 @@ def save(
             entries.append(
                 {"pages": pages, "tips": prefix.end_checkpoints, "spares": prefix.extra_checkpoints}
             )
-    tensors |= {
-        name: cache.arrays.to_host(cache.storage[page.group][page.slot])
-        for page, name in names.items()
-    }
+    tensors |= {name: cache.contents(page) for page, name in names.items()}
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
@@ -66,7 +62,9 @@ def save(
     }
     metadata["checksum"] = _checksum(metadata, (tensors[name] for name in sorted(tensors)))
     try:
-        _write_atomically(path.resolve(), tensors, metadata)
+        with replacing(path) as partial:
+            write_tensors(partial, tensors, metadata)
+            partial.chmod(0o600)  # it holds the user's text
     except (OSError, SafetensorError) as error:
         raise SashError(f"cannot save the cache to {path}: {error}") from error
 
@@ -113,19 +111,10 @@ class CacheFile:
                     pages[name] = cache.pool.retain(page)
         for group, _, name in (stored for entry in self._entries for stored in _pages_of(entry)):
             if name not in pages:
-                pages[name] = cache.new_page(group)
-                stored = cache.arrays.from_host(self._file.read(name))
-                cache.storage[group][pages[name].slot] = stored
-
+                pages[name] = cache.page_with(group, self._file.read(name))
         for entry, keys in keyed:
-            prefix = prefixes.start(keys, "")
-            prefix.end_checkpoints, prefix.extra_checkpoints = entry["tips"], entry["spares"]
             offered = {(group, number): pages[name] for group, number, name in _pages_of(entry)}
-            for (group, number), page in offered.items():
-                if group in cache.groups.globals:
-                    prefixes.store(prefix.path[number], page)
-            prefixes.pin(prefix, offered)
-            prefixes.retire(prefix, len(keys), replaces_from=len(keys) - 1)
+            prefixes.adopt(keys, "", offered, entry["tips"], entry["spares"], len(keys) - 1)
         for page in pages.values():
             cache.pool.release(page)
 
@@ -179,15 +168,3 @@ def _checksum(metadata: Mapping[str, str], tensors: Iterable[HostArray]) -> str:
         )  # as format 1 has it
         digest.update(tensor.data)
     return digest.hexdigest()
-
-
-def _write_atomically(path: Path, tensors: dict[str, HostArray], metadata: dict[str, str]) -> None:
-    if path.exists() and not path.is_file():
-        raise OSError("it is not a regular file")
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        partial = Path(folder, "partial")
-        write_tensors(partial, tensors, metadata)
-        partial.chmod(0o600)  # it holds the user's text
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)

@@ -7,11 +7,12 @@ Rows past the committed position are scratch, so a rejected draft is taken back 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain
+from typing import Protocol
 
 from sash.cache.groups import KVGroups, anchor_pages
 from sash.cache.plan import Plan, plan_reuse, prompt_ends, spaced_checkpoints
 from sash.cache.pool import Page, PagePool
-from sash.cache.prefix import PageKeys, PrefixCache, page_keys
+from sash.cache.prefix import CachedPrefix, PageKeys, PrefixCache, page_keys
 from sash.cache.sequence import SequencePages
 from sash.errors import SashError
 from sash.paging import PAGE_SIZE
@@ -22,6 +23,16 @@ from sash.topology import Topology
 MAX_CACHED_REPLY = 1 << 16
 
 TokenReader = Callable[[int, int], Sequence[int]]  # a sequence's tokens from a start to a stop
+
+
+class Tier(Protocol):
+    """A slower and larger store behind the prefix cache."""
+
+    def save(self, prefix: CachedPrefix, length: int, boundaries: Iterable[int]) -> None:
+        """Of the first `length` pages, the global ones, and those of these checkpoints so far."""
+
+    def restore(self, keys: PageKeys, salt: str) -> None:
+        """Adds to the prefix cache what it has that is of use to this prompt."""
 
 
 class CacheManager:
@@ -38,6 +49,7 @@ class CacheManager:
         # Rounded, so that pages counted from the end are aligned as well as any.
         self.pool = PagePool(page_bytes, budget - budget % math.gcd(*page_bytes))
         self.prefixes = PrefixCache(self.pool, self.groups)
+        self.disk: Tier | None = None
         # With each, the most bytes that it may yet hold. None until that is next worked out.
         self.running: dict[SequencePages, int | None] = {}
 
@@ -69,10 +81,13 @@ class CacheManager:
 
         It holds nothing yet, and is stale once the cache has changed.
         """
-        if self._wait_for_leader(keys[: (prefill_length - 1) // PAGE_SIZE], salt):
+        usable, cold = keys[: (prefill_length - 1) // PAGE_SIZE], self.cold(prefill_length)
+        if self._wait_for_leader(usable, salt):
             return None
+        if self.disk and self.fits(cold, length):  # or its pages could be evicted while it waits
+            self.disk.restore(usable, salt)
         plan = plan_reuse(self.topology, self.prefixes, keys, prefill_length, upcoming, salt)
-        warm, cold = SequencePages(self.groups, plan, prefill_length), self.cold(prefill_length)
+        warm = SequencePages(self.groups, plan, prefill_length)
         warm.reused_tokens = max(0, warm.start - cold.start)
         # Checkpoints widen the cone, and only the bare one is known to fit.
         return warm if self.bytes_needed(warm, length) <= self.budget else cold
@@ -226,6 +241,13 @@ class CacheManager:
                 pages[number] = cached
         prefix.end_checkpoints = sequence.forks + _ends(sequence)  # others may wait at a fork
         prefixes.pin(prefix, sequence.complete_local_pages())
+        if self.disk:  # not the newest boundary, whose window moves on with every page
+            lasting = [
+                *sequence.plan.spaced,
+                *sequence.forks,
+                *prompt_ends(sequence.prefill_length),
+            ]
+            self.disk.save(prefix, end, lasting)
         if in_reply:
             earlier = sorted({*prefix.extra_checkpoints, end - 1})
             held = [b for b in earlier if prefixes.has_checkpoint(prefix.path, b)]
@@ -239,6 +261,8 @@ class CacheManager:
             prefix.extra_checkpoints = [b for b in prefix.extra_checkpoints if b not in forks]
             prefix.extra_checkpoints += forks
             length = sequence.position // PAGE_SIZE
+            if self.disk:
+                self.disk.save(prefix, length, prefix.end_checkpoints + prefix.extra_checkpoints)
             self.prefixes.retire(prefix, length, replaces_from=length if sequence.uncomputed else 0)
 
 

@@ -1,8 +1,10 @@
 """The engine's cache: the manager, and the memory behind it."""
 
+import numpy as np
+
 from sash.cache.manager import CacheManager
 from sash.cache.pool import Page
-from sash.kernels.arrays import Array
+from sash.kernels.arrays import Array, HostArray, numpy_dtype
 from sash.kernels.interface import AnyKernels
 from sash.topology import Topology
 
@@ -17,7 +19,7 @@ class PagedCache(CacheManager):
         chunk_size: int,
     ) -> None:
         super().__init__(topology, dtype, budget, chunk_size)
-        self.arrays = kernels.arrays
+        self.arrays, self._dtype = kernels.arrays, dtype
         groups, pool = self.groups, self.pool
         # Each group sees the whole of the memory as its pages; the pool keeps them apart.
         storage = self.storage = list[Array]()
@@ -45,6 +47,17 @@ class PagedCache(CacheManager):
         page = super().new_page(group)
         self.storage[group][page.slot] = 0
         return page
+
+    def page_with(self, group: int, contents: bytes | HostArray) -> Page:
+        """A new page, from what `contents` once gave."""
+        page, shape = super().new_page(group), self.groups.page_shapes[group]
+        values = np.frombuffer(contents, numpy_dtype(self._dtype)).reshape(shape)
+        self.storage[group][page.slot] = self.arrays.from_host(values)
+        return page
+
+    def contents(self, page: Page) -> HostArray:
+        """It may be a view, which holds only until the next new page."""
+        return self.arrays.to_host(self.storage[page.group][page.slot])
 
     def reset(self) -> None:
         """Also gives the memory back to the system."""

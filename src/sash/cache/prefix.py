@@ -165,6 +165,24 @@ class PrefixCache:
         while self._path_pages > MAX_PREFIX_PAGES and len(self._idle) > 1:
             self._forget(next(iter(self._idle)))
 
+    def adopt(
+        self,
+        keys: PageKeys,
+        salt: str,
+        pages: Mapping[PageId, Page],
+        ends: list[int],
+        extras: list[int],
+        replaces_from: int,
+    ) -> None:
+        """Adds an idle prefix whose pages come from a file, with those checkpoints."""
+        prefix = self.start(keys, salt)
+        prefix.end_checkpoints, prefix.extra_checkpoints = ends, extras
+        for (group, number), page in pages.items():
+            if group in self._groups.globals:
+                self.store(prefix.path[number], page)
+        self.pin(prefix, pages)
+        self.retire(prefix, len(keys), replaces_from)
+
     def evict_until(self, enough: Callable[[], bool]) -> None:
         """If that never comes, only running sequences hold pages in the end."""
         for evict_one in (self._evict_extra, self._evict_idle, self._evict_running):

@@ -18,6 +18,10 @@ class Tensors:
         self._files: dict[str, MappedTensors] = {}
         matrix_formats = set()
         self._stamps = {path: _size_and_mtime(path) for path in files}
+        # Changes if any file does. Unlike the time of modification, no program can set the ctime.
+        self.identity = repr(
+            [(s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, files)]
+        ).encode()
         for path, index in files.items():
             file = MappedTensors(path, index)
             for name, (format, shape, _) in index.items():

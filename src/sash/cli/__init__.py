@@ -5,10 +5,12 @@ import gc
 import io
 import os
 import sys
+from typing import Annotated
 
 import typer
 
 from sash.cli import probe
+from sash.cli.batch import batch
 from sash.cli.chat import chat
 from sash.cli.generate import generate
 from sash.cli.plan import plan
@@ -25,8 +27,26 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(chat)
 app.command()(serve)
+app.command()(batch)
 app.command()(plan)
 app.add_typer(probe.app, name="probe")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"sash {version('sash')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,26 +1,46 @@
 """`sash chat`."""
 
+from __future__ import annotations
+
+import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from sash.cli import arguments, terminal
+from sash.cli import arguments, terminal, typed
 from sash.cli.conversation import Conversation
 from sash.cli.flags import Given, with_flags
 from sash.engine.config import EngineConfig
-from sash.engine.params import SamplingParams
+from sash.engine.params import SamplingParams, sampling_params
 from sash.errors import SashError
+
+if TYPE_CHECKING:
+    from sash.llm import LLM
+
+_COMMANDS = {
+    "/retry": "Answers the last message again, in another way",
+    "/undo": "Takes back the last message and its answer",
+    "/clear": "Takes back all of them",
+    "/help": "Shows this",
+    "/exit": "Leaves, as Ctrl-D does",
+}
+_KEYS = {"Alt-Enter": "Starts a new line. A paste is one message", "Ctrl-C": "Stops an answer"}
+_RETRY_SAMPLING = {"temperature": 0.8, "min_p": 0.05}  # for a model that is greedy by default
+_RECALLED_TURNS = 3
 
 
 @with_flags("engine", EngineConfig, without=["reuse"])
 @with_flags("sampling", SamplingParams)
 def chat(
     model: arguments.Model,
+    question: Annotated[
+        str | None, Argument(help="Answer this one message, and leave.", show_default=False)
+    ] = None,
     file: Annotated[
-        str | None, Option(help="UTF-8 text that goes before your first message.")
+        str | None,
+        Option(help="UTF-8 text that goes before your first message; - is standard input."),
     ] = None,
     system: Annotated[str | None, Option(help="The system message.")] = None,
     resume: Annotated[
@@ -31,18 +51,18 @@ def chat(
     sampling: Given,
     engine: Given,
 ) -> None:
-    """Talk with a model, one line a message.
-
-    /retry answers again, /undo takes back the last turn and /clear takes back all of them.
-    Ctrl-C stops a reply, and Ctrl-D leaves.
-    """
-    if file == "-":
-        raise SashError("chat reads your messages from standard input, so --file needs a path")
+    """Talk with a model. /help lists the commands and keys."""
+    if question is not None and not question.strip():
+        raise SashError("the question is empty")
+    if file == "-" and question is None:
+        raise SashError(
+            "chat reads your messages from standard input, so --file needs a path, "
+            "unless the question is an argument"
+        )
     document = None if file is None else arguments.read_text(file).rstrip("\n")
     if resume and not resume.parent.is_dir():
         raise SashError(f"cannot keep the conversation in {resume}: there is no such folder")
 
-    from sash.cache.file import UnfitCache
     from sash.llm import LLM
 
     llm = LLM(model, **engine)
@@ -51,83 +71,101 @@ def chat(
             f"{model} has no chat template; give one with --chat-template, "
             "or continue plain text with `sash generate`"
         )
-    conversation = Conversation(system, document)
-    if resume and resume.exists():
+    session = _Session(llm, sampling, Conversation(system, document), resume)
+    if question is None:
+        _converse(session)
+    else:
+        session.ask(question)
+    session.save()
+
+
+def _converse(session: _Session) -> None:
+    at_terminal = sys.stdin.isatty()
+    if at_terminal:
+        terminal.print_turns(session.conversation.turns[-_RECALLED_TURNS:])
+        terminal.console.print("/help lists the commands and keys", style="dim")
+    for message in typed.messages(_COMMANDS):
         try:
-            note = llm.load_cache(resume)
-        except UnfitCache as error:
-            note = error.note
-            terminal.console.print(f"{error}; the conversation will be read again", style="dim")
-        conversation = conversation.resumed(note, resume)
-        terminal.console.print(f"resumed after {len(conversation.turns)} turns", style="dim")
-    saved, retries = conversation, 0
-
-    def answered(before: Conversation, question: str) -> Conversation:
-        # With the same seed, a retry would say the same.
-        seed = {"seed": sampling["seed"] + retries} if "seed" in sampling else {}
-        with terminal.prefill_bar() as progress:
-            stream = llm.stream_chat(
-                before.messages(question), progress=progress, **sampling | seed
-            )
-            output = terminal.print_stream(stream)
-        terminal.print_summary(output, with_reuse=True)
-        return before.with_turn(question, output.text)
-
-    def save() -> None:
-        nonlocal saved
-        if resume and conversation != saved:
-            # Only this branch, so that what was taken back does not stay in the file.
-            branch, _ = llm.inputs.chat_format.prompt(conversation.messages(""))
-            llm.save_cache(resume, conversation.note(), only=branch.tokens)
-            saved = conversation
-
-    for line in _lines():
-        try:
-            match line.strip():
+            match message.strip():
+                case "/exit":
+                    return
+                case "/help":
+                    for name, meaning in (_COMMANDS | _KEYS).items():
+                        terminal.console.print(f"{name:<11}{meaning}")
                 case "/clear":
-                    conversation = conversation.cleared()
+                    session.clear()
                 case "/undo":
-                    conversation = conversation.undone()
+                    session.undo()
                 case "/retry":
-                    retries += 1
-                    conversation = answered(conversation.undone(), conversation.turns[-1][0])
+                    session.retry()
+                case word if at_terminal and re.fullmatch("/[a-z]+", word):
+                    raise SashError(f"there is no command {word}; /help lists them")
                 case _:
-                    conversation = answered(conversation, line)
-            save()
+                    session.ask(message)
+            session.save()
         except (KeyboardInterrupt, SashError) as error:
-            # At a terminal the conversation goes on; a script must not.
-            if not sys.stdin.isatty():
+            if not at_terminal:  # a script must not go on
                 raise
-            terminal.print_error(
-                error if isinstance(error, SashError) else SashError("interrupted")
-            )
-    save()  # in case the last one was interrupted
+            stopped = SashError("interrupted; /retry answers it again")
+            terminal.print_error(error if isinstance(error, SashError) else stopped)
 
 
-def _lines() -> Iterator[str]:
-    lines = _typed_lines() if sys.stdin.isatty() and sys.stdout.isatty() else _plain_lines()
-    return filter(str.strip, lines)
+class _Session:
+    def __init__(
+        self, llm: LLM, sampling: Given, conversation: Conversation, path: Path | None
+    ) -> None:
+        self._llm, self._sampling, self._path = llm, sampling, path
+        if path and path.exists():
+            conversation = conversation.resumed(self._load(path), path)
+            terminal.console.print(f"resumed after {len(conversation.turns)} turns", style="dim")
+        self.conversation = self._saved = conversation
+        self._unanswered: str | None = None  # a message whose answer was interrupted or failed
+        self._retries = 0
 
+    def ask(self, question: str) -> None:
+        self._unanswered = question
+        self._answer(self.conversation, question, self._sampling)
 
-def _typed_lines() -> Iterator[str]:
-    import readline  # noqa: F401 (gives input() its editing and history)
+    def retry(self) -> None:
+        self._retries += 1
+        sampling, inputs = dict(self._sampling), self._llm.inputs
+        if "seed" in sampling:
+            sampling["seed"] += self._retries
+        params = sampling_params(sampling, inputs.defaults.options, self._llm.spec.vocabulary)
+        if not params.temperature:
+            sampling = _RETRY_SAMPLING | sampling
+        if self._unanswered is None:
+            self._answer(self.conversation.undone(), self.conversation.turns[-1][0], sampling)
+        else:
+            self._answer(self.conversation, self._unanswered, sampling)
 
-    while True:
+    def undo(self) -> None:
+        if self._unanswered is None:
+            self.conversation = self.conversation.undone()
+        self._unanswered = None
+
+    def clear(self) -> None:
+        self.conversation, self._unanswered = self.conversation.cleared(), None
+
+    def save(self) -> None:
+        if self._path and self.conversation != self._saved:
+            # Only this branch, so that what was taken back does not stay in the file.
+            branch = self._llm.inputs.chat_tokens(self.conversation.messages(""), {})
+            self._llm.save_cache(self._path, self.conversation.note(), only=branch)
+            self._saved = self.conversation
+
+    def _answer(self, before: Conversation, question: str, sampling: Given) -> None:
+        with terminal.prefill_bar() as progress:
+            stream = self._llm.stream_chat(before.messages(question), progress=progress, **sampling)
+            output = terminal.print_stream(stream)
+        self.conversation, self._unanswered = before.with_turn(question, output.text), None
+        terminal.print_summary(output, with_reuse=True)
+
+    def _load(self, path: Path) -> str:
+        from sash.cache.file import UnfitCache
+
         try:
-            yield input("> ")
-        except KeyboardInterrupt:
-            print()
-        except EOFError:
-            return
-
-
-def _plain_lines() -> Iterator[str]:
-    with open(
-        sys.stdin.fileno(), encoding="utf-8-sig", errors="surrogateescape", closefd=False
-    ) as lines:
-        while True:
-            if lines.isatty():
-                terminal.console.print("> ", end="", style="bold")
-            if not (line := lines.readline()):
-                return
-            yield line.removesuffix("\n")
+            return self._llm.load_cache(path)
+        except UnfitCache as error:
+            terminal.console.print(f"{error}; the conversation will be read again", style="dim")
+            return error.note

@@ -28,11 +28,13 @@ def _streaming_window(text: str) -> Window:
     return Window(int(found[2]), first=int(found[1]))
 
 
+_BYTES = {
+    "parser": lambda text: int(text) if text.isdecimal() else parse_bytes(text),
+    "metavar": "BYTES",
+}
 _NOTATIONS: dict[str, dict[str, Any]] = {
-    "kv_budget": {
-        "parser": lambda text: int(text) if text.isdecimal() else parse_bytes(text),
-        "metavar": "BYTES",
-    },
+    "kv_budget": _BYTES,
+    "cache_dir_budget": _BYTES,
     "streaming": {"parser": _streaming_window, "metavar": "FIRST+WINDOW"},
     "window": {"parser": parse_count, "metavar": "TOKENS"},
 }

@@ -33,10 +33,16 @@ def generate(
 
     from sash.llm import LLM
 
-    llm = LLM(model, **engine, reuse=False)
+    llm = LLM(model, **engine, reuse="cache_dir" in engine)
     with terminal.prefill_bar() as progress:
         stream = llm.stream(text, progress=progress, **sampling)
         output = stream.finish() if as_json else terminal.print_stream(stream)
     if as_json:
         print(json.dumps(asdict(output)))
     terminal.print_summary(output)
+    ended_at_once = output.finish_reason == "stop" and not output.text.strip()
+    if ended_at_once and llm.tokenizer and llm.tokenizer.templates:
+        terminal.console.print(
+            "The model ended at once. It was tuned for conversations, so to have it answer, "
+            'try: sash chat MODEL "your question"'
+        )

@@ -1,5 +1,6 @@
 """`sash serve`."""
 
+import logging
 import os
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -34,7 +35,7 @@ def serve(
     *,
     engine: Given,
 ) -> None:
-    """Serve a model through OpenAI's API."""
+    """Serve a model through OpenAI's and Anthropic's APIs."""
     from sash.server import listen
 
     keys, config = api_key or [], EngineConfig(model, **engine)
@@ -62,6 +63,8 @@ def serve(
             backend = stack.enter_context(replicated(config, replicas, max_queue))
         service = stack.enter_context(closing(Service(backend, inputs, name or model, max_queue)))
         app = make_app(service, keys)
+        logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+        logging.getLogger("sash").setLevel(logging.INFO)
         listener.listen()
         terminal.console.print(f"serving {name or model} at {listen.url_of(listener)}/v1")
         listen.serve(app, listener)

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from rich import box, progress
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+_RECALLED = 1000  # characters of a message
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -50,6 +52,17 @@ def print_stream(stream: Stream) -> Output:
             console.print()
         if printed:
             print(flush=True)
+
+
+def print_turns(turns: Sequence[tuple[str, str]]) -> None:
+    """Of an earlier conversation, with long messages cut short."""
+
+    def brief(text: str) -> str:
+        return _harmless(text if len(text) <= _RECALLED else f"{text[:_RECALLED]} [...]")
+
+    for question, answer in turns:
+        console.print(f"> {brief(question)}", style="bold")
+        console.print(brief(answer))
 
 
 def print_summary(output: Output, with_reuse: bool = False) -> None:
@@ -85,6 +98,32 @@ def track(work: Sequence[Any]) -> Iterable[Any]:
     return progress.track(
         work, "Probing", console=console, transient=True, disable=not console.is_terminal
     )
+
+
+@contextmanager
+def batch_bar(done: int, total: int) -> Iterator[Callable[[], None]]:
+    """Gives the function that counts a line. In a log, it prints one every ten seconds instead."""
+    bar = Progress(
+        "Requests",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=1,
+        disable=not console.is_terminal,
+    )
+    task, printed = bar.add_task("", completed=done, total=total), monotonic()
+
+    def advance() -> None:
+        nonlocal printed
+        bar.advance(task)
+        if bar.disable and monotonic() - printed > 10:
+            printed = monotonic()
+            console.print(f"{bar.tasks[0].completed:,} of {total:,} requests")
+
+    with bar:
+        yield advance
 
 
 @contextmanager

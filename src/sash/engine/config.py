@@ -3,6 +3,7 @@
 import os
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from pathlib import Path
 
 from sash.engine.options import check_options, option
 from sash.errors import SashError, shown, whole_number
@@ -26,6 +27,13 @@ def _path(name: str, value: object) -> str:
     return str(os.fspath(value))
 
 
+def _folder(name: str, value: object) -> str:
+    """Absolute, since the working folder may change, and a replica has another."""
+    if not isinstance(value, str | os.PathLike) or not value:
+        raise SashError(f"{name} must be the path of a folder, not {shown(value)}")
+    return str(Path(value).expanduser().absolute())
+
+
 @dataclass(frozen=True)
 class EngineConfig:
     model: str | os.PathLike[str]  # a folder, a GGUF file or a hub name
@@ -40,6 +48,10 @@ class EngineConfig:
         None, "The most cache, as 8GB. By default half of free memory.", _positive
     )
     reuse: bool = option(True, "Keep keys cached for later prompts that start alike.")
+    cache_dir: str | None = option(
+        None, "A folder that keeps them across restarts. It stores what users wrote.", _folder
+    )
+    cache_dir_budget: int | None = option(None, "Its most bytes. By default 10GB.", _positive)
     speculate: bool | None = option(
         None, "Verify guessed tokens, which changes only the speed. On by default on a CPU."
     )
@@ -56,5 +68,9 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.cache_dir and not self.reuse:
+            raise SashError("cache_dir is for reuse, which reuse=False turns off")
+        if self.cache_dir_budget and not self.cache_dir:
+            raise SashError("cache_dir_budget needs a cache_dir")
         if self.draft is not None and self.speculate is not None and not self.speculate:
             raise SashError("a draft model is for speculation, which speculate=False turns off")

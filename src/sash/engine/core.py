@@ -5,14 +5,17 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from time import perf_counter
 
 from sash.cache import file
+from sash.cache.disk import DiskCache
+from sash.cache.folder import DEFAULT_BUDGET, CacheFolder
 from sash.cache.prefix import page_keys
 from sash.cache.sequence import SequencePages
 from sash.engine.config import EngineConfig
+from sash.engine.fingerprint import fingerprint_of
 from sash.engine.loading import read_model
 from sash.engine.request import EngineStats, Request, Stats, Update
 from sash.engine.sampler import SamplingState
@@ -22,7 +25,7 @@ from sash.engine.speculation.loading import DraftLoader
 from sash.engine.speculation.speculator import Speculator
 from sash.engine.state import RequestState
 from sash.engine.verify import NOT_FINITE, Rows, draw_tokens
-from sash.errors import SashError
+from sash.errors import PromptTooLong, SashError
 from sash.kernels.paths import choose_device, engine_kernels
 from sash.model.fit import check_pair_fits
 from sash.model.logprobs import TokenLogprob
@@ -33,7 +36,7 @@ from sash.text.stream import ReplyStream
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
 
-_SAME_BITS = {"neon": "portable", "neon_model": "portable"}  # so they share cache files
+_ENDLESS = 1 << 29  # tokens, past which a stream counts as having no limit
 
 
 class Engine:
@@ -43,6 +46,8 @@ class Engine:
         self, config: EngineConfig, chunk_sizes: Mapping[str, int] = DEFAULT_CHUNK_SIZES
     ) -> None:
         self.config, self.device = config, choose_device(config.device)
+        budget = config.cache_dir_budget or DEFAULT_BUDGET
+        self.folder = CacheFolder(Path(config.cache_dir), budget) if config.cache_dir else None
         kernels = engine_kernels(self.device, config.threads)
         chunk_size = config.chunk_size or chunk_sizes[self.device.partition(":")[0]]
         checkpoint, spec, load_inputs, self._config_digest = read_model(config)
@@ -64,13 +69,13 @@ class Engine:
         by_default = kernels.repeatable or draft is not None
         speculates = by_default if config.speculate is None else config.speculate
         self.speculator = Speculator(spec.vocabulary, *models) if speculates else None
-        self.runner, self._tensors, self.dtype, byte_inputs = opened
-        self._input_precision = "8-bit" if byte_inputs else self.dtype
-        named = byte_inputs or spec.is_stored_quantized
-        self.spec = (
-            replace(spec, lossy=(*spec.lossy, f"{self._input_precision} inputs")) if named else spec
-        )
+        self._model, self.runner, self.dtype = opened, opened.runner, opened.dtype
+        named = opened.byte_inputs or spec.is_stored_quantized
+        inputs = f"{opened.input_precision} inputs"
+        self.spec = replace(spec, lossy=(*spec.lossy, inputs)) if named else spec
         self.cache = self.runner.cache
+        if self.folder:
+            self.cache.disk = DiskCache(self.cache, self.folder, self.fingerprint())
         self._scheduler = Scheduler(self.cache, config.reuse)
         self._states: dict[str, RequestState] = {}
         self._updates: list[Update] = []
@@ -97,8 +102,18 @@ class Engine:
     def check_prompt(self, length: int, all_rows: bool = False) -> SequencePages:
         """Refuses a prompt of that length if it could never run, even alone."""
         if cause := self._obstacle(cold := self.cache.cold(length, all_rows), length):
-            raise SashError(f"the prompt of {length:,} tokens is too long: {cause}")
+            message = f"the prompt of {length:,} tokens is too long: {cause}"
+            raise PromptTooLong(message, length, min(length - 1, self.context_length or length))
         return cold
+
+    @cached_property
+    def context_length(self) -> int | None:
+        """The longest prompt that the model's positions and `kv_budget` allow, if there is one."""
+        lengths = range(1, (self.spec.max_length or _ENDLESS) + 1)
+        fitting = bisect_right(
+            lengths, False, key=lambda n: bool(self._obstacle(self.cache.cold(n), n))
+        )
+        return None if fitting == _ENDLESS else fitting
 
     def add(self, request: Request) -> None:
         request = self.validated(request)
@@ -140,6 +155,7 @@ class Engine:
             used_bytes=sum(cache.used_bytes for cache in caches),
             cached_bytes=sum(cache.prefixes.cached_bytes for cache in caches),
             budget_bytes=sum(cache.budget for cache in caches),
+            context_length=self.context_length,
         )
 
     def save_cache(self, path: Path, note: str, only: Sequence[int] | None) -> None:
@@ -166,13 +182,7 @@ class Engine:
         """All that cached keys depend on. The first call reads the weight files, to hash them."""
         if not self.config.reuse:
             raise SashError("this engine has reuse=False, so it has no cache to save or load")
-        return {
-            "weights digest": self._tensors.digest,
-            "config digest": self._config_digest,
-            "dtype": self.dtype,
-            "precision of inputs": self._input_precision,
-            "kernel path": _SAME_BITS.get(path := self.runner.decoder.kernels.name, path),
-        }
+        return fingerprint_of(self._model, self._config_digest, self.folder)
 
     def _obstacle(self, cold: SequencePages, length: int) -> str:
         """Why it could not grow to that length, if it could not."""
@@ -282,6 +292,7 @@ class Engine:
                 lossy=self.spec.lossy,
                 drafted_tokens=state.drafted_tokens,
                 accepted_tokens=state.accepted_tokens,
+                reasoning_tokens=state.reasoning_tokens,
             )
         self._updates.append(update)
         if update.is_last:

@@ -12,7 +12,8 @@ from sash.engine.request import Request, new_request_id
 from sash.errors import SashError, prefixed_errors
 from sash.model.generation_config import GenerationConfig
 from sash.text.chat import ChatFormat
-from sash.text.output_format import ContentSchema, FormatCompiler
+from sash.text.output_format import ContentSchema, FormatCompiler, OutputFormat
+from sash.text.prompt.builder import ChatPrompt
 from sash.text.reply.syntax import ReplySyntax
 from sash.text.stops import stop_tokens
 from sash.text.tokenizer import Tokenizer
@@ -25,6 +26,8 @@ _SAMPLING = [option.name for option in options_of(SamplingParams)]
 _SCHEMA = ["json_schema", "strict_schema"]
 _TOOLS = ["tools", "tool_choice", "parallel_tool_calls"]
 _TEMPLATE_SWITCHES = ["enable_thinking", "reasoning_effort"]
+_CONTINUE = "continue_final_message"
+_CHAT = [*_TOOLS, *_TEMPLATE_SWITCHES, _CONTINUE]
 _MAX_PREDICTION = 1 << 19  # characters. More would only take time, since no result depends on them
 
 
@@ -70,15 +73,30 @@ class InputProcessor:
         return requests
 
     def chat(self, messages: object, options: Options) -> Request:
-        blank = self._request(options, _SCHEMA + _TOOLS + _TEMPLATE_SWITCHES)
-        switches = {name: options.get(name) for name in _TEMPLATE_SWITCHES}
-        tools = read_tools(*map(options.get, _TOOLS))
-        prompt, syntax = self.chat_format.prompt(messages, tools, switches, self._max_length)
-        tokens, may_reason = self.tokens(prompt.tokens), switches["enable_thinking"] is not False
-        output_format = self.formats.compile(
-            syntax, _content_schema(options), tools, prompt.in_reasoning, may_reason
+        blank = self._request(options, _SCHEMA + _CHAT)
+        tools, schema = read_tools(*map(options.get, _TOOLS)), _content_schema(options)
+        prompt, syntax = self._chat_prompt(messages, tools, options, self._max_length)
+        if continues := bool(options.get(_CONTINUE)):
+            if schema or tools.callable:
+                raise SashError(
+                    "a final assistant message cannot be continued under a schema, "
+                    "or with tools that may be called"
+                )
+            output_format = OutputFormat(ReplySyntax(content=syntax.content))
+        else:
+            may_reason = _switches(options)["enable_thinking"] is not False
+            output_format = self.formats.compile(
+                syntax, schema, tools, prompt.in_reasoning, may_reason
+            )
+        tokens = self.tokens(prompt.tokens)
+        return replace(
+            blank, prompt=tokens, output_format=output_format, continues_prompt=continues
         )
-        return replace(blank, prompt=tokens, output_format=output_format, continues_prompt=False)
+
+    def chat_tokens(self, messages: object, options: Options) -> list[int]:
+        """The prompt that `chat` would make, however long it is."""
+        tools = read_tools(*map(options.get, _TOOLS))
+        return self._chat_prompt(messages, tools, options, None)[0].tokens
 
     def tokens(self, prompt: Prompt) -> Sequence[int]:
         if isinstance(prompt, str):
@@ -126,19 +144,26 @@ class InputProcessor:
             t for t in named if t is not None and t < self._vocabulary
         }
 
+    def _chat_prompt(
+        self, messages: object, tools: Tools, options: Options, most: int | None
+    ) -> tuple[ChatPrompt, ReplySyntax]:
+        continues = bool(options.get(_CONTINUE))
+        return self.chat_format.prompt(messages, tools, _switches(options), most, continues)
+
     def _request(self, options: Options, other_names: list[str]) -> Request:
         """With no prompt yet."""
         check_names(options, [*_SAMPLING, "prediction", *other_names])
         given = {name: options[name] for name in _SAMPLING if options.get(name) is not None}
         params = sampling_params(given, self.defaults.options, self._vocabulary)
-        if params.ignore_eos and (options.get("tools") or _content_schema(options)):
-            raise SashError(
-                "ignore_eos cannot go with a schema or tools, which need the reply to end"
-            )
+        for name in ("ignore_eos", "min_tokens"):
+            if getattr(params, name) and (options.get("tools") or _content_schema(options)):
+                raise SashError(
+                    f"{name} cannot go with a schema or tools, which need the reply to end"
+                )
         ends = {*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens)}
         if params.stop:
             ends |= stop_tokens(params.stop, self.require_tokenizer("a stop string"))
-        max_tokens = params.max_tokens or self._default_max_tokens
+        max_tokens = params.max_tokens or max(self._default_max_tokens, params.min_tokens)
         prediction = self._predicted(options.get("prediction"))
         return Request((), params, max_tokens, frozenset(ends), prediction=prediction)
 
@@ -150,6 +175,13 @@ class InputProcessor:
             if prediction is None or (isinstance(prediction, Sized) and len(prediction) == 0):
                 return ()
             return self.tokens(prediction)
+
+
+def _switches(options: Options) -> dict[str, Any]:
+    switches = {name: options.get(name) for name in _TEMPLATE_SWITCHES}
+    if switches["reasoning_effort"] == "none" and switches["enable_thinking"] is None:
+        switches["enable_thinking"] = False
+    return switches
 
 
 def _content_schema(options: Options) -> ContentSchema | None:

@@ -46,6 +46,7 @@ class SamplingParams:
     max_tokens: int | None = option(
         None, "The most new tokens. By default 1024, or as many as fit.", partial(_count, least=1)
     )
+    min_tokens: int = option(0, "The fewest new tokens before it may end.", _count)
     temperature: float = option(
         1.0, "0 is greedy.", partial(number_between, low=0, high=1e6), *_FILTER
     )
@@ -72,6 +73,8 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         check_options(self)
+        if self.min_tokens > (self.max_tokens or self.min_tokens):
+            raise SashError(f"min_tokens must be at most max_tokens, {self.max_tokens:,}")
 
     @cached_property
     def kernel_settings(self) -> dict[str, float]:

@@ -45,6 +45,7 @@ class Stats:
     lossy: tuple[str, ...]  # the options in force that change the model's results
     drafted_tokens: int = 0  # guesses that a step verified
     accepted_tokens: int = 0  # those that were right, and so needed no step of their own
+    reasoning_tokens: int = 0  # of the new ones, those that added to the reasoning
 
 
 @dataclass(slots=True)
@@ -60,6 +61,7 @@ class Update:
     reasoning: str = ""
     calls: Sequence[CallDelta] = ()
     finish_reason: FinishReason | None = None
+    stop_string: str | None = None  # the one that ended the reply
     stats: Stats | None = None
     error: Exception | None = None
 
@@ -77,6 +79,7 @@ def merge_updates(updates: Sequence[Update]) -> Update:
         reasoning="".join(update.reasoning for update in updates),
         calls=[call for update in updates for call in update.calls],
         finish_reason=updates[-1].finish_reason,
+        stop_string=updates[-1].stop_string,
         stats=updates[-1].stats,
     )
 
@@ -87,3 +90,4 @@ class EngineStats(NamedTuple):
     used_bytes: int
     cached_bytes: int  # in the prefix cache: with nothing running, all that is used
     budget_bytes: int
+    context_length: int | None

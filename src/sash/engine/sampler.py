@@ -23,7 +23,8 @@ class SamplingState:
         self._index_of: dict[int, int] = {}  # in those two
         biases = request.params.logit_bias or {}
         self._biases = array("i", biases), array("f", biases.values())
-        self._suppressed = array("i", defaults.suppressed | defaults.suppressed_first)
+        self._end_tokens, self._drawn = request.end_tokens, 0
+        self._suppressed = self._now_suppressed()
 
     def draw(self, row: int) -> Draw:
         settings, uniform = self._params.kernel_settings, self._random.random()
@@ -35,8 +36,9 @@ class SamplingState:
         """Takes the token that was drawn, and gives the one to write."""
         if self.constraint:
             token = self.constraint.advance(token)
-        if len(self._suppressed) > len(self._defaults.suppressed):
-            self._suppressed = array("i", self._defaults.suppressed)
+        self._drawn += 1
+        if self._drawn in (1, self._params.min_tokens):
+            self._suppressed = self._now_suppressed()
         if self._seen and token not in self._seen:
             self._seen.add(token)
             self._seen_list.append(token)
@@ -47,3 +49,8 @@ class SamplingState:
                 self._reply_counts.append(0)
             self._reply_counts[index] += 1
         return token
+
+    def _now_suppressed(self) -> "array[int]":
+        at_first = () if self._drawn else self._defaults.suppressed_first
+        too_early = self._end_tokens if self._drawn < self._params.min_tokens else ()
+        return array("i", {*self._defaults.suppressed, *at_first, *too_early})

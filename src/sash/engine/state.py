@@ -34,6 +34,7 @@ class RequestState:
         # For its stats.
         self.added_at = perf_counter()
         self.reused_tokens = self.peak_bytes = self.drafted_tokens = self.accepted_tokens = 0
+        self.reasoning_tokens = 0
         self.prefill_seconds = self.decode_seconds = 0.0
 
     @property
@@ -66,11 +67,14 @@ class RequestState:
         update.tokens = (*update.tokens, token)
         if reply := self._reply:
             update.text_offsets = (*update.text_offsets, reply.content_length)
-            delta = reply.add(token.token, ended, at_limit)
+            may_stop = self.new_tokens > self.request.params.min_tokens
+            delta = reply.add(token.token, ended, at_limit, may_stop)
+            self.reasoning_tokens += bool(delta.reasoning)
             update.content += delta.content
             update.reasoning += delta.reasoning
             update.calls = (*update.calls, *delta.calls)
-            ended |= reply.stopped
+            update.stop_string = reply.stop_string
+            ended |= reply.stop_string is not None
         if ended:
             update.finish_reason = "tool_calls" if reply and reply.made_calls else "stop"
         elif at_limit:

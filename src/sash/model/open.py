@@ -24,6 +24,10 @@ class OpenModel(NamedTuple):
     dtype: str
     byte_inputs: bool  # whether any product takes them
 
+    @property
+    def input_precision(self) -> str:
+        return "8-bit" if self.byte_inputs else self.dtype
+
 
 def open_model(
     checkpoint: Checkpoint,

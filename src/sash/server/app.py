@@ -1,7 +1,7 @@
 """The routes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request
@@ -11,39 +11,49 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
+from sash.server.access_log import AccessLog
 from sash.server.body import Body, Json, check_model
-from sash.server.chat import ChatBody, ChatReply
-from sash.server.completions import CompletionBody, CompletionReply
-from sash.server.errors import ApiError
+from sash.server.errors import ApiError, error_response
 from sash.server.exchange import Exchange, Service
 from sash.server.guard import Guard
+from sash.server.protocols import ROUTES, Route
 
 _SCHEMAS = "#/components/schemas/{model}"
+_METHODS = dict.fromkeys(ROUTES, "POST") | dict.fromkeys(
+    ["/v1/models", "/health", "/metrics", "/openapi.json"], "GET"
+)
+# As OpenRouter, vLLM and Anthropic name it.
+_CONTEXT_KEYS = ("context_length", "max_model_len", "max_input_tokens")
 
 
 def make_app(service: Service, keys: Sequence[str] = ()) -> FastAPI:
     # No documentation pages, which would load scripts from elsewhere.
     app = FastAPI(title="Sash", version=version("sash"), docs_url=None, redoc_url=None)
     app.add_middleware(Guard, keys=keys)
-    card = {"id": service.model, "object": "model", "created": int(time.time()), "owned_by": "sash"}
+    app.add_middleware(AccessLog, paths=_METHODS)
+    created = int(time.time())
+
+    def handler(route: Route) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            return Exchange(service, route, await request.body(), request.scope["record"])
+
+        return answer
 
     # A worker parses the body, so FastAPI sees only bytes, and must be told their schema.
-    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
-    async def chat_completions(request: Request) -> Response:
-        return Exchange(service, await request.body(), ChatBody, ChatReply)
-
-    @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
-    async def completions(request: Request) -> Response:
-        return Exchange(service, await request.body(), CompletionBody, CompletionReply)
+    for path, route in ROUTES.items():
+        app.post(path, name=path, openapi_extra=_takes(route.body))(handler(route))
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [await model(service.model)]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         check_model(name, service.model)
-        return card
+        replicas = (await service.backend.stats()).values()
+        length = min(filter(None, (stats.context_length for stats in replicas)), default=None)
+        card = {"id": service.model, "object": "model", "created": created, "owned_by": "sash"}
+        return card | dict.fromkeys(_CONTEXT_KEYS, length)
 
     @app.get("/health")
     async def health() -> Json:
@@ -58,7 +68,7 @@ def make_app(service: Service, keys: Sequence[str] = ()) -> FastAPI:
 
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
-    bodies = [(body, "validation") for body in (ChatBody, CompletionBody)]
+    bodies = [(route.body, "validation") for route in ROUTES.values()]
     schemas = models_json_schema(bodies, ref_template=_SCHEMAS)[1]["$defs"]  # type: ignore[arg-type]
     app.openapi()["components"] = {"schemas": schemas}
     return app
@@ -69,11 +79,13 @@ def _takes(body: type[Body]) -> Json:
     return {"requestBody": {"required": True, "content": content}}
 
 
-async def _error_response(_: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
+    headers = error.headers if isinstance(error, HTTPException) else None
     if isinstance(error, HTTPException):
-        response = ApiError(error.status_code, error.detail).response()
-        response.headers.update(error.headers or {})
-        return response
-    if not isinstance(error, ApiError):
+        routes = ", ".join(f"{method} {path}" for path, method in _METHODS.items())
+        error = ApiError(error.status_code, f"{error.detail}; the routes are {routes}")
+    elif not isinstance(error, ApiError):
         error = ApiError(500, "the server failed; its log has the cause")
-    return error.response()
+    response = error_response(error, request.scope["path"])
+    response.headers.update(headers or {})
+    return response

@@ -1,9 +1,7 @@
 """One request's life on its connection: from the queue to the last byte, or to a hang-up."""
 
 import asyncio
-import json
-from collections import Counter
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from time import perf_counter
 
@@ -12,10 +10,12 @@ from starlette.types import Receive, Scope, Send
 
 from sash.engine.inputs import InputProcessor
 from sash.errors import SashError
-from sash.server.body import Body, Json, prepare
-from sash.server.errors import ApiError
+from sash.server.access_log import Record
+from sash.server.body import prepare
+from sash.server.errors import ApiError, Refusal, error_response, status_of
 from sash.server.job import Backend, Job
 from sash.server.metrics import Metrics
+from sash.server.protocols import Route
 from sash.server.reply import Reply
 from sash.server.workers import Workers
 
@@ -45,11 +45,10 @@ class Service:
 class Exchange(Response):
     """It chooses its status only once the backend has accepted or refused the job."""
 
-    def __init__(self, service: Service, data: bytes, body: type[Body], reply: type[Reply]) -> None:
+    def __init__(self, service: Service, route: Route, data: bytes, record: Record) -> None:
         super().__init__()
-        self._service, self._data, self._body_type, self._reply_type = service, data, body, reply
-        self._outcome, self._tokens = "cancelled", Counter[str]()
-        self._headers_sent, self._slots, self._arrived = False, 0, perf_counter()
+        self._service, self._route, self._data, self._record = service, route, data, record
+        self._slots, record.outcome = 0, "cancelled"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -60,39 +59,42 @@ class Exchange(Response):
                 for task in tasks:
                     task.cancel()
         except Exception:
-            self._outcome = "failed"
+            self._record.outcome = "failed"
             raise
         finally:
             self._set_queue_slots(0)
-            self._service.metrics.requests.labels(self._outcome).inc()
+            self._service.metrics.requests.labels(self._record.outcome).inc()
             for kind in ("prompt", "cached", "completion", "drafted", "accepted"):
-                self._service.metrics.tokens.labels(kind).inc(self._tokens[kind])
+                self._service.metrics.tokens.labels(kind).inc(self._record.tokens[kind])
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self._service
+        service, record = self._service, self._record
         try:
             self._set_queue_slots(1)
-            job = await service.workers.call(
-                prepare, self._body_type, self._data, service.model, scope["owner"]
+            prepared = await service.workers.call(
+                prepare, self._route.body, self._data, service.model, scope["owner"]
             )
             self._data = b""
-            self._set_queue_slots(len(job.requests))
-            reply = self._reply_type(job, service.model, service.tokenizer, self._tokens)
-            async with aclosing(self._chunks_by_step(job, reply)) as steps:
-                if job.stream:
-                    return await self._stream(reply, steps, send)
-                async for _ in steps:
-                    pass
-            response = Response(reply.whole(), media_type="application/json")
-            self._outcome = "completed"
-        except (SashError, ApiError) as cause:
-            error = cause if isinstance(cause, ApiError) else ApiError(400, str(cause))
-            self._outcome = _OUTCOMES.get(error.status, "refused")
-            self._set_queue_slots(0)
-            if self._headers_sent:
-                return await _send(send, _events([error.body]), more=False)
-            response = error.response()
+            if isinstance(prepared, Job) and self._route.reply:
+                self._set_queue_slots(len(prepared.requests))
+                reply = self._route.reply(prepared, service.model, service.tokenizer, record.tokens)
+                async with aclosing(self._events_by_step(prepared, reply)) as steps:
+                    if prepared.stream:
+                        return await self._stream(reply, steps, send)
+                    async for _ in steps:
+                        pass
+                whole = reply.whole()
+            else:
+                whole = str(prepared)
+            response, record.outcome = Response(whole, media_type="application/json"), "completed"
+        except (SashError, ApiError) as error:
+            self._refuse(error)
+            response = error_response(error, scope["path"])
         return await response(scope, receive, send)
+
+    def _refuse(self, error: Refusal) -> None:
+        self._record.outcome = _OUTCOMES.get(status_of(error), "refused")
+        self._set_queue_slots(0)
 
     def _set_queue_slots(self, slots: int) -> None:
         """A job larger than the whole queue may run alone."""
@@ -102,57 +104,56 @@ class Exchange(Response):
             raise ApiError(429, message, "queue_full")
         service.queued, self._slots = others + slots, slots
 
-    async def _chunks_by_step(self, job: Job, reply: Reply) -> AsyncGenerator[list[Json], None]:
-        """Feeds the reply, and yields the chunks of each step."""
-        metrics, since = self._service.metrics, self._arrived
-        histogram = metrics.first_token
+    async def _events_by_step(self, job: Job, reply: Reply) -> AsyncGenerator[str, None]:
+        """Feeds the reply, and yields the events of each step."""
+        metrics, record = self._service.metrics, self._record
+        since = record.arrived
         async with aclosing(self._service.backend.run(job)) as steps:
             async for updates in steps:
-                chunks = list(filter(None, map(reply.add, updates)))
+                events = "".join(map(reply.add, updates))
                 if any(update.tokens for update in updates):
-                    histogram.observe(perf_counter() - since)
-                    histogram, since = metrics.next_token, perf_counter()
+                    waited, since = perf_counter() - since, perf_counter()
+                    if record.first_token_seconds is None:
+                        record.first_token_seconds = waited
+                        metrics.first_token.observe(waited)
+                    else:
+                        metrics.next_token.observe(waited)
                 if not reply.unfinished:
                     # Before the client hears, since it may come straight back.
                     self._set_queue_slots(0)
-                yield chunks
+                yield events
                 await asyncio.sleep(0)  # or a backlog of steps would keep the event loop
 
-    async def _stream(
-        self, reply: Reply, steps: AsyncGenerator[list[Json], None], send: Send
-    ) -> None:
+    async def _stream(self, reply: Reply, steps: AsyncGenerator[str, None], send: Send) -> None:
         await anext(steps)  # the backend's acceptance
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._headers_sent = True
-        await _send(send, _events(reply.first_chunks()))
+        await _send(send, reply.opening())
         last_sent = perf_counter()
 
         async def keep_alive() -> None:
             while True:
                 await asyncio.sleep(self._service.keep_alive_seconds / 2)
                 if perf_counter() - last_sent >= self._service.keep_alive_seconds / 2:
-                    await _send(send, ": keep-alive\n\n")
+                    await _send(send, reply.keep_alive())
 
         pulse = asyncio.create_task(keep_alive())
         try:
-            async for chunks in steps:
-                if chunks:
-                    await _send(send, _events(chunks))
+            async for events in steps:
+                if events:
+                    await _send(send, events)
                     last_sent = perf_counter()
+            self._record.outcome, last = "completed", reply.closing()
+        except (SashError, ApiError) as error:
+            self._refuse(error)
+            last = reply.failure(error)
         finally:
             pulse.cancel()
-        self._outcome = "completed"
-        await _send(send, f"{_events(reply.last_chunks())}data: [DONE]\n\n", more=False)
+        await _send(send, last, more=False)
 
 
 async def _hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _events(chunks: Sequence[Json]) -> str:
-    # In ASCII, since some clients split lines at U+2028 too.
-    return "".join(f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" for chunk in chunks)
 
 
 async def _send(send: Send, text: str, more: bool = True) -> None:

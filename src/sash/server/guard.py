@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sash.server.errors import ApiError
+from sash.server.errors import ApiError, error_response
 
 MAX_BODY_BYTES = 8 << 20
 _TOO_LARGE = f"the body is larger than {MAX_BODY_BYTES:,} bytes"
@@ -23,7 +23,7 @@ def _is_loopback(host: str) -> bool:
 
 
 class Guard:
-    """Leaves in the scope, under "owner", which key the caller gave.
+    """Leaves in the scope, under "owner", the digest of the key that the caller gave.
 
     A web page can send JSON to another origin only after a preflight, which nothing here answers.
     It could still point its own name at this machine, so without a key the Host must be loopback.
@@ -36,12 +36,12 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (refusal := self._refusal(scope)):
-            return await refusal.response()(scope, receive, send)
+            return await error_response(refusal, scope["path"])(scope, receive, send)
         return await self._app(scope, _bounded(receive), send)
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
-        scope["owner"] = self._owner(headers.get("authorization", ""))
+        scope["owner"] = self._owner(headers)
         if not self._digests:
             if not _is_loopback(_host_name(headers.get("host", ""))):
                 return ApiError(403, "without an API key, the Host must be a loopback address")
@@ -55,11 +55,14 @@ class Guard:
             return ApiError(413, _TOO_LARGE)
         return None
 
-    def _owner(self, authorization: str) -> int | None:
-        scheme, _, key = authorization.partition(" ")
-        given = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
-        return matches.index(True) if any(matches) and scheme.lower() == "bearer" else None
+    def _owner(self, headers: Headers) -> str | None:
+        """Not the key's place in the list, since a cache on disk outlives that list."""
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            given = hashlib.sha256(key.strip().encode("latin-1")).digest()
+            if sum(hmac.compare_digest(given, digest) for digest in self._digests):
+                return given.hex()
+        return None
 
 
 def _host_name(header: str) -> str:

@@ -1,8 +1,8 @@
 """A job: the engine requests that one HTTP request asks for. All of it can be pickled."""
 
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from sash.engine.request import EngineStats, Request, Update
 
@@ -15,12 +15,13 @@ class Echo(NamedTuple):
 @dataclass(frozen=True)
 class Job:
     requests: Sequence[Request]  # choice `i` of prompt `p` has the index `p * n + i`
-    n: int
-    echoes: Sequence[Echo]  # by prompt
-    logprobs: bool
     stream: bool
-    stream_usage: bool
     affinity: str  # jobs that may share a prefix have the same, and so go to one replica
+    n: int = 1
+    echoes: Sequence[Echo] = ()  # by prompt
+    logprobs: bool = False
+    stream_usage: bool = False
+    repeated: Mapping[str, Any] = field(default_factory=dict)  # fields that the response repeats
 
 
 class Backend(Protocol):

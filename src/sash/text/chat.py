@@ -36,8 +36,12 @@ class ChatFormat:
         tools: Tools | None = None,
         switches: Mapping[str, Any] | None = None,
         most: int | None = None,
+        continues: bool = False,
     ) -> tuple[ChatPrompt, ReplySyntax]:
-        """The prompt, and the syntax of the reply to it. `switches` are template variables."""
+        """The prompt, and the syntax of the reply to it. `switches` are template variables.
+
+        If it `continues`, it ends inside the final message, and opens no new one.
+        """
         turns, tools = read_messages(messages), tools or Tools()
         syntax, can, builder = self._learnt(bool(tools.listed))
         listed = tools.listed
@@ -47,7 +51,8 @@ class ChatFormat:
             if not can.lists_tools:  # none may be called, so none need be shown
                 listed, (syntax, can, builder) = [], self._learnt(False)
         given = {key: value for key, value in (switches or {}).items() if value is not None}
-        return builder.build(turns, listed, plain_data(given, "an option"), most), syntax
+        variables = plain_data(given, "an option")
+        return builder.build(turns, listed, variables, most, continues), syntax
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

@@ -21,18 +21,23 @@ class StopScanner:
             if token in tokenizer.symbols and spelling in all_stops
         }
         self._kept_symbols = named_in_stops.keys()
-        self._stops = {*stops, *(self._visible(tokenizer.with_symbols(stop)) for stop in stops)}
+        self._stops = {  # each as it may appear in the input, and as it was given
+            form: stop
+            for stop in stops
+            for form in (stop, self._visible(tokenizer.with_symbols(stop)))
+        }
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None
 
-    def add(self, text: str, last: bool) -> str:
+    def add(self, text: str, last: bool, may_stop: bool = True) -> str:
         text, self._held = self._held + self._visible(text), ""
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            text = text[: min(found)]
+        found = [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found and may_stop:
+            at, stop = min(found)
+            text, self.found = text[:at], self._stops[stop]
         elif not last:
             for at in range(len(text)):
-                if any(stop.startswith(text[at:]) for stop in self._stops):
+                if any(stop[:-1].startswith(text[at:]) for stop in self._stops):
                     text, self._held = text[:at], text[at:]
                     break
         return self._tokenizer.visible_text(text)

@@ -25,7 +25,7 @@ class ReplyStream:
         self._scanner = StopScanner(stops, tokenizer)
         self.content_length = 0  # with what the stop strings hold back
 
-    def add(self, token: int, is_end: bool, at_limit: bool) -> ReplyDelta:
+    def add(self, token: int, is_end: bool, at_limit: bool, may_stop: bool = True) -> ReplyDelta:
         """An end token adds no text, though a stop string may end with its spelling."""
         last = is_end or at_limit
         text = "" if is_end else self._detokenizer.add(token)
@@ -33,13 +33,13 @@ class ReplyStream:
         self.content_length += len(self._tokenizer.visible_text(delta.content))
         if is_end and token in self._tokenizer.special:
             delta.content += self._tokenizer.symbols.get(token, "")
-        delta.content = self._scanner.add(delta.content, last)
+        delta.content = self._scanner.add(delta.content, last, may_stop)
         return delta
 
     @property
-    def stopped(self) -> bool:
-        """By a stop string."""
-        return self._scanner.stopped
+    def stop_string(self) -> str | None:
+        """The one that has ended the reply."""
+        return self._scanner.found
 
     @property
     def made_calls(self) -> bool:

@@ -12,7 +12,7 @@ from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
 
-from sash.errors import SashError
+from sash.errors import PromptTooLong, SashError
 
 _SYMBOLS = range(0xD800, 0xE000)
 SYMBOL_RANGE = "\ud800-\udfff"  # for a character class
@@ -67,9 +67,10 @@ class Tokenizer:
     def __reduce__(self) -> tuple[type["Tokenizer"], tuple[Any, ...]]:
         return Tokenizer, (self.backend, self.named_tokens, self.templates)
 
-    def encode(self, text: str, most: int | None = None) -> list[int]:
+    def encode(self, text: str, most: int | None = None, with_start: bool = True) -> list[int]:
         """With the start token exactly once. A text that cannot fit `most` is refused at once."""
-        return self._with_start(self._encode(text, most).ids)
+        tokens: list[int] = self._encode(text, most).ids
+        return self._with_start(tokens) if with_start else tokens
 
     def encode_piece(self, text: str) -> list[int]:
         """As in the middle of a text, so that no space is put before it."""
@@ -184,10 +185,10 @@ class Tokenizer:
         if most and len(text) > max(_SLICE, most * _CHARACTERS_PER_TOKEN):
             slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
             counts = accumulate(len(self._encode(part)) - _TOKENS_PER_CUT for part in slices)
-            if any(count > most for count in counts):
-                raise SashError(
-                    f"the prompt of {len(text):,} characters is too long: "
-                    f"the model has {most:,} positions"
+            if counted := next((count for count in counts if count > most), None):
+                cause = f"the model has {most:,} positions"
+                raise PromptTooLong(
+                    f"the prompt of {len(text):,} characters is too long: {cause}", counted, most
                 )
         # Unlike encode, this lets other threads run meanwhile.
         return self.backend.encode_batch([text], add_special_tokens=False)[0]

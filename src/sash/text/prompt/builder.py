@@ -36,6 +36,7 @@ class PromptBuilder:
         tools: Sequence[Tool],
         template_kwargs: Mapping[str, Any],
         max_tokens: int | None,
+        continues: bool,
     ) -> ChatPrompt:
         """Renders and tokenizes a conversation.
 
@@ -46,7 +47,8 @@ class PromptBuilder:
         mark = _unused_character(
             repr((turns, tools, template_kwargs)) + self._probe.template.source
         )
-        text = self._render(turns, tools, template_kwargs, mark)
+        render = self._render_unfinished if continues else self._render
+        text = render(turns, tools, template_kwargs, mark)
         self._check_complete(turns, tools, template_kwargs, mark)
 
         in_reasoning = bool(self._tags and text.rstrip().endswith(self._tags.opener))
@@ -87,6 +89,26 @@ class PromptBuilder:
         return self._probe.render(
             fitted, _map_text(tools, escape), **_map_text(template_kwargs, escape)
         )
+
+    def _render_unfinished(
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Tool],
+        template_kwargs: Mapping[str, Any],
+        mark: str,
+    ) -> str:
+        """Renders up to the end of the last turn's content."""
+        *earlier, last = turns
+        if not last.is_answer:
+            raise SashError("only a final assistant message without tool calls can be continued")
+        end = f"sash{secrets.token_hex(8)}x"
+        turns = [*earlier, replace(last, content=f"{last.content}{end} ")]
+        text = self._render(turns, tools, {**template_kwargs, "add_generation_prompt": False}, mark)
+        text, found, after = text.partition(end)
+        if not found:
+            raise SashError("this model's chat template would leave the final message out")
+        # A template that trims messages would have trimmed this one.
+        return text if after.startswith(" ") else text.rstrip()
 
     def _check_complete(
         self,

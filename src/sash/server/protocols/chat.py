@@ -7,16 +7,11 @@ from pydantic import ConfigDict, Field
 from sash.engine.inputs import InputProcessor
 from sash.engine.request import Update
 from sash.errors import SashError
-from sash.server.body import Body, Json, List, Strict, T, TopLogprobs
+from sash.server.body import Items, Json, Strict, ToolList
 from sash.server.job import Job
-from sash.server.reply import Reply
+from sash.server.protocols.choices import ChoicesBody, ChoicesReply, TopLogprobs
+from sash.server.reply import data_events
 from sash.text.reply.output import CallDelta, ToolCall, merge_call_deltas
-
-MAX_ITEMS = 16_384  # messages, or the parts or calls of one
-MAX_TOOLS = 1024
-_OPENING_CHARACTERS = 256  # of each message up to the first question, which choose the replica
-
-Items = Annotated[List[T], Field(max_length=MAX_ITEMS)]
 
 
 class Function(Strict):
@@ -71,40 +66,43 @@ class Prediction(Strict):
         return parts if isinstance(parts, str) else "".join(part.text for part in parts)
 
 
-class ChatBody(Body):
+class ChatBody(ChoicesBody):
     messages: Annotated[Items[Message], Field(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
-    tools: Annotated[List[Json], Field(max_length=MAX_TOOLS)] | None = None
+    tools: ToolList | None = None
     tool_choice: Literal["none", "auto", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: TemplateSwitches | None = None
     prediction: Prediction | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
-    def job(self, inputs: InputProcessor, owner: int | None) -> Job:
+    def prepare(self, inputs: InputProcessor, owner: str | None) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise SashError("top_logprobs needs logprobs to be true")
-        options = self._options(self.top_logprobs)
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            raise SashError("add_generation_prompt may be false only with continue_final_message")
+        options = self._choice_options(self.top_logprobs)
+        options["continue_final_message"] = self.continue_final_message
         for name in ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"):
             options[name] = getattr(self, name)
         options["prediction"] = self.prediction and self.prediction.text
         if self.chat_template_kwargs:
             options |= self.chat_template_kwargs.model_dump(exclude_none=True)
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
-        request = inputs.chat(messages, options)
-        question = next((i for i, m in enumerate(self.messages) if m.role == "user"), 0)
-        opening = [str(m.content)[:_OPENING_CHARACTERS] for m in self.messages[: question + 1]]
-        return self._job([request], (), bool(self.logprobs), owner, opening)
+        job = self._chat_job(inputs, messages, options, owner)
+        return self._with_choices(job, options, bool(self.logprobs))
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     null_logprobs: ClassVar[Json] = {"refusal": None}
 
-    def first_chunks(self) -> list[Json]:
+    def opening(self) -> str:
         opening = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-        return [self._chunk([{"index": index, **opening}]) for index in range(self._job.n)]
+        return data_events([self._chunk([{"index": i, **opening}]) for i in range(self._job.n)])
 
     def _content(self, index: int, update: Update) -> Json:
         message: Json = {"content": update.content} if update.content else {}

@@ -9,9 +9,9 @@ from sash.engine.inputs import InputProcessor
 from sash.engine.request import Update
 from sash.errors import SashError
 from sash.model.logprobs import TokenLogprob
-from sash.server.body import MAX_CHOICES, Body, Json, List, TopLogprobs
+from sash.server.body import Json, List
 from sash.server.job import Echo, Job
-from sash.server.reply import Reply
+from sash.server.protocols.choices import MAX_CHOICES, ChoicesBody, ChoicesReply, TopLogprobs
 from sash.text.detokenizer import Detokenizer
 from sash.text.tokenizer import Tokenizer
 
@@ -19,13 +19,13 @@ MAX_ECHO = 8 << 20  # characters, over all choices
 _OPENING_TOKENS = 64  # of the first prompt, which choose the replica
 
 
-class CompletionBody(Body):
+class CompletionBody(ChoicesBody):
     prompt: str | List[int] | List[str] | List[List[int]]
     logprobs: TopLogprobs | None = None
     echo: bool | None = None
 
-    def job(self, inputs: InputProcessor, owner: int | None) -> Job:
-        options, logprobs = self._options(self.logprobs), self.logprobs is not None
+    def prepare(self, inputs: InputProcessor, owner: str | None) -> Job:
+        options, logprobs = self._choice_options(self.logprobs), self.logprobs is not None
         if "max_tokens" not in self.model_fields_set and self.max_completion_tokens is None:
             options["max_tokens"] = 16
         if only_echo := options["max_tokens"] == 0:
@@ -44,9 +44,8 @@ class CompletionBody(Body):
                 raise SashError(f"the choices would echo more than {MAX_ECHO:,} characters")
             max_tokens = 0 if only_echo else requests[0].max_tokens
             requests = [replace(r, scores_prompt=logprobs, max_tokens=max_tokens) for r in requests]
-        return self._job(
-            requests, echoes, logprobs, owner, list(requests[0].prompt[:_OPENING_TOKENS])
-        )
+        job = self._job(requests, owner, list(requests[0].prompt[:_OPENING_TOKENS]))
+        return self._with_choices(replace(job, echoes=echoes), options, logprobs)
 
 
 def _echo(tokenizer: Tokenizer, prompt: str | list[int], only_echo: bool) -> Echo:
@@ -59,7 +58,7 @@ def _echo(tokenizer: Tokenizer, prompt: str | list[int], only_echo: bool) -> Ech
     return Echo(text, [0, *accumulate(map(len, pieces[:-1]))])
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, *arguments: Any) -> None:

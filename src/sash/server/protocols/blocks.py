@@ -1,0 +1,74 @@
+"""A reply as a list of blocks, each of reasoning, text or one call, as two protocols give it."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from io import StringIO
+from itertools import takewhile
+from typing import Any, Literal
+
+from sash.engine.request import Update
+from sash.server.reply import Reply
+from sash.text.reply.output import merge_call_deltas
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Literal["reasoning", "text", "call"]
+    call_id: str = ""
+    name: str = ""
+    written: StringIO = field(default_factory=StringIO)
+
+    @property
+    def text(self) -> str:
+        """Of a call, its arguments."""
+        return self.written.getvalue()
+
+
+class BlocksReply(Reply):
+    """For a job of one request. Only the last block is open."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._blocks: list[Block] = []
+        self._last = Update("")
+
+    def _add(self, index: int, update: Update) -> str:
+        blocks = self._blocks
+        # An update may hold many tokens. Arguments of the open call came before all else in it.
+        earlier = list(takewhile(lambda call: not call.id, update.calls))
+        events = [self._write(call.arguments) for call in earlier]
+        calls = merge_call_deltas(update.calls[len(earlier) :])
+        for block, text in (
+            (Block(0, "reasoning"), update.reasoning),
+            (Block(0, "text"), update.content),
+            *((Block(0, "call", c.id, c.name), c.arguments) for c in calls),
+        ):
+            if block.call_id or (text and not (blocks and blocks[-1].kind == block.kind)):
+                events += [self._close(), self._open(block)]
+            events.append(self._write(text))
+        self._last = update
+        return "".join(events)
+
+    def _open(self, block: Block) -> str:
+        block.index = len(self._blocks)
+        self._blocks.append(block)
+        return self._started(block) if self._job.stream else ""
+
+    def _write(self, text: str) -> str:
+        if not text:
+            return ""
+        self._blocks[-1].written.write(text)
+        return self._grew(self._blocks[-1], text) if self._job.stream else ""
+
+    def _close(self) -> str:
+        return self._ended(self._blocks[-1]) if self._blocks and self._job.stream else ""
+
+    @abstractmethod
+    def _started(self, block: Block) -> str: ...
+
+    @abstractmethod
+    def _grew(self, block: Block, text: str) -> str: ...
+
+    @abstractmethod
+    def _ended(self, block: Block) -> str: ...

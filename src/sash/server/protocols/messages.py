@@ -1,0 +1,152 @@
+"""The requests of Anthropic's /v1/messages, as chat messages and options."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from sash.engine.inputs import InputProcessor
+from sash.errors import SashError
+from sash.server.body import GenerationBody, Items, Json, Stops, Strict, ToolList, unsupported
+from sash.server.job import Job
+
+# Claude Code starts its system prompt with this. It means nothing to a model, and it changes with
+# each request, so that no prefix would ever match.
+_STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: ?[\w-]+=[^;\n]*;)*\s*")
+_EFFORTS = {"xhigh": "high", "max": "high"}  # which no template knows
+
+
+class InputMessage(Strict):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[Json]
+
+
+class Thinking(Strict):
+    type: str
+
+
+class AnthropicToolChoice(Strict):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+    def options(self) -> Json:
+        named = {"type": "function", "function": {"name": self.name}}
+        return {
+            "tool_choice": {"any": "required", "tool": named}.get(self.type, self.type),
+            "parallel_tool_calls": not self.disable_parallel_tool_use,
+        }
+
+
+class JsonFormat(Strict):
+    type: Literal["json_schema"]
+    definition: Json = Field(alias="schema")
+
+
+class OutputConfig(Strict):
+    effort: str | None = None
+    format: JsonFormat | None = None
+
+
+class MessagesBody(GenerationBody):
+    messages: Annotated[Items[InputMessage], Field(min_length=1)]
+    system: str | Items[Json] | None = None
+    stop_sequences: Stops | None = None
+    tools: ToolList | None = None
+    tool_choice: AnthropicToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: JsonFormat | None = None  # its place while it was in beta
+
+    def prepare(self, inputs: InputProcessor, owner: str | None) -> Job | str:
+        return self._chat_job(inputs, self._chat_messages(), self._chat_options(), owner)
+
+    def _chat_messages(self) -> list[Json]:
+        texts = [_STAMP.sub("", _text(block, "system")) for block in _blocks(self.system or [])]
+        system = "\n".join(filter(None, texts))
+        messages = [{"role": "system", "content": system}] if system else []
+        for index, message in enumerate(self.messages):
+            blocks, where = _blocks(message.content), f"messages.{index}"
+            if message.role == "assistant":
+                messages.append(_assistant_message(blocks, where))
+            else:
+                messages += _other_messages(message.role, blocks, where)
+        return messages
+
+    def _chat_options(self) -> Json:
+        config, options = self.output_config or OutputConfig(), self._options()
+        if self.stop_sequences:
+            options["stop"] = [stop for stop in self.stop_sequences if stop]
+        if form := config.format or self.output_format:
+            options["json_schema"] = form.definition
+        return options | {
+            "tools": [_function(tool, f"tools.{i}") for i, tool in enumerate(self.tools or ())],
+            **(self.tool_choice.options() if self.tool_choice else {}),
+            "enable_thinking": bool(self.thinking and self.thinking.type != "disabled"),
+            "reasoning_effort": _EFFORTS.get(config.effort or "", config.effort),
+            "continue_final_message": self.messages[-1].role == "assistant",
+        }
+
+
+class CountTokensBody(MessagesBody):
+    def prepare(self, inputs: InputProcessor, owner: str | None) -> str:
+        tokens = inputs.chat_tokens(self._chat_messages(), self._chat_options())
+        return json.dumps({"input_tokens": len(tokens)})
+
+
+def _blocks(content: object) -> list[object]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def _text(block: object, where: str) -> str:
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise unsupported("a block", block, where)
+
+
+def _assistant_message(blocks: list[object], where: str) -> Json:
+    texts, thoughts, calls = [], [], []
+    for block in blocks:
+        match block:
+            case {"type": "thinking", "thinking": str(thought)}:
+                thoughts.append(thought)
+            case {"type": "redacted_thinking"}:  # only the model that wrote it can read it
+                pass
+            case {"type": "tool_use", "id": str(id), "name": str(name), "input": arguments}:
+                calls.append({"id": id, "function": {"name": name, "arguments": arguments}})
+            case _:
+                texts.append(_text(block, where))
+    return {
+        "role": "assistant",
+        "content": "\n".join(texts),
+        "reasoning_content": "\n".join(thoughts),
+        "tool_calls": calls,
+    }
+
+
+def _other_messages(role: str, blocks: list[object], where: str) -> Iterator[Json]:
+    """The results of tools, and then the text."""
+    texts = []
+    for block in blocks:
+        match block:
+            case {"type": "tool_result", "tool_use_id": str(id), **rest}:
+                parts = _blocks(rest.get("content") or [])
+                result = "\n".join(_text(part, f"a tool_result of {where}") for part in parts)
+                result = f"Error: {result}" if rest.get("is_error") else result
+                yield {"role": "tool", "tool_call_id": id, "content": result}
+            case _:
+                texts.append(_text(block, where))
+    if texts or not blocks:
+        yield {"role": role, "content": "\n".join(texts)}
+
+
+def _function(tool: Json, where: str) -> Json:
+    if tool.get("type") not in (None, "custom"):
+        raise unsupported("a tool", tool, where)
+    if "input_schema" not in tool:
+        raise SashError(f"{where} needs an input_schema")
+    function = {key: tool[key] for key in ("name", "description", "strict") if tool.get(key)}
+    return {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
