@@ -9,6 +9,7 @@ import json
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from weakref import WeakKeyDictionary, proxy
 
 from sash.cache.folder import CacheFolder
@@ -81,12 +82,16 @@ class DiskCache:
         def in_memory(group: int, number: int) -> Page | None:
             return path[number].pages[group] if number < len(path) else None
 
+        def present(pages: list[PageId]) -> bool:
+            # From the last, which is the likeliest to be missing.
+            return all(
+                in_memory(*at) or self._folder.prefetch(chain.key(*at)) for at in pages[::-1]
+            )
+
         def hold(pages: list[PageId]) -> bool:
             """All of them, or none."""
             nonlocal room, any_read
-            size = sum(groups.page_bytes[group] for group, _ in pages)
-            present = (in_memory(*at) or chain.key(*at) in self._folder for at in reversed(pages))
-            if size > room or not all(present):
+            if (size := sum(groups.page_bytes[group] for group, _ in pages)) > room:
                 return False
             taken = {at: cache.pool.retain(page) for at in pages if (page := in_memory(*at))}
             for at in (at for at in pages if at not in taken):
@@ -99,13 +104,13 @@ class DiskCache:
             room -= size
             return True
 
-        shared = 0
-        while shared < len(keys) and hold([(group, shared) for group in groups.globals]):
-            shared += 1
+        by_number = ([(group, number) for group in groups.globals] for number in range(len(keys)))
+        found = list(takewhile(present, by_number))  # all are on their way before the first is read
+        shared = len(list(takewhile(hold, found)))
         # From further back, it is less work to replay the window.
         furthest = max(0, shared - cache.topology.worst_replay // PAGE_SIZE - 1)
-        boundaries = range(shared, furthest, -1)
-        boundary = next((b for b in boundaries if hold(groups.checkpoint_pages(b))), 0)
+        windows = ((b, groups.checkpoint_pages(b)) for b in range(shared, furthest, -1))
+        boundary = next((b for b, pages in windows if present(pages) and hold(pages)), 0)
         if any_read:
             length = shared if groups.globals else boundary
             cache.prefixes.adopt(keys[:length], salt, held, [boundary], [], replaces_from=length)

@@ -62,8 +62,13 @@ class CacheFolder:
             return True
         return key in self._queued
 
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._queued or os.access(self._file(key), os.F_OK)
+    def prefetch(self, key: bytes) -> bool:
+        """Whether there is such an entry, which the system then starts to read."""
+        queued = key in self._queued  # first, since it may be renamed into place meanwhile
+        with suppress(OSError), self._file(key).open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+            return True
+        return queued
 
     def read(self, key: bytes, size: int) -> bytes | None:
         """None unless the entry is there, intact and of that size."""
