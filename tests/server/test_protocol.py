@@ -155,7 +155,7 @@ def test_the_forms_of_a_prompt(client, backend, inputs, prompt, prompts):
 @pytest.mark.parametrize(
     ("fields", "options"),
     [
-        ({"max_tokens": 3}, {"max_tokens": 3}),
+        ({"max_tokens": 3.0, "top_p": 1.0}, {"max_tokens": 3, "top_p": 1}),
         ({"max_completion_tokens": 3, "max_tokens": None}, {"max_tokens": 3}),
         (
             {"max_tokens": -1, "top_k": -1, "seed": -1},

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, field_validator
 
 from sash.engine.inputs import InputProcessor
 from sash.engine.options import options_of
@@ -72,6 +72,12 @@ class Strict(BaseModel):
 
 class Body(Strict):
     model: str | None = None
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _whole_numbers(cls, value: object) -> object:
+        """In JSON, 5.0 is an integer too, and data frames write it so."""
+        return int(value) if isinstance(value, float) and value.is_integer() else value
 
     @abstractmethod
     def prepare(self, inputs: InputProcessor, owner: str | None) -> Job | str:
