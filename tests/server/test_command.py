@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import threading
@@ -80,7 +81,15 @@ def test_the_openai_client_on_a_trained_model(tmp_path):
             client.chat.completions.create(
                 model=name, messages=[{"role": "user", "content": [image]}]
             )
-    assert (tmp_path / "log").read_text() == f"serving {name} at {url}/v1\n"  # and so no prompt
+    first, *lines = (tmp_path / "log").read_text().splitlines()
+    assert first == f"serving {name} at {url}/v1"
+    words = "GET POST v1 models chat completions completed cancelled refused prompt tokens cached"
+    words += " new the first after s in all"  # and so none of a prompt's
+    assert (
+        {"completed", "cached"}
+        <= set(re.findall(r"[^\W\d]\w*", " ".join(lines)))
+        <= {*words.split()}
+    )
 
 
 def test_sigterm_lets_running_requests_finish(model, tmp_path):
