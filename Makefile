@@ -61,23 +61,8 @@ bench: setup
 bench-quick: setup
 	$(BIN)/python -m benchmarks --quick $(SUITES)
 
-# Runs from the source with the Python at hand, and installs nothing. Each stage has a time limit,
-# and runs even if the one before failed. Tests go eight at a time, since they mostly compile.
-RESULTS ?= build/gpu-check
-gpu-check: export PYTHONPATH := src$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu-check: export PYTHONUNBUFFERED := 1
-gpu-check: export HF_HUB_OFFLINE := 1
-gpu-check: export SASH_BENCH_RESULTS := $(RESULTS)
-gpu-check: SHELL := bash
-gpu-check: .SHELLFLAGS := -o pipefail -c
 gpu-check:
-	@$(PYTHON) -c 'import sash.kernels.paths as p; p.choose_device("cuda")' 2>&1 | tail -n 1
-	mkdir -p $(RESULTS)
-	OMP_NUM_THREADS=1 timeout -s INT 220 $(PYTHON) -m pytest -q -n 8 -k triton --tb=short \
-	  tests/kernels tests/cache tests/model tests/engine tests/text tests/hf | tee $(RESULTS)/tests.txt; failed=$$?; \
-	timeout -s INT 170 $(PYTHON) -m benchmarks gpu-attention gpu-decode || failed=1; \
-	timeout -s INT 170 $(PYTHON) -m benchmarks gpu-model || failed=1; \
-	exit $$failed
+	$(PYTHON) benchmarks/gpu_check.py $(if $(RESULTS),--results $(RESULTS))
 
 lint: setup
 	$(BIN)/ruff check .

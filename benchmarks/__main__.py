@@ -14,7 +14,7 @@ from benchmarks.suites import (
     busy,
     calls,
     drop_in,
-    gpu,
+    gpu_host,
     length,
     many_cores,
     model,
@@ -29,7 +29,6 @@ from benchmarks.suites import (
     window,
 )
 from benchmarks.worker import RESULTS
-from sash.kernels.paths import choose_device
 from sash.kernels.tensor_paths import choose_kernels
 
 SUITES = {
@@ -48,6 +47,7 @@ SUITES = {
     "restart": restart.run,
     "batch": reuse.batch,
     "bookkeeping": bookkeeping.run,
+    "gpu-host": gpu_host.run,
     "serve": serve.load,
     "harness": serve.harness,
     "drop-in": drop_in.transformers,
@@ -60,18 +60,16 @@ SUITES = {
     "speculation": speculation.run,
     "full-size": quantized.full_size,
 }
-GPU_SUITES = {"gpu-attention": gpu.attention, "gpu-decode": gpu.decode, "gpu-model": gpu.model}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Race Sash against its peers.")
-    suites = SUITES | GPU_SUITES
-    parser.add_argument("suites", nargs="*", help=f"of {', '.join(suites)}; by default the CPU's")
+    parser.add_argument("suites", nargs="*", help=f"of {', '.join(SUITES)}; by default all")
     parser.add_argument("--quick", action="store_true", help="Sash alone, for tuning")
     parser.add_argument("--rounds", type=int, help="turns for each contender (3; quick: 1)")
     parser.add_argument("--only", default="", help="a pattern, for some of a suite's cases")
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(suites):
+    if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)}")
 
     results = RESULTS / f"{datetime.now():%Y-%m-%d-%H%M%S}.jsonl"
@@ -85,17 +83,11 @@ def main() -> None:
     machine: dict[str, object] = {
         key: cpu.get(key) for key in ("model name", "cpu family", "model")
     }
-    on_gpu = not GPU_SUITES.keys().isdisjoint(options.suites)
-    machine |= {
-        "threads": torch.get_num_threads(),
-        "kernel": choose_kernels(choose_device("cuda" if on_gpu else "cpu")).name,
-    }
-    if on_gpu:
-        machine |= {"GPU": torch.cuda.get_device_name(), "triton": version("triton")}
+    machine |= {"threads": torch.get_num_threads(), "kernel": choose_kernels().name}
     race.table("Machine", [machine | {name: version(name) for name in ("torch", "transformers")}])
     for name in options.suites or SUITES:
         with race.heat():
-            suites[name](race)
+            SUITES[name](race)
     print(f"Saved in {results} and {results.with_suffix('.md')}")
 
 

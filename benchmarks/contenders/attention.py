@@ -6,7 +6,6 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.contenders.clock import seconds
@@ -16,7 +15,7 @@ Call = Callable[[], Tensor]
 Prepare = Callable[[Tensor, Tensor, Tensor, int | None], Call]
 
 
-def prefill(kind: str, device: str = "cpu") -> Callable[..., Figures]:
+def prefill(kind: str) -> Callable[..., Figures]:
     prepare = PREPARE[kind]
 
     @lru_cache(maxsize=1)
@@ -25,7 +24,7 @@ def prefill(kind: str, device: str = "cpu") -> Callable[..., Figures]:
     ) -> Call | None:
         torch.manual_seed(0)
         q, k, v = (
-            torch.randn(1, count, tokens, size, dtype=torch.bfloat16, device=device)
+            torch.randn(1, count, tokens, size, dtype=torch.bfloat16)
             for count in (heads, key_heads, key_heads)
         )
         try:
@@ -45,7 +44,7 @@ def prefill(kind: str, device: str = "cpu") -> Callable[..., Figures]:
 
     def measure(**case: int | None) -> Figures:
         call = ready(**case)
-        return {"seconds": seconds(call, device)} if call else {}
+        return {"seconds": seconds(call)} if call else {}
 
     return measure
 
@@ -76,20 +75,6 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
     return lambda: scaled_dot_product_attention(
         q, k, v, mask, is_causal=not window, enable_gqa=True
     )
-
-
-def _flash(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
-    """The FlashAttention inside torch, to which `scaled_dot_product_attention` passes no window."""
-    q, k, v = (x.transpose(1, 2).contiguous() for x in (q, k, v))
-    band = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    arguments = (q, k, v, None, None, q.shape[1], q.shape[1], 0.0, True, False)
-    return lambda: torch.ops.aten._flash_attention_forward(*arguments, **band)[0].transpose(1, 2)
-
-
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
-    if window:
-        raise NotImplementedError("torch passes no window to cuDNN")
-    return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(_sdpa(q, k, v, None))
 
 
 def _vllm(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
@@ -125,21 +110,19 @@ PREPARE: dict[str, Prepare] = {
     "flex": _flex,
     "sdpa": _sdpa,
     "vllm": _vllm,
-    "flash": _flash,
-    "cudnn": _cudnn,
 }
 
 
-def decode(sequences: int, device: str = "cpu") -> Callable[..., Figures]:
+def decode(sequences: int) -> Callable[..., Figures]:
     """One query a sequence and layer, over so many layers that every key comes from memory."""
     from sash import Window
     from sash.kernels.interface import Scoring, Span
     from sash.kernels.tensor_paths import choose_kernels
     from sash.paging import page_shape, pages_of
 
-    kernels, elements = choose_kernels(torch.device(device)), 1 << (29 if device == "cpu" else 31)
+    kernels, elements = choose_kernels(), 1 << 29
     memory = kernels.arrays.reserve((elements,), "bfloat16").array
-    memory.view(-1, 1 << 20)[:] = torch.randn(1 << 20, device=device)
+    memory.view(-1, 1 << 20)[:] = torch.randn(1 << 20)
 
     def measure(tokens: int, heads: int, key_heads: int, size: int, window: int | None) -> Figures:
         rule = Window.of(window)
@@ -160,8 +143,7 @@ def decode(sequences: int, device: str = "cpu") -> Callable[..., Figures]:
                 out = kernels.attend(layer, batch, scoring, query)
             return out
 
-        record = kernels.graph_capture()  # as in the engine, a GPU replays its decode steps
         read = sequences * layers * len(visible) * key_heads * size * 2 * memory.itemsize
-        return {"bytes_per_second": read / seconds(record(step) if record else step, device)}
+        return {"bytes_per_second": read / seconds(step)}
 
     return measure

@@ -1,29 +1,15 @@
-"""Times work on the CPU or the GPU, and reads peak memory."""
+"""Times work, and reads peak memory."""
 
 import re
 from collections.abc import Callable
 from pathlib import Path
-from time import perf_counter
 from timeit import timeit
 
 import psutil
 
-_GPU_REPEATS = 10
 
-
-def seconds(call: Callable[[], object], device: str = "cpu") -> float:
-    """On a GPU the calls are queued back to back, as a model's layers are."""
-    if device == "cpu":
-        return timeit(call, number=1)  # which keeps the garbage collector out
-    import torch  # imported late, or it would count among a peer's imports
-
-    call()
-    torch.cuda.synchronize()
-    started = perf_counter()
-    for _ in range(_GPU_REPEATS):
-        call()
-    torch.cuda.synchronize()
-    return (perf_counter() - started) / _GPU_REPEATS
+def seconds(call: Callable[[], object]) -> float:
+    return timeit(call, number=1)  # which keeps the garbage collector out
 
 
 def peak_bytes() -> int:

@@ -71,13 +71,12 @@ def engine(kind: str, **options: Any) -> Callable[..., Figures]:
 def _sash(
     model: str,
     positions: int,
-    device: str = "cpu",
     reuse: bool = False,
     quantize: str | None = None,
 ) -> Generate:
     import sash
 
-    llm = sash.LLM(model, device=device, reuse=reuse, quantize=quantize, speculate=False)
+    llm = sash.LLM(model, device="cpu", reuse=reuse, quantize=quantize, speculate=False)
 
     def generate(batch: list[list[int]], count: int) -> Timing:
         before, started = llm.cache.used_bytes, perf_counter()
@@ -93,14 +92,13 @@ def _transformers(
     model: str,
     positions: int,
     dtype: str = "auto",
-    device: str = "cpu",
     chunked: bool = True,
     drop_in: bool = False,
 ) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM
 
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     if drop_in:
         importlib.import_module("sash.hf").enable(loaded)
 
@@ -108,16 +106,15 @@ def _transformers(
         times = [perf_counter()]
 
         def clock(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            scores[0, 0].item()  # waits for a GPU
             times.append(perf_counter())
             return scores
 
         loaded.generate(
-            torch.tensor(batch, device=device),
+            torch.tensor(batch),
             max_new_tokens=count,
             min_new_tokens=count,
             do_sample=False,
-            prefill_chunk_size=(512 if device == "cpu" else 4096) if chunked else None,
+            prefill_chunk_size=512 if chunked else None,
             logits_processor=[clock],
         )
         return Timing(times[1] - times[0], times[-1] - times[1])

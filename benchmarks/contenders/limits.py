@@ -86,10 +86,3 @@ def machine() -> Callable[..., Figures]:
         }
 
     return measure
-
-
-def gpu() -> Callable[..., Figures]:
-    memory = torch.ones(2, 1 << 29, device="cuda")
-    # A copy reads one half and writes the other.
-    calls = [memory.sum, partial(memory[0].copy_, memory[1])]
-    return lambda **_: {"bytes_per_second": memory.nbytes / min(seconds(c, "cuda") for c in calls)}

@@ -1,16 +1,24 @@
 """What the engine does for a GPU. Without one, the Triton path runs under the interpreter."""
 
+from contextlib import suppress
+from functools import cache
+from itertools import count
+
 import pytest
 import torch
 
 import sash
+from posed_gpu import pretend_gpu
 from sash import Window
+from sash.engine.pipeline import Pipeline
 from sash.kernels.paths import choose_device
 from sash.kernels.triton import TritonKernels
+from sash.kernels.triton.experts import Groups
 from sash.kernels.triton.gpu import Gpu
 from sash.model import selfcheck
+from sash.model.device_tables import DeviceTables
 from sash.paging import dtype_name
-from support import DTYPES, assert_matches, load_transformers, token_ids
+from support import DTYPES, assert_matches, assert_pages_conserved, load_transformers, token_ids
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "gemma3_text", "gpt_neo"])
@@ -20,24 +28,68 @@ def test_generation_matches_transformers(triton_path, tiny, family):
     assert llm.generate([1], max_tokens=1).stats.kernel == "triton"
 
 
-def test_decode_steps_are_recorded_once_for_each_shape(triton_path, tiny, monkeypatch):
-    recorded, recorder = [], TritonKernels.graph_capture
+@pytest.mark.parametrize("streaming", [None, Window(70, first=3)])
+def test_queued_steps_give_what_the_cpu_does(triton_path, tiny, monkeypatch, streaming):
+    """Requests join, cross pages, end at a token, are aborted and wait for room."""
+    monkeypatch.setattr("sash.engine.scheduler.RESERVATION", 6)
+    folder = tiny("llama", num_hidden_layers=1) if streaming else tiny("gemma2", layout="LG")
+    sampled = {"temperature": 1, "seed": 2, "ignore_eos": True}
+    arrivals = {0: (125, 14, {}), 2: (60, 9, sampled), 3: (9, 30, sampled), 12: (3, 4, {})}
+    arrivals[14] = 61, 5, {"top_logprobs": 2, "min_tokens": 3, "frequency_penalty": 1}
 
-    def counting(kernels):
-        record = recorder(kernels)
-        return lambda run: recorded.append(run) or record(run)
+    def replies(stop=()):
+        budget = sash.LLM(folder).cache.groups.full_attention_bytes(330)
+        engine, ids, drawn = sash.LLM(folder, streaming=streaming, kv_budget=budget).engine, {}, {}
+        for step in range(50):
+            if step in arrivals:
+                length, limit, options = arrivals[step]
+                options = options | {"max_tokens": limit, "stop_token_ids": stop * (step == 2)}
+                (request,) = engine.inputs.text([token_ids(length, step)], options)
+                engine.add(request)
+                ids[request.id] = drawn[step] = []
+            for update in engine.step():
+                ids[update.request_id] += update.tokens
+                if ids[update.request_id] is drawn.get(3) and len(drawn[3]) >= 5:
+                    engine.abort(update.request_id)
+                    del drawn[3][5:]
+            assert_pages_conserved(engine.cache)
+        return [token for tokens in drawn.values() for token in tokens], drawn[2]
 
-    folder = tiny("gemma2", layout="LG")
-    sash.LLM(folder)  # the check at the start has steps of its own
-    monkeypatch.setattr(TritonKernels, "graph_capture", counting)
-    llm, model = sash.LLM(folder), load_transformers(folder)
-    with torch.inference_mode():
-        assert_matches(llm, model, token_ids(150), 4)
-    assert len(recorded) == 1
-    assert_matches(llm, model, token_ids(210, seed=1), 4)  # other pages, tokens and positions
-    assert len(recorded) == 1
-    assert_matches(llm, model, token_ids(254), 5)  # both tables outgrow their padding
-    assert len(recorded) == 2
+    with monkeypatch.context() as patch, torch.device("cpu"):
+        patch.setenv("SASH_KERNEL", "reference")
+        stop = (replies()[1][5].token,)
+        expected, _ = replies(stop)
+    actual, _ = replies(stop)
+    assert [drawn.token for drawn in actual] == [drawn.token for drawn in expected]
+    logprobs = ([drawn.logprob for drawn in tokens] for tokens in (actual, expected))
+    assert next(logprobs) == pytest.approx(next(logprobs), abs=2e-5)
+    assert [len(drawn.top) for drawn in actual] == [len(drawn.top) for drawn in expected]
+
+
+def test_an_interrupted_wait_loses_nothing(triton_path, tiny, monkeypatch):
+    llm, options = sash.LLM(tiny("gemma2", layout="LG")), {"max_tokens": 6, "seed": 1, "top_k": 9}
+    expected, wait, waits = llm.generate([5, 6], **options).tokens, Pipeline.wait, count()
+
+    def interrupted(pipeline):
+        if next(waits) % 2:
+            raise KeyboardInterrupt
+        return wait(pipeline)
+
+    monkeypatch.setattr(Pipeline, "wait", interrupted)
+    llm.engine.add(*llm.inputs.text([[5, 6]], options))
+    tokens = []
+    while llm.engine.stats().running or not tokens:
+        with suppress(KeyboardInterrupt):
+            tokens += [drawn.token for update in llm.engine.step() for drawn in update.tokens]
+    assert tokens == expected
+
+
+def test_autocast_changes_nothing(triton_path, tiny, monkeypatch):
+    folder, options = tiny("mixtral", num_hidden_layers=1), {"max_tokens": 3, "ignore_eos": True}
+    expected = sash.LLM(folder).generate([5, 6, 7], **options)
+    monkeypatch.setattr(selfcheck, "_passed", set())
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16):
+        assert sash.LLM(folder).generate([5, 6, 7], **options).logprobs == expected.logprobs
 
 
 def test_sampling_takes_every_option(triton_path, tiny):
@@ -49,21 +101,41 @@ def test_sampling_takes_every_option(triton_path, tiny):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("fault", ["none", "wider window", "stale replay"])
-def test_the_check_at_the_start_stops_wrong_kernels(triton_path, tiny, monkeypatch, dtype, fault):
-    def wider(kernels, spans, window, frequencies, batch=TritonKernels.batch):
-        return batch(kernels, spans, Window(window.size + 1), frequencies)
-
+def test_the_check_at_the_start_passes(triton_path, tiny, monkeypatch, dtype):
     monkeypatch.setattr(selfcheck, "_passed", set())
-    if fault == "none":
-        assert sash.LLM(tiny("mistral"), dtype=dtype).dtype == dtype_name(dtype)
-        return
-    if fault == "wider window":
-        monkeypatch.setattr(TritonKernels, "batch", wider)
-    else:
-        monkeypatch.setattr(TritonKernels, "graph_capture", lambda _: lambda run: run().clone)
+    assert sash.LLM(tiny("mistral"), dtype=dtype).dtype == dtype_name(dtype)
+
+
+def wider(kernels, spans, window, frequencies, batch=TritonKernels.batch):
+    return batch(kernels, spans, Window(window.size + 1), frequencies)
+
+
+def stale(gpu):
+    return lambda run: cache(run)
+
+
+def one_table(tables, chunks, seat=DeviceTables.seat):
+    return seat(tables, chunks)[:1] * len(chunks)
+
+
+@pytest.mark.parametrize(
+    ("target", "fault"),
+    [
+        ("kernels.triton.TritonKernels.batch", wider),
+        ("model.device_tables.DeviceTables.seat", one_table),
+        ("kernels.triton.gpu.Interpreter.graph_capture", stale),
+        ("kernels.triton.layer.Groups.of", lambda chosen, n, of=Groups.of: of(chosen * 0, n)),
+        ("kernels.triton.TritonKernels.sample", lambda _, logits, draws: [0] * len(draws)),
+    ],
+    ids=["window", "batch", "replay", "experts", "sampling"],
+)
+def test_the_check_at_the_start_stops_wrong_kernels(triton_path, tiny, monkeypatch, target, fault):
+    monkeypatch.setattr(selfcheck, "_passed", set())
+    monkeypatch.setattr(f"sash.{target}", fault)
+    if fault is stale:
+        monkeypatch.setattr(Gpu, "graph_capture", stale)
     with pytest.raises(sash.SashError, match="triton kernels differ from the reference"):
-        sash.LLM(tiny("mistral"), dtype=dtype)
+        sash.LLM(tiny("mixtral"), dtype="bfloat16")
 
 
 @pytest.mark.parametrize(
@@ -83,6 +155,7 @@ def test_a_gpu_that_cannot_be_used_is_named(tiny, monkeypatch, machine, device, 
 
 def test_auto_takes_a_gpu_that_it_can_use(monkeypatch):
     monkeypatch.delenv("SASH_KERNEL")
+    monkeypatch.setattr("sash.kernels.tensor_paths.choose_kernels", lambda _: None)
     pretend_gpu(monkeypatch)
     assert choose_device("auto") == "cuda:0"
     pretend_gpu(monkeypatch, capability=(7, 5))
@@ -114,17 +187,7 @@ def test_float32_products_are_never_rounded_to_tf32():
     torch.set_float32_matmul_precision("high")
     try:
         with pytest.raises(sash.SashError, match="TF32"):
-            Gpu.multiply(None, torch.eye(2), torch.eye(2))
+            Gpu._multiply(None, torch.eye(2), torch.eye(2))
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert torch.equal(Gpu.multiply(None, torch.eye(2), torch.eye(2)), torch.eye(2))
-
-
-def pretend_gpu(monkeypatch, cuda="13.0", count=1, capability=(9, 0)):
-    monkeypatch.setattr("sash.machine.has_nvidia_driver", lambda: True)
-    monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "T4")
+    assert torch.equal(Gpu._multiply(None, torch.eye(2), torch.eye(2)), torch.eye(2))

@@ -22,6 +22,7 @@ from sash.kernels import interface as ops
 from sash.kernels.tensors import SavedForBackward
 from sash.kernels.triton import TritonKernels
 from sash.kernels.triton.gpu import Interpreter
+from sash.kernels.triton.sampling import choose
 from sash.kernels.triton.tiles import TILES
 from sash.paging import page_shape
 
@@ -34,8 +35,15 @@ class Compiler(Interpreter):
     def launch(self, kernel, grid, *arguments, **options):
         compiled = kernel.warmup(*arguments, grid=grid, enable_fp_fusion=True, **options)
         report = {"case": self.case, "kernel": compiled.name, "shared": compiled.metadata.shared}
-        report["tile"] = [options.get(key) for key in ("ROWS", "KEYS", "num_warps", "num_stages")]
+        if self.case and (self.case[0], compiled.name) == ("dq", "_key_gradients"):
+            report["case"] = ["dkv", self.case[1]]
+        report["tile"] = [options.get(key) for key in ("ROWS", "KEYS", "num_warps")]
         report["uses"] = [op for op in ("mma", "wgmma", "cp.async") if op in compiled.asm["ptx"]]
+        # What a loop keeps in flight: the fewest buffers of any tile that it loads ahead.
+        buffers = re.findall(
+            r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d+x", compiled.asm["ttgir"]
+        )
+        report["buffers"] = min(map(int, buffers), default=0)
         report["stack"] = stack_bytes(compiled.asm["cubin"])
         print(json.dumps(report))
 
@@ -55,21 +63,23 @@ def prepare(kernels, dtype, size, window, rows, frequencies=()):
 
 
 def compile_tiles(gpu, kernels):
+    """Forward over pages and over plain tensors, and backward."""
     gpu.processors = 0  # nothing is split
     for regime, size in TILES:
-        gpu.case, rows = [regime, size], 1 if regime == "decode" else 100
-        dtype = torch.float32 if regime == "float32" else torch.bfloat16
-        pages, batch = prepare(kernels, dtype, size, 128 if regime == "narrow" else None, rows)
+        dtype = torch.float32 if "float32" in regime else torch.bfloat16
+        rows, window = 1 if regime == "decode" else 100, 128 if regime == "narrow" else 4096
         scoring = ops.Scoring(1.0, 50.0, torch.zeros(4))
-        kernels.attend(pages, batch, scoring, torch.zeros(rows, 4, size, dtype=dtype))
-
-
-def compile_backward(gpu, kernels):
-    gpu.case = None
-    for dtype, size in [*((torch.bfloat16, size) for size in (64, 256, 512)), (torch.float32, 128)]:
-        x, bounds = torch.zeros(1, 9, 1, size, dtype=dtype), torch.zeros(1, 9, 2, dtype=torch.int64)
-        attended = SavedForBackward(x, x, x, x, torch.zeros(1, 9, 1))
-        kernels.attend_backward(attended, bounds, ops.Scoring(1.0, 50.0), x)
+        q, kv = (torch.zeros(1, rows, count, size, dtype=dtype) for count in (4, 1))
+        bounds = torch.zeros(1, rows, 2, dtype=torch.int64)
+        if regime in ("dq", "float32 gradients"):  # which compiles dkv too
+            gpu.case = [regime, size]
+            attended = SavedForBackward(q, kv, kv, q, torch.zeros(1, rows, 4))
+            kernels.attend_backward(attended, bounds, scoring, q)
+        elif regime != "dkv":
+            gpu.case = [regime, size]
+            kernels.attend(*prepare(kernels, dtype, size, window, rows), scoring, q[0])
+            if regime == "wide":
+                kernels.attend_plain((q, kv, kv), bounds, window, scoring, 0, None)
 
 
 def compile_layer(gpu, kernels, dtype, size, extras):
@@ -77,7 +87,8 @@ def compile_layer(gpu, kernels, dtype, size, extras):
     gpu.case, gpu.processors = None, 132 if extras else 0
 
     def matrix(outputs, inputs):
-        return kernels.matrix((outputs, inputs), dtype, [torch.zeros(outputs, inputs)])
+        bias = torch.zeros(outputs) if extras else None
+        return kernels.matrix((outputs, inputs), dtype, [torch.zeros(outputs, inputs)], bias)
 
     def norm(width):
         return ops.Norm(torch.ones(width), torch.ones(width), 1e-6, True) if extras else None
@@ -86,12 +97,15 @@ def compile_layer(gpu, kernels, dtype, size, extras):
     pages, batch = prepare(kernels, dtype, size, window, 1, frequencies)
     x, scoring = torch.zeros(1, 640), ops.Scoring(1.0)
     keys = ops.KeyWeights(norm(640), matrix(size, 640), matrix(size, 640), norm(size))
-    kernels.key_writer(keys)(x, pages, batch)
     query, output = matrix(size, 640), matrix(640, size)
-    attention = ops.AttentionWeights(norm(640), query, norm(size), scoring, output, norm(640))
-    kernels.attention(attention)(x, pages, batch)
+    attention = ops.AttentionWeights(keys.before, query, norm(size), scoring, output, norm(640))
     gate, activation = (query, "clamped_swiglu") if extras else (None, "gelu_tanh")
-    kernels.feed_forward(ops.FeedForwardWeights(None, query, gate, activation, output, None))(x, x)
+    mlp = ops.FeedForwardWeights(None, query, gate, activation, output, None)
+    mixture = ops.MixtureWeights(None, matrix(3, 640), ops.Routing(2), None, None, [mlp] * 3, None)
+    operations = kernels.key_writer(keys), kernels.attention(attention), kernels.feed_forward(mlp)
+    kernels.stack([ops.PlainLayer(*operations)])(x, [pages], [batch])
+    for rows in (x, x.repeat(99, 1)) if extras else ():
+        kernels.mixture(mixture)(rows, rows)
     kernels.attend(pages, batch, scoring, torch.zeros(1, 1, size, dtype=dtype), torch.zeros(1, 1))
 
 
@@ -107,6 +121,6 @@ if __name__ == "__main__":
     gpu = Compiler(shared_bytes)
     kernels = TritonKernels(gpu)
     compile_tiles(gpu, kernels)
-    compile_backward(gpu, kernels)
     compile_layer(gpu, kernels, torch.float16, 96, extras=True)
     compile_layer(gpu, kernels, torch.bfloat16, 33, extras=False)
+    choose(gpu, torch.zeros(1, 50_257), torch.zeros(1, 5, dtype=torch.float64))

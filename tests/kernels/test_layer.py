@@ -150,7 +150,7 @@ def test_activations_are_right_across_their_range(fast_path, activation):
     size=st.integers(8, 150),
     sigmoid=st.booleans(),
 )
-def test_experts(native_path, dtype, rows, count, size, sigmoid):
+def test_experts(fast_path, dtype, rows, count, size, sigmoid):
     """Every row takes every expert, or rounding could change its choice."""
 
     def run(seeded):
@@ -166,3 +166,19 @@ def test_experts(native_path, dtype, rows, count, size, sigmoid):
         return x
 
     assert_agrees(run, dtype, extras=True)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 70])
+def test_rows_take_different_experts_and_leave_some_idle(fast_path, rows):
+    def run(seeded):
+        def expert():
+            up, gate = seeded.matrix(20, 33), seeded.matrix(20, 33)
+            return FeedForwardWeights(None, up, gate, "silu", seeded.matrix(33, 20), None)
+
+        experts, router = [expert() for _ in range(7)], seeded.matrix(7, 33)
+        weights = MixtureWeights(None, router, Routing(2), None, None, experts, seeded.norm(33))
+        x = seeded.random(rows, 33)
+        seeded.kernels.mixture(weights)(x, x)
+        return x
+
+    assert_agrees(run, torch.float32, extras=True)

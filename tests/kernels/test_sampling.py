@@ -36,6 +36,7 @@ def settings(temperature=1, top_k=0, top_p=1, min_p=0, repetition=1, presence=0,
         (settings(1, 0, 1, 1), [0, 1, 0, 0, 0]),
     ],
 )
+@pytest.mark.long
 def test_the_quantiles_trace_the_filtered_distribution(path, filters, weights):
     logits = LOGITS[None].to(torch.get_default_device())
     draws = [Draw(0, filters, i / 500) for i in range(500)]
@@ -83,9 +84,11 @@ def draws_for(pick, size):
 
 
 @given(st.data(), st.sampled_from([1, 255, 257, 3001]))
-def test_a_batch_agrees_with_sorting_and_keeps_its_logits(native_path, data, size):
-    noise = torch.randn(3, size, generator=torch.Generator().manual_seed(size))
+def test_a_batch_agrees_with_sorting_and_keeps_its_logits(fast_path, data, size):
+    noise = torch.randn(3, size, generator=torch.Generator().manual_seed(size), device="cpu")
     logits, draws = (noise * 24).round() / 8, data.draw(st.lists(draws_for(size), max_size=5))
-    before = logits.clone()
-    assert current_kernels().sample(logits, draws) == ReferenceKernels().sample(logits, draws)
-    assert torch.equal(logits, before)
+    with torch.device("cpu"):
+        expected = ReferenceKernels().sample(logits, draws)
+    given = logits.to(torch.get_default_device(), copy=True)
+    assert current_kernels().sample(given, draws) == expected
+    assert torch.equal(given.cpu(), logits)

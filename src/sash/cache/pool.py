@@ -29,7 +29,7 @@ class PagePool:
             raise ValueError("the page pool holds at most two KV groups")
         self.page_bytes = page_bytes
         self.budget = budget
-        self.move = move
+        self.move, self.moves = move, 0
         self.reset()
 
     def reset(self) -> None:
@@ -64,6 +64,7 @@ class PagePool:
             source = obstacle.slot
             self._vacate(obstacle)
             self._place(obstacle)
+            self.moves += 1
             self.move(obstacle.group, source, obstacle.slot)
         return page
 

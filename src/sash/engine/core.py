@@ -17,6 +17,7 @@ from sash.cache.sequence import SequencePages
 from sash.engine.config import EngineConfig
 from sash.engine.fingerprint import fingerprint_of
 from sash.engine.loading import read_model
+from sash.engine.pipeline import Pipeline
 from sash.engine.request import EngineStats, Request, Stats, Update
 from sash.engine.sampler import SamplingState
 from sash.engine.scheduler import Scheduler
@@ -28,9 +29,10 @@ from sash.engine.verify import NOT_FINITE, Rows, draw_tokens
 from sash.errors import PromptTooLong, SashError
 from sash.kernels.paths import choose_device, engine_kernels
 from sash.model.fit import check_pair_fits
+from sash.model.logits import Logits
 from sash.model.logprobs import TokenLogprob
 from sash.model.open import open_model
-from sash.model.runner import Logits, Wanted
+from sash.model.runner import Wanted
 from sash.model.step import Chunk
 from sash.text.stream import ReplyStream
 
@@ -77,6 +79,8 @@ class Engine:
         if self.folder:
             self.cache.disk = DiskCache(self.cache, self.folder, self.fingerprint())
         self._scheduler = Scheduler(self.cache, config.reuse)
+        graphs = None if speculates else self.runner.graphs
+        self._pipeline = graphs and Pipeline(graphs, self.cache)
         self._states: dict[str, RequestState] = {}
         self._updates: list[Update] = []
         self._consistent = True
@@ -124,6 +128,7 @@ class Engine:
             context = request.prompt if request.continues_prompt else ()
             reply = ReplyStream(inputs.tokenizer, output_format, request.params.stop, context)
         state = RequestState(request, SamplingState(request, inputs.defaults, constraint), reply)
+        state.may_draft = self.speculator is not None
         with self._bookkeeping():
             self._states[request.id] = state
             self._scheduler.add(state)
@@ -141,9 +146,16 @@ class Engine:
         """Runs one batch. If it raises, no request has gained or lost anything unannounced."""
         started = perf_counter()
         with self._bookkeeping():
-            batch = self._scheduler.schedule()
+            pipeline, scheduler = self._pipeline, self._scheduler
+            batch = pipeline.advance(scheduler) if pipeline else scheduler.schedule()
         if batch:
             self._run(batch, started)
+        elif pipeline and pipeline.is_busy:
+            logits = pipeline.wait()
+            with self._bookkeeping():
+                for state, update in pipeline.finish(scheduler, logits):
+                    state.decode_seconds += perf_counter() - started
+                    self._publish(state, update)
         published, self._updates = self._updates, []
         return published
 
@@ -311,6 +323,8 @@ class Engine:
         if self._consistent:
             return
         self.cache.reset()
+        if self._pipeline:
+            self._pipeline.clear()
         self._scheduler = Scheduler(self.cache, self.config.reuse)
         for request_id, state in list(self._states.items()):
             if state.started:

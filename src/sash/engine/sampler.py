@@ -17,6 +17,7 @@ class SamplingState:
     ) -> None:
         self._params, self.constraint, self._defaults = request.params, constraint, defaults
         self._random = random.Random(request.params.seed)
+        self._uniforms = self._random.random(), self._random.random()  # for the next two tokens
         self._seen = set(request.prompt) if request.params.repetition_penalty != 1 else set()
         self._seen_list = array("i", self._seen)
         self._reply_tokens, self._reply_counts = array("i"), array("i")
@@ -26,8 +27,16 @@ class SamplingState:
         self._end_tokens, self._drawn = request.end_tokens, 0
         self._suppressed = self._now_suppressed()
 
-    def draw(self, row: int) -> Draw:
-        settings, uniform = self._params.kernel_settings, self._random.random()
+    @property
+    def can_draw_ahead(self) -> bool:
+        """Whether the draw after the next is the same whichever token comes, and is then final."""
+        params = self._params
+        penalizes = self._seen or params.presence_penalty or params.frequency_penalty
+        return not (penalizes or self.constraint) and self._drawn >= max(1, params.min_tokens)
+
+    def draw(self, row: int, ahead: bool = False) -> Draw:
+        """It changes nothing, so a step that fails may ask again."""
+        settings, uniform = self._params.kernel_settings, self._uniforms[ahead]
         allowed = self.constraint.bitmask() if self.constraint else b""
         penalized = self._seen_list, self._reply_tokens, self._reply_counts
         return Draw(row, settings, uniform, *penalized, *self._biases, self._suppressed, allowed)
@@ -36,7 +45,7 @@ class SamplingState:
         """Takes the token that was drawn, and gives the one to write."""
         if self.constraint:
             token = self.constraint.advance(token)
-        self._drawn += 1
+        self._drawn, self._uniforms = self._drawn + 1, (self._uniforms[1], self._random.random())
         if self._drawn in (1, self._params.min_tokens):
             self._suppressed = self._now_suppressed()
         if self._seen and token not in self._seen:

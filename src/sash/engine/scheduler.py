@@ -73,6 +73,17 @@ class Scheduler:
     def all_decode(self) -> bool:
         return not any(sequence.uncomputed for sequence in self.running.values())
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether the next `schedule` will give each running request a row, and do nothing else."""
+        if self.waiting and self._retry_admission:
+            return False
+        return all(
+            sequence.prefill_length < sequence.position < sequence.reserved
+            and sequence.position != state.turn_end
+            for state, sequence in self.running.items()
+        )
+
     def draft_room(self, state: RequestState) -> int:
         """How many rows it may add. No draft passes its reservation, or the end of its turn."""
         sequence = self.running[state]

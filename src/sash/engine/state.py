@@ -8,6 +8,7 @@ from sash.cache.prefix import PageKeys, page_keys
 from sash.engine.request import Request, Update
 from sash.engine.sampler import SamplingState
 from sash.model.logprobs import TokenLogprob
+from sash.model.step import PENDING_TOKEN
 from sash.paging import PAGE_SIZE
 from sash.spool import Spool
 from sash.text.stream import ReplyStream
@@ -49,6 +50,8 @@ class RequestState:
     def tokens(self, start: int, stop: int) -> Sequence[int]:
         if start == self.length - 1 == stop - 1:  # as in every decode step
             return (self._last_token,)
+        if start == self.length == stop - 1:
+            return (PENDING_TOKEN,)
         prompt = self.request.prompt
         drawn = self._drawn.read(4 * max(0, start - len(prompt)), 4 * max(0, stop - len(prompt)))
         return array("i", prompt[start:stop]) + array("i", drawn)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sash.engine.request import Update
 from sash.engine.state import RequestState
 from sash.errors import SashError
-from sash.model.runner import Logits
+from sash.model.logits import Logits
 
 NOT_FINITE = (
     "the model's logits are not finite: its weights are damaged, or its values "
@@ -47,27 +47,38 @@ def draw_tokens(logits: Logits, requests: Sequence[Rows]) -> None:
 
 
 def _draw_one_each(logits: Logits, requests: Sequence[Rows]) -> None:
-    draws, drawing, tokens = [], [], []
-    for rows in requests:
+    draws, drawing = [], []
+    for rows in with_finite_logits(logits, requests):
         try:
-            if not math.isfinite(logits.log_sum_exp[rows.next_row]):
-                raise SashError(NOT_FINITE)
             draws.append(rows.state.sampling.draw(rows.next_row))
             drawing.append(rows)
         except Exception as error:
             rows.update.error = error
-    for rows, token in zip(drawing, logits.sample(draws), strict=True):
+    append_tokens(logits, drawing, logits.sample(draws))
+
+
+def with_finite_logits(logits: Logits, requests: Sequence[Rows]) -> list[Rows]:
+    """The others get an error."""
+    for rows in requests:
+        if not math.isfinite(logits.log_sum_exp[rows.next_row]):
+            rows.update.error = SashError(NOT_FINITE)
+    return [rows for rows in requests if not rows.update.error]
+
+
+def append_tokens(logits: Logits, requests: Sequence[Rows], drawn: Sequence[int]) -> None:
+    tokens, indices = [], [rows.next_row for rows in requests]
+    for rows, token in zip(requests, drawn, strict=True):
         try:
             token = rows.state.sampling.accept(token)
         except Exception as error:
             rows.update.error = error
         tokens.append(token)
-    tops = [rows.state.request.params.top_logprobs for rows in drawing]
-    logprobs = logits.logprobs([draw.row for draw in draws], tokens, tops) if draws else []
-    for rows, logprob in zip(drawing, logprobs, strict=True):
+    tops = [rows.state.request.params.top_logprobs for rows in requests]
+    logprobs = logits.logprobs(indices, tokens, tops) if requests else []
+    for (state, update, *_), index, logprob in zip(requests, indices, logprobs, strict=True):
         try:
-            if not rows.update.error:
-                rows.state.hidden = logits.hidden(rows.next_row)
-                rows.state.append(logprob, rows.update)
+            if not update.error:
+                state.hidden = logits.hidden(index) if state.may_draft else None
+                state.append(logprob, update)
         except Exception as error:
-            rows.update.error = error
+            update.error = error

@@ -17,9 +17,6 @@ GROUP = 32  # the quantized inputs, or weights of `quantize`, that share a scale
 # clamped_swiglu is g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1), with g = min(gate, 7).
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 GateFunction = Literal["sigmoid", "softplus"]
-# Captures a call as a CUDA graph and returns a function that replays it on the same tensors. The
-# call must be idempotent, because it also runs once as a warm-up.
-GraphCapture = Callable[[Callable[[], Array]], Callable[[], Array]]
 
 # Opaque handles: each path defines these types, and callers only pass them back to it.
 MatrixT = TypeVar("MatrixT")
@@ -167,14 +164,8 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
     quantizes = True  # keeps weights in their format, and supports an int8 KV cache
     repeatable = False  # a row has the same bits alone as among others
     proven = True  # tested on real hardware; if not, the engine checks it against the reference
-
-    def graph_capture(self) -> GraphCapture | None:
-        """A CUDA graph recorder for decode steps, or None if this path has no graphs.
-
-        A path that has one gives its batches `longest`, the most rows in a span, and `tensors`,
-        which hold everything else that changes between steps.
-        """
-        return None
+    has_graphs = False  # decode steps run as CUDA graphs
+    max_stacked_rows = 64  # for `stack`, since Ctrl-C waits for a call to end
 
     def stack(
         self, layers: Sequence[PlainLayer]

@@ -13,7 +13,6 @@ from torch import Tensor
 from sash.kernels.bands import Band
 from sash.kernels.interface import Scoring
 from sash.kernels.merge import merge
-from sash.kernels.packed import Packed
 from sash.kernels.tensor_paths import choose_kernels
 from sash.kernels.tensors import Gradients, SavedForBackward
 
@@ -44,13 +43,10 @@ def _forward(
     kernels = choose_kernels(q.device)
 
     def attend(band: Band, scoring: Scoring, with_lse: bool = True) -> tuple[Tensor, Tensor]:
-        packed = Packed(kernels, _select(k, band.keys), _select(v, band.keys), origin)
-        queries = _select(q, band.queries)
-        batch = packed.band(band.bounds.expand(len(q), -1, -1), band.width)
-        lse = q.new_empty(queries.shape[:3], dtype=torch.float32)
-        lse_out = lse.flatten(0, 1) if with_lse else None
-        out = kernels.attend(packed.pages, batch, scoring, kernels.rows(queries), lse_out)
-        return out.view(queries.shape), lse
+        heads = _select(q, band.queries), _select(k, band.keys), _select(v, band.keys)
+        lse = q.new_empty(heads[0].shape[:3], dtype=torch.float32)
+        wanted = lse if with_lse else None
+        return kernels.attend_plain(heads, band.bounds, band.width, scoring, origin, wanted), lse
 
     if len(bands) == 1 and bands[0].queries is None:
         return attend(bands[0], scoring, with_lse)

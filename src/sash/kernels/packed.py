@@ -1,13 +1,15 @@
 """Plain keys and values, packed into pages for the length of one call."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from sash.kernels.interface import Span
-from sash.kernels.tensors import AnyTensorKernels
 from sash.paging import page_shape, pages_of
 from sash.window import Window
+
+if TYPE_CHECKING:
+    from sash.kernels.tensors import AnyTensorKernels
 
 WRITING = Window(1)  # for a batch that attends to nothing
 
@@ -16,7 +18,7 @@ class Packed:
     """Takes `[sequences, tokens, heads, size]`. The first key is at the position `origin`."""
 
     def __init__(
-        self, kernels: AnyTensorKernels, keys: Tensor, values: Tensor, origin: int = 0
+        self, kernels: "AnyTensorKernels", keys: Tensor, values: Tensor, origin: int = 0
     ) -> None:
         sequences, length, heads, size = keys.shape
         page_range = pages_of(origin, origin + length)

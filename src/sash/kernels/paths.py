@@ -53,7 +53,8 @@ def choose_device(wanted: object) -> str:
         if forced_path() not in ("", "triton") or not machine.has_nvidia_driver():
             return "cpu"
         try:
-            return _gpu(None)
+            engine_kernels(device := _gpu(None))  # Triton may be unable to start
+            return device
         except SashError as error:
             _warn_once(f"Sash runs on the CPU, though this machine has a GPU driver: {error}")
             return "cpu"

@@ -59,7 +59,14 @@ def _kernels_for(wanted: torch.device | str, name: str) -> AnyTensorKernels:
     elif os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"):
         raise SashError("SASH_KERNEL=triton needs a GPU, or Triton with TRITON_INTERPRET=1")
 
-    from sash.kernels.triton import TritonKernels
-    from sash.kernels.triton.gpu import Gpu, Interpreter
+    try:
+        from sash.kernels.triton import TritonKernels
+        from sash.kernels.triton.gpu import Gpu, Interpreter
 
-    return TritonKernels(Interpreter() if device.type == "cpu" else Gpu(device))
+        if device.type == "cpu":
+            return TritonKernels(Interpreter())
+        kernels = TritonKernels(Gpu(device))
+        kernels.try_launch()
+    except Exception as error:  # from the C compiler, the driver or ptxas, each of its own type
+        raise SashError(f"Triton cannot start on {device}: {error}") from error
+    return kernels

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
@@ -14,6 +15,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from sash import machine
 from sash.kernels.arrays import MMAP_THRESHOLD, Arrays, HostArray, Reservation, Shape, dtype_of
 from sash.kernels.interface import BatchT, Kernels, MatrixT, PagesT, Scoring
+from sash.kernels.packed import Packed
 from sash.paging import dtype_name
 
 CPU = torch.device("cpu")
@@ -25,8 +27,13 @@ def torch_dtype(dtype: str | torch.dtype) -> torch.dtype:
 
 
 def upload(integers: Iterable[int], device: torch.device) -> Tensor:
-    """Copies to the device as int64, without synchronising with it."""
-    host = torch.frombuffer(array("q", integers), dtype=torch.int64)
+    """As int64."""
+    return upload_array(np.asarray(array("q", integers)), device)
+
+
+def upload_array(values: HostArray, device: torch.device) -> Tensor:
+    """Copies to a GPU without waiting for it. On the CPU it is a view."""
+    host = torch.from_numpy(values)
     return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
 
 
@@ -120,6 +127,26 @@ class TensorKernels(Kernels[MatrixT, PagesT, BatchT]):
     def rows(self, x: Tensor) -> Tensor:
         """`[sequences, tokens, heads, size]` as `write` and `attend` take it: if it can, a view."""
         return with_adjacent_features(x.detach().flatten(0, 1))
+
+    def attend_plain(
+        self,
+        heads: tuple[Tensor, Tensor, Tensor],
+        bounds: Tensor,
+        width: int,
+        scoring: Scoring,
+        origin: int,
+        log_sum_exp: Tensor | None,
+    ) -> Tensor:
+        """For queries, keys and values of `[sequences, tokens, heads, size]`, in one band.
+
+        `bounds` are `[sequences or 1, queries, 2]`, counted from the first key, whose position is
+        `origin`. It fills `log_sum_exp`, `[sequences, queries, heads]`, if that is given.
+        """
+        queries, packed = heads[0], Packed(self, *heads[1:], origin)
+        batch = packed.band(bounds.expand(len(queries), -1, -1), width)
+        flat = None if log_sum_exp is None else log_sum_exp.flatten(0, 1)
+        out: Tensor = self.attend(packed.pages, batch, scoring, self.rows(queries), flat)
+        return out.view(queries.shape)
 
     @abstractmethod
     def attend_backward(

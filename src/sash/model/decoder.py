@@ -1,8 +1,8 @@
 """The one decoder. The spec says what it computes, and a step says for which rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 from sash.kernels.arrays import Array
@@ -10,7 +10,7 @@ from sash.kernels.interface import AnyKernels, FeedForward, Norm, PlainLayer
 from sash.model.spec import ModelSpec
 from sash.model.step import Step
 
-_MAX_STACKED_ROWS = 64  # Ctrl-C waits for a call to end
+Stack = Callable[[Array, Sequence[object], Sequence[object]], None]
 
 
 class Layer(NamedTuple):
@@ -33,6 +33,7 @@ class Decoder:
     head: Callable[[Array], tuple[Array, Array]]
     # Maps (tokens, x) to per-layer embeddings of shape [rows, layers, size].
     layer_inputs: Callable[[Array, Array], Array] | None
+    _stacks: dict[int, Stack | None] = field(default_factory=dict, init=False)
 
     def forward(self, step: Step, layer_pages: Sequence[object]) -> Array | None:
         """Writes the step's KV, and returns the last layer's hidden states if any are needed.
@@ -47,13 +48,15 @@ class Decoder:
             x *= self.spec.embedding_scale
         if self.position_embedding is not None:
             x += self.kernels.embed(self.position_embedding, step.positions)
-        if step.batches and self._stack and len(x) <= _MAX_STACKED_ROWS:
-            self._stack(x, layer_pages, step.batches)
-            return x
         inputs = self.layer_inputs(step.tokens, x) if self.layer_inputs else None
-        for index, (layer, pages, (writes, queries)) in enumerate(
-            zip(self.layers, layer_pages, step.layers, strict=True)
-        ):
+        done, count = 0, len(step.batches)
+        if count and len(x) <= self.kernels.max_stacked_rows and (stack := self.stack(count)):
+            stack(x, layer_pages[:count], step.batches)
+            done = count
+        if done == len(self.layers):
+            return x
+        layers = enumerate(zip(self.layers, layer_pages, step.layers, strict=True))
+        for index, (layer, pages, (writes, queries)) in islice(layers, done, None):
             if layer.store_keys and writes:
                 layer.store_keys(
                     x if writes.index is None else x[writes.index], pages, writes.batch
@@ -71,8 +74,11 @@ class Decoder:
                 x *= layer.gain
         return x
 
-    @cached_property
-    def _stack(self) -> Callable[[Array, Sequence[object], Sequence[object]], None] | None:
-        if self.spec.parallel or any(layer.add_input or layer.gain != 1 for layer in self.layers):
-            return None
-        return self.kernels.stack([PlainLayer(*layer[:3]) for layer in self.layers])
+    def stack(self, count: int) -> Stack | None:
+        """One call for the lowest `count` layers, if they are plain and the path has one."""
+        if count not in self._stacks:
+            layers = self.layers[:count]
+            plain = not (self.spec.parallel or any(x.add_input or x.gain != 1 for x in layers))
+            operations = [PlainLayer(*layer[:3]) for layer in layers]
+            self._stacks[count] = self.kernels.stack(operations) if plain else None
+        return self._stacks[count]

@@ -1,16 +1,17 @@
 """Runs the decoder over the cache. It keeps the arrays to itself, and gives out plain numbers."""
 
-import math
 from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sash.cache.paged import PagedCache
 from sash.kernels.arrays import Array
-from sash.kernels.interface import Draw
 from sash.model.decoder import Decoder
+from sash.model.logits import Logits
 from sash.model.logprobs import TokenLogprob
-from sash.model.step import Chunk, Forward, StepBuilder
+from sash.model.step import Chunk, StepBuilder
+
+if TYPE_CHECKING:
+    from sash.model.graphs import DecodeGraphs
 
 # Scoring holds at most this many logits, and this many rows of them, at a time.
 _SCORE_LOGITS = 8 << 20
@@ -25,52 +26,15 @@ class Wanted(NamedTuple):
     logit_rows: int = 0  # the logits of so many of its last rows
 
 
-class Logits:
-    """Rows of the head's output."""
-
-    def __init__(self, decoder: Decoder, hidden: Array) -> None:
-        self._kernels, self._hidden = decoder.kernels, hidden
-        self._values, log_sum_exp = decoder.head(hidden)
-        self.log_sum_exp: list[float] = log_sum_exp.tolist()
-
-    def hidden(self, row: int) -> Array:
-        """The head's input, which is good until the next step runs."""
-        return self._hidden[row : row + 1]
-
-    def likeliest(self) -> tuple[int, float]:
-        """The first row's token, and its probability."""
-        token = int(self._values[0].argmax())
-        return token, math.exp(min(float(self._values[0, token]) - self.log_sum_exp[0], 0))
-
-    def sample(self, draws: Sequence[Draw]) -> list[int]:
-        return self._kernels.sample(self._values, draws)
-
-    def logprobs(
-        self, rows: Sequence[int], tokens: Sequence[int], tops: Sequence[int]
-    ) -> list[TokenLogprob]:
-        """Of one token in each of the rows, with that row's number of likeliest ones."""
-        values, arrays = self._values, self._kernels.arrays
-        chosen = values[arrays.integers(rows), arrays.integers(tokens)].tolist()
-        logprobs = []
-        for row, token, logit, count in zip(rows, tokens, chosen, tops, strict=True):
-            top, total = [], self.log_sum_exp[row]
-            if count:
-                indices = arrays.top(values[row], count)
-                likeliest, logits = indices.tolist(), values[row][indices].tolist()
-                top = [(t, other - total) for t, other in zip(likeliest, logits, strict=True)]
-            logprobs.append(TokenLogprob(token, logit - total, top))
-        return logprobs
-
-
 class ModelRunner:
     def __init__(self, decoder: Decoder, cache: PagedCache) -> None:
         self.decoder, self.cache = decoder, cache
         self._steps = StepBuilder(decoder.spec, decoder.kernels, cache.groups.of_layer)
-        self._forward: Forward = partial(decoder.forward, layer_pages=cache.layer_pages)
-        if not decoder.spec.experts and (record := decoder.kernels.graph_capture()):
-            from sash.model.graphs import GraphRunner  # it needs torch
+        self.graphs: DecodeGraphs | None = None
+        if decoder.kernels.has_graphs:
+            from sash.model import graphs  # it needs torch
 
-            self._forward = GraphRunner(self._forward, record)
+            self.graphs = graphs.DecodeGraphs(decoder, cache, self._steps)
 
     def run(
         self, chunks: Sequence[Chunk], wanted: Sequence[Wanted]
@@ -79,6 +43,9 @@ class ModelRunner:
 
         It changes nothing but keys past the committed positions, so it may be interrupted.
         """
+        only_logits = all(asked.logit_rows and not asked.targets for asked in wanted)
+        if self.graphs and only_logits and self.graphs.can_run(chunks):
+            return [[] for _ in chunks], self.graphs.launch(chunks, ())()
         rows, scores, last_rows, stop = self.forward(chunks), [], list[int](), 0
         for chunk, asked in zip(chunks, wanted, strict=True):
             start = stop
@@ -87,11 +54,13 @@ class ModelRunner:
             last_rows += range(stop - asked.logit_rows, stop)
         if not last_rows:
             return scores, None
-        return scores, Logits(self.decoder, rows if len(last_rows) == stop else rows[last_rows])
+        if len(last_rows) < stop:
+            rows = rows[self.decoder.kernels.arrays.integers(last_rows)]
+        return scores, Logits.of(self.decoder, rows)
 
     def forward(self, chunks: Sequence[Chunk]) -> Array:
         """The top layer's rows that the cones want, chunk after chunk. There may be none."""
-        rows = self._forward(self._steps.build(chunks))
+        rows = self.decoder.forward(self._steps.build(chunks), self.cache.layer_pages)
         return self.decoder.kernels.arrays.empty((0,), "float32") if rows is None else rows
 
     def _score(self, rows: Array, wanted: Wanted) -> list[TokenLogprob]:
@@ -101,5 +70,5 @@ class ModelRunner:
             targets = wanted.targets[start : start + size]
             block = rows[start : start + len(targets)]
             indices, tops = range(len(block)), [wanted.top] * len(block)
-            scores += Logits(self.decoder, block).logprobs(indices, targets, tops)
+            scores += Logits.of(self.decoder, block).logprobs(indices, targets, tops)
         return scores

@@ -11,31 +11,34 @@ from torch import Tensor
 from sash.cache.paged import PagedCache
 from sash.errors import SashError
 from sash.kernels.arrays import HostArray
-from sash.kernels.interface import AnyKernels
+from sash.kernels.interface import AnyKernels, Draw
 from sash.kernels.reference import ReferenceKernels
 from sash.kernels.tensors import CPU, torch_dtype
 from sash.model.load import load_decoder
-from sash.model.runner import ModelRunner
+from sash.model.runner import ModelRunner, Wanted
 from sash.model.spec import LayerSpec, ModelSpec
 from sash.model.step import Chunk
 from sash.model.weight_reader import WeightReader
 from sash.paging import ELEMENT_BYTES, page_shape, pages_of
 from sash.window import Window
 
-_PROMPT, _DECODED = 190, 4  # decode crosses into a new page, and has keys enough to split
+# Decode crosses into a new page, and has keys enough to split. Three sequences need padding.
+_PROMPTS, _DECODED = (189, 2, 7), 4
+_POSITIONS = max(_PROMPTS) + _DECODED
 _SMALL = 64
 
 _passed: set[str] = set()
 
 
 def check_kernels(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> None:
-    """Runs prefill and decode on small models with this one's heads, norms and dtype."""
+    """Runs a batch through prefill and decode, on small models with this one's kinds of layer."""
     shapes = {
         (x.heads, x.key_heads, x.head_size, x.values_from_keys, not x.frequencies, x.dense): x
         for x in reversed(spec.layers)
     }
     for layer in shapes.values():
         _check_layer(kernels, spec, layer, dtype)
+    _check_sampling(kernels)
 
 
 def _check_layer(kernels: AnyKernels, spec: ModelSpec, layer: LayerSpec, dtype: str) -> None:
@@ -52,13 +55,13 @@ def _check_layer(kernels: AnyKernels, spec: ModelSpec, layer: LayerSpec, dtype: 
         spec,
         vocabulary=_SMALL,
         hidden_size=_SMALL,
-        positions=_PROMPT + _DECODED,
+        positions=_POSITIONS,
         layers=layers,
         tied=False,
-        # Every row takes both experts, or rounding could change its choice.
+        # Every row takes every expert, or rounding could change its choice.
         experts=experts
         and replace(
-            experts, count=2, routing=experts.routing._replace(top=2), size=_SMALL, mxfp4=False
+            experts, count=3, routing=experts.routing._replace(top=3), size=_SMALL, mxfp4=False
         ),
         names=replace(spec.names, frequency_divisors=None),
         embedding_scale=_SMALL**0.5,
@@ -66,17 +69,34 @@ def _check_layer(kernels: AnyKernels, spec: ModelSpec, layer: LayerSpec, dtype: 
     device = kernels.arrays.device
     if (case := repr((kernels.name, device, small, dtype))) in _passed:
         return
-    with CPU:
+    with CPU, torch.autocast("cpu", enabled=False):
         expected, actual = (_logits(path, small, dtype) for path in (ReferenceKernels(), kernels))
     error = ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
     allowed = 1e-4 if dtype == "float32" else 4 * torch.finfo(torch_dtype(dtype)).eps
     if not error <= allowed:
-        raise SashError(
-            f"the {kernels.name} kernels differ from the reference on {device} by "
-            f"{error:.2g} in {dtype}, where {allowed:.2g} is allowed. This is a fault in Sash or "
-            "in Triton: please report it, and use the device cpu meanwhile"
-        )
+        raise _fault(kernels, f"by {error:.2g} in {dtype}, where {allowed:.2g} is allowed")
     _passed.add(case)
+
+
+def _fault(kernels: AnyKernels, how: str) -> SashError:
+    return SashError(
+        f"the {kernels.name} kernels differ from the reference on {kernels.arrays.device} {how}. "
+        "This is a fault in Sash or in Triton: please report it, and use the device cpu meanwhile"
+    )
+
+
+def _check_sampling(kernels: AnyKernels) -> None:
+    logits = np.random.default_rng(0).standard_normal((2, 3000), np.float32) * 3
+    plain = {"temperature": 0.8, "top_k": 0, "top_p": 1, "min_p": 0}
+    changes = ({"temperature": 0.0}, {"min_p": 0.0}, {"top_k": 20, "top_p": 0.8, "min_p": 0.05})
+    draws = [Draw(i % 2, plain | change, 0.7) for i, change in enumerate(changes)]
+    if (case := repr((kernels.name, kernels.arrays.device))) not in _passed:
+        with CPU:
+            paths = ReferenceKernels(), kernels
+            expected, actual = (path.sample(path.arrays.from_host(logits), draws) for path in paths)
+        if actual != expected:
+            raise _fault(kernels, "in sampling")
+        _passed.add(case)
 
 
 def _logits(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> Tensor:
@@ -85,18 +105,24 @@ def _logits(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> Tensor:
     )
     page = page_shape(spec.layers[0].key_heads, spec.layers[0].head_size, dtype)
     page_bytes = math.prod(page) * ELEMENT_BYTES[dtype]
-    budget = len(spec.layers) * len(pages_of(0, spec.positions)) * page_bytes
-    cache = PagedCache(kernels, spec.topology, dtype, budget, _PROMPT)
-    runner, sequence = ModelRunner(decoder, cache), cache.cold(_PROMPT, all_rows=True)
-    tokens, rows = random.Random(0).choices(range(_SMALL), k=_PROMPT + _DECODED), list[Tensor]()
-    for stop in range(_PROMPT, len(tokens) + 1):
-        cache.allocate(sequence, stop)
-        start = sequence.position
-        chunk = Chunk(tokens[start:stop], start, sequence.plan.cone, sequence.tables)
-        rows.append(runner.forward([chunk]))
-        cache.commit(sequence, stop, range)
-    logits: Tensor = decoder.head(torch.cat(rows))[0]
-    return logits.cpu()
+    pages = sum(len(pages_of(0, length + _DECODED)) for length in _PROMPTS)
+    budget = len(spec.layers) * pages * page_bytes
+    cache = PagedCache(kernels, spec.topology, dtype, budget, _POSITIONS)
+    runner, tokens = ModelRunner(decoder, cache), random.Random(0)
+    sequences, rows = [cache.cold(length, all_rows=True) for length in _PROMPTS], list[Tensor]()
+    # In the second step one sequence ends its prompt while the others decode.
+    for counts in [(*_PROMPTS[:-1], 2), (1, 1, _PROMPTS[-1] - 2), *[(1, 1, 1)] * (_DECODED - 1)]:
+        chunks = []
+        for sequence, count in zip(sequences, counts, strict=True):
+            cache.allocate(sequence, sequence.position + count)
+            new = tokens.choices(range(_SMALL), k=count)
+            chunks.append(Chunk(new, sequence.position, sequence.plan.cone, sequence.tables))
+        _, logits = runner.run(chunks, [Wanted(logit_rows=count) for count in counts])
+        assert logits
+        rows.append(logits.values[: sum(counts)].to(CPU, copy=True))
+        for sequence, chunk in zip(sequences, chunks, strict=True):
+            cache.commit(sequence, chunk.stop, range)
+    return torch.cat(rows)
 
 
 class _RandomWeights:

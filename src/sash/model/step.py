@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from sash.cache.groups import anchor_pages
@@ -10,6 +11,9 @@ from sash.kernels.arrays import Array
 from sash.kernels.interface import AnyKernels, Span
 from sash.model.spec import ModelSpec
 from sash.topology import LayerRows
+
+# In place of a token that the last decode step drew, and that is still only on the device.
+PENDING_TOKEN = -1
 
 
 class Chunk(NamedTuple):
@@ -40,10 +44,7 @@ class Step(NamedTuple):
     tokens: Array
     positions: Array
     layers: list[LayerWork]
-    batches: list[object] | None  # by layer, if every layer takes every row, as in decode
-
-
-Forward = Callable[[Step], Array | None]
+    batches: list[object]  # of the lowest layers, as far as each takes every row
 
 
 class StepBuilder:
@@ -61,11 +62,20 @@ class StepBuilder:
         integers = self._kernels.arrays.integers
         tokens = integers([token for chunk in chunks for token in chunk.tokens])
         positions = integers([at for chunk in chunks for at in range(chunk.start, chunk.stop)])
-        if any(chunk.start < chunk.cone[-1].queries for chunk in chunks):
-            return Step(tokens, positions, self._within_cones(chunks), None)
-        whole = {first: Rows(None, self._batch(chunks, first)) for first in set(self._first_alike)}
-        work = {first: LayerWork(rows, rows) for first, rows in whole.items()}
-        batches = [whole[first].batch for first in self._first_alike]
+        if all(chunk.start >= chunk.cone[-1].queries for chunk in chunks):
+            return self.whole(tokens, positions, partial(self._batch, chunks))
+        layers, batches = self._within_cones(chunks), []
+        for writes, queries in layers:
+            if not queries or queries is not writes or queries.index is not None:
+                break
+            batches.append(queries.batch)
+        return Step(tokens, positions, layers, batches)
+
+    def whole(self, tokens: Array, positions: Array, batch_of: Callable[[int], object]) -> Step:
+        """A step in which every layer takes every row, as in decode. `batch_of` takes a layer."""
+        rows = {first: Rows(None, batch_of(first)) for first in set(self._first_alike)}
+        work = {first: LayerWork(same, same) for first, same in rows.items()}
+        batches = [rows[first].batch for first in self._first_alike]
         return Step(tokens, positions, [work[first] for first in self._first_alike], batches)
 
     def _within_cones(self, chunks: Sequence[Chunk]) -> list[LayerWork]:

@@ -77,7 +77,7 @@ def add_experts(
 ) -> None:
     """`experts[i]` is the feed-forward operation built from `weights.experts[i]`."""
     logits = project(_normalize(x, weights.before_router), weights.router)
-    chosen, routing_weights = _route(weights, logits)
+    chosen, routing_weights = route(weights, logits)
     inputs, total = _normalize(x, weights.before), torch.zeros_like(x)
     for index in chosen.unique().tolist():
         rows, ranks = (chosen == index).nonzero(as_tuple=True)
@@ -86,7 +86,7 @@ def add_experts(
     add_normalized(weights.after, total, into)
 
 
-def _route(weights: MixtureWeights[Matrix], logits: Tensor) -> tuple[Tensor, Tensor]:
+def route(weights: MixtureWeights[Matrix], logits: Tensor) -> tuple[Tensor, Tensor]:
     top, sigmoid, normalized, cap = weights.routing
     logits, bias = cap * torch.tanh(logits / cap) if cap else logits, weights.selection_bias
     chosen = (logits if bias is None else logits.sigmoid() + bias).topk(top, dim=1).indices

@@ -10,7 +10,7 @@ from sash.kernels.interface import Draw
 from sash.kernels.tensors import upload
 
 # A GPU divides by multiplying with the reciprocal, which must stay finite.
-_MIN_TEMPERATURE = 1e-30
+MIN_TEMPERATURE = 1e-30
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
@@ -46,7 +46,7 @@ def _choose(logits: Tensor, draw: Draw) -> Tensor:
     temperature, top_k, top_p = (draw.settings[key] for key in ("temperature", "top_k", "top_p"))
     if temperature == 0:
         return logits.argmax()
-    weights = ((logits.double() - logits.max()) / max(temperature, _MIN_TEMPERATURE)).exp()
+    weights = ((logits.double() - logits.max()) / max(temperature, MIN_TEMPERATURE)).exp()
     last = len(logits) - 1
     if top_k or top_p < 1:
         ranked, order = logits.sort(descending=True)

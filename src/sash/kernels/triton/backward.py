@@ -15,7 +15,7 @@ from sash.kernels.tensors import Gradients, SavedForBackward
 from sash.kernels.triton.attention import LOG2_E, tanh
 from sash.kernels.triton.gpu import Gpu
 from sash.kernels.triton.paging import block_width
-from sash.kernels.triton.tiles import backward_tile
+from sash.kernels.triton.tiles import Regime, Tile, choose_tile
 
 _SIZES = ["tiles", "count", "length", "key_heads", "group"]
 
@@ -26,10 +26,14 @@ def attend_backward(
     queries, keys, values, out, log_sum_exp = (x.contiguous() for x in attended)
     grad, bounds = grad.contiguous(), bounds.to(torch.int32).contiguous()
     (sequences, count, heads, size), (_, length, key_heads, _) = queries.shape, keys.shape
-    group, tile = heads // key_heads, backward_tile(queries.dtype, size)
+    regimes: tuple[Regime, Regime] = ("dq", "dkv")
+    if queries.dtype == torch.float32:
+        regimes = ("float32 gradients", "float32 gradients")
+    query_tile, key_tile = (choose_tile(regime, size, gpu.shared_bytes) for regime in regimes)
+    group = heads // key_heads
     gradients = Gradients(*map(torch.empty_like, (queries, keys, values, log_sum_exp)))
 
-    def launch(kernel: object, tiles: int, *extra: Tensor) -> None:
+    def launch(kernel: object, tile: Tile, tiles: int, *extra: Tensor) -> None:
         gpu.launch(
             kernel,
             (sequences * key_heads * tiles,),
@@ -46,14 +50,18 @@ def attend_backward(
             num_stages=tile.stages,
         )
 
-    launch(_query_gradients, -(-count * group // tile.rows), out, gradients.queries)
+    launch(
+        _query_gradients, query_tile, -(-count * group // query_tile.rows), out, gradients.queries
+    )
     # Queries [firsts, lasts) see each key tile: from the first whose bounds end after the tile's
     # start, up to the first whose bounds begin at or after the tile's end.
-    starts = torch.arange(0, length, tile.keys, dtype=torch.int32, device=grad.device)
+    starts = torch.arange(0, length, key_tile.keys, dtype=torch.int32, device=grad.device)
     starts = starts.repeat(sequences, 1)
     firsts = torch.searchsorted(bounds[..., 1].contiguous(), starts, right=True, out_int32=True)
-    lasts = torch.searchsorted(bounds[..., 0].contiguous(), starts + tile.keys, out_int32=True)
-    launch(_key_gradients, starts.shape[1], firsts, lasts, gradients.keys, gradients.values)
+    lasts = torch.searchsorted(bounds[..., 0].contiguous(), starts + key_tile.keys, out_int32=True)
+    launch(
+        _key_gradients, key_tile, starts.shape[1], firsts, lasts, gradients.keys, gradients.values
+    )
     return gradients
 
 

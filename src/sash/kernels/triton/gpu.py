@@ -4,13 +4,18 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from triton.runtime import driver
+from triton.runtime import OutOfResources, driver
 
 from sash.errors import SashError
+
+T = TypeVar("T")
+# Captures a call as a CUDA graph and returns a function that replays it on the same tensors. The
+# call must be idempotent, because it also runs once as a warm-up.
+GraphCapture = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 _CAPTURE_LOCK = threading.Lock()  # torch allows one graph capture at a time per process
 
@@ -24,24 +29,34 @@ class Gpu:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         with torch.cuda.device(self.device):  # Triton launches on the current device
-            kernel[grid](*arguments, enable_fp_fusion=True, **options)
+            try:
+                kernel[grid](*arguments, enable_fp_fusion=True, **options)
+            except OutOfResources as error:
+                cause = f"it needs {error.required:,} of {error.name}, and there is {error.limit:,}"
+                raise SashError(f"this GPU cannot run that head size and dtype: {cause}") from error
 
     def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
         """`x @ weight.T`, accumulated and returned in float32."""
-        if x.dtype != torch.float32:
-            return torch.mm(x, weight.T, out_dtype=torch.float32)
-        if torch.backends.cuda.matmul.fp32_precision == "tf32":
-            raise SashError(
-                "torch is set to round float32 products to TF32, which is not exact; call "
-                'torch.set_float32_matmul_precision("highest"), or choose dtype="bfloat16"'
-            )
-        return torch.mm(x, weight.T)
+        with torch.autocast(self.device.type, enabled=False):
+            return self._multiply(x, weight)
 
-    def graph_capture(self) -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
-        """The recorder's graphs share one memory pool, so they must be replayed one at a time."""
+    def download(self, x: Tensor) -> Callable[[], list[Any]]:
+        """Starts the copy. The function waits for it, and not for work that was queued later."""
+        host = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True)
+        host.copy_(x, non_blocking=True)
+        copied = torch.cuda.current_stream(self.device).record_event()
+
+        def wait() -> list[Any]:
+            copied.synchronize()
+            return host.tolist()
+
+        return wait
+
+    def graph_capture(self) -> GraphCapture:
+        """The recorder's graphs share memory, so a replay spoils the results of those before it."""
         stream, pool = torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
 
-        def record(run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        def record(run: Callable[[], T]) -> Callable[[], T]:
             graph = torch.cuda.CUDAGraph()
             with _CAPTURE_LOCK, torch.cuda.device(self.device):
                 # Warm up first: Triton compilation and cuBLAS initialisation cannot be captured.
@@ -53,13 +68,23 @@ class Gpu:
                 with _protect_capture(), capture:
                     result = run()
 
-            def replay() -> Tensor:
+            def replay() -> T:
                 graph.replay()
-                return result.clone()
+                return result
 
             return replay
 
         return record
+
+    def _multiply(self, x: Tensor, weight: Tensor) -> Tensor:
+        if x.dtype != torch.float32:
+            return torch.mm(x, weight.T, out_dtype=torch.float32)
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":
+            raise SashError(
+                "torch is set to round float32 products to TF32, which is not exact; call "
+                'torch.set_float32_matmul_precision("highest"), or choose dtype="bfloat16"'
+            )
+        return torch.mm(x, weight.T)
 
 
 @contextmanager
@@ -89,8 +114,11 @@ class Interpreter(Gpu):
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         kernel[grid](*arguments, **options)
 
-    def multiply(self, x: Tensor, weight: Tensor) -> Tensor:
-        return torch.mm(x.float(), weight.float().T)
+    def download(self, x: Tensor) -> Callable[[], list[Any]]:
+        return x.tolist
 
-    def graph_capture(self) -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
+    def graph_capture(self) -> GraphCapture:
         return lambda run: run
+
+    def _multiply(self, x: Tensor, weight: Tensor) -> Tensor:
+        return torch.mm(x.float(), weight.float().T)

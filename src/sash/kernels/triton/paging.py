@@ -1,8 +1,8 @@
 """Pages and batches as the kernels see them.
 
 For each head, a page holds its 64 keys and then its 64 values, each as a row of features. A batch
-is one row of integers for each span. Kernels count positions from the table's first page, so all
-but addresses and angles fit 32 bits.
+has a record of integers for each span, which points to the span's page table. Kernels count
+positions from the table's first page, so all but addresses and angles fit 32 bits.
 """
 
 import math
@@ -10,11 +10,10 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -24,81 +23,89 @@ from sash.paging import PAGE_SIZE
 from sash.window import Window
 
 PAGE = tl.constexpr(PAGE_SIZE)
-# The fields of a span's record. Its table follows them.
-FIRST_ROW, COUNT, START, POSITION, TABLE = map(tl.constexpr, range(5))
+# The fields of a span's record, and their number. TABLE is an index into the batch's `tables`.
+FIRST_ROW, COUNT, START, POSITION, TABLE, RECORD = map(tl.constexpr, range(6))
 
 
 class Pages(NamedTuple):
-    storage: Tensor
-    head_size: int
+    """Both are `[pages, 64, heads, size]`. Plain tensors, with a sequence as a page, fit too."""
 
-    @property
-    def heads(self) -> int:
-        return self.storage.shape[1]
+    keys: Tensor
+    values: Tensor
 
-    @property
-    def padded_size(self) -> int:
-        return self.storage.shape[3] // PAGE_SIZE
+    @classmethod
+    def of(cls, storage: Tensor, head_size: int) -> "Pages":
+        entries = storage.unflatten(3, (PAGE_SIZE, -1))[..., :head_size]
+        return cls(*entries.permute(2, 0, 3, 1, 4))
+
+
+class Part(NamedTuple):
+    """Spans that share a launch, and so a tile."""
+
+    records: Tensor | None  # None for sequences of plain tensors, each with `longest` rows
+    spans: int
+    longest: int  # the most rows in one
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    records: Tensor
-    longest: int  # the most rows in a span
+    parts: Sequence[Part]
+    tables: Tensor | None
     window: Window  # with `bounds`, only a limit on the keys that a query sees
-    phase_steps: Tensor | None  # each frequency in 2^-64 turns; None without rotary positions
+    max_keys: int  # an upper bound on those, which also holds when a graph is replayed
+    phase_steps: Tensor | None = None  # each frequency in 2^-64 turns; None without rotation
     bounds: Tensor | None = None  # [rows, 2] absolute positions, in place of the window
     last_position: int | None = None  # caps the RoPE position, for anchors
     anchors: "Batch | None" = None  # the same rows, over the anchor keys
 
-    @property
-    def max_keys(self) -> int:
-        """An upper bound on a query's keys. It uses only shapes, so it holds for graph replays."""
-        return min(self.window.size, (self.records.shape[1] - int(TABLE.value)) * PAGE_SIZE)
-
     def positions(self, rows: int) -> Tensor:
-        first_row, count, position = (
-            self.records[:, f.value] for f in (FIRST_ROW, COUNT, POSITION)
-        )
+        records = torch.cat([part.records for part in self.parts if part.records is not None])
+        records = records.index_select(0, records[:, FIRST_ROW.value].argsort())
+        first_row, count, position = (records[:, f.value] for f in (FIRST_ROW, COUNT, POSITION))
         origins = (position - first_row).repeat_interleave(count, output_size=rows)
         return origins + torch.arange(rows, device=origins.device)
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        tensors = [self.records] if self.bounds is None else [self.records, self.bounds]
-        return tensors + (self.anchors.tensors if self.anchors else [])
+    def with_anchors(self, parts: Sequence[Part], tables: Tensor, bounds: Tensor) -> "Batch":
+        first, last = self.window.first, self.window.first + self.window.back
+        anchors = Batch(parts, tables, Window(first), first, self.phase_steps, bounds, last)
+        return replace(self, anchors=anchors)
 
 
 def make_batch(
     spans: Sequence[Span], window: Window, frequencies: Sequence[float], device: torch.device
 ) -> Batch:
-    # Page tables are padded to a power of two, so a growing sequence seldom needs a new CUDA graph.
-    width = power_of_two(max(len(span.table) for span in spans))
-    records, row = array("q"), 0
-    for position, length, first_page, table, _ in spans:
-        records.extend((row, length, position - first_page * PAGE_SIZE, position, *table))
-        records.frombytes(bytes(records.itemsize * (width - len(table))))
-        row += length
-    return Batch(
-        upload(records, device).view(len(spans), -1),
-        max(span.length for span in spans),
-        window,
-        _phase_steps(tuple(frequencies), device) if frequencies else None,
-        anchors=_anchor_batch(spans, window, frequencies, device) if window.first else None,
-    )
-
-
-def _anchor_batch(
-    spans: Sequence[Span], window: Window, frequencies: Sequence[float], device: torch.device
-) -> Batch:
+    max_keys = min(window.size, PAGE_SIZE * max(len(span.table) for span in spans))
+    steps = phase_steps(tuple(frequencies), device)
+    batch = Batch(*_uploaded(spans, device), window, max_keys, steps)
+    if not window.first:
+        return batch
     anchor_spans = [span._replace(first_page=0, table=span.anchors) for span in spans]
     positions = (p for span in spans for p in range(span.position, span.position + span.length))
-    pairs = ((0, min(window.first, window.visible(position).start)) for position in positions)
-    return replace(
-        make_batch(anchor_spans, Window(window.first), frequencies, device),
-        bounds=upload(chain.from_iterable(pairs), device).view(-1, 2),
-        last_position=window.first + window.back,
-    )
+    bounds = upload(chain.from_iterable(anchor_bounds(window, p) for p in positions), device)
+    return batch.with_anchors(*_uploaded(anchor_spans, device), bounds.view(-1, 2))
+
+
+def anchor_bounds(window: Window, position: int) -> tuple[int, int]:
+    """The anchors that are not in the window too."""
+    return 0, min(window.first, window.visible(position).start)
+
+
+def _uploaded(spans: Sequence[Span], device: torch.device) -> tuple[list[Part], Tensor]:
+    """Spans of one row are a part of their own, so that they keep the decode tile."""
+    rows = accumulate((span.length for span in spans), initial=0)
+    records, tables = {False: array("q"), True: array("q")}, array("q")
+    for (position, length, first_page, table, _), row in zip(spans, rows, strict=False):
+        start = position - first_page * PAGE_SIZE
+        records[length > 1].extend((row, length, start, position, len(tables)))
+        tables.extend(table)
+    words = upload(records[False] + records[True] + tables, device)
+    *halves, on_device = words.split([*map(len, records.values()), len(tables)])
+    parts = [
+        Part(half.view(-1, RECORD.value), len(half) // RECORD.value, longest)
+        for half, longest in zip(halves, (1, max(span.length for span in spans)), strict=True)
+        if len(half)
+    ]
+    return parts, on_device
 
 
 def power_of_two(least: int) -> int:
@@ -111,16 +118,7 @@ def block_width(size: int) -> int:
 
 
 @cache
-def _phase_steps(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
+def phase_steps(frequencies: tuple[float, ...], device: torch.device) -> Tensor | None:
     """Frequencies in 64-bit fixed point. Products wrap at a full turn, so angles do not drift."""
-    steps = (round(frequency / math.tau * 2**64) for frequency in frequencies)
-    return torch.tensor([(step + 2**63) % 2**64 - 2**63 for step in steps], device=device)
-
-
-@triton.jit
-def key_offset(
-    record: tl.tensor, at: tl.tensor, head: tl.tensor, page_stride: tl.tensor, PADDED: tl.constexpr
-) -> tl.tensor:
-    """Where a key starts in the storage. Its value is `PAGE * PADDED` further on."""
-    page = tl.load(record + TABLE + at // PAGE)
-    return page * page_stride + (head * 2 * PAGE + at % PAGE) * PADDED
+    steps = [(round(f / math.tau * 2**64) + 2**63) % 2**64 - 2**63 for f in frequencies]
+    return torch.tensor(steps, device=device) if steps else None

@@ -1,6 +1,9 @@
-"""Row-wise kernels between the matrix products: norms, residual adds and activations."""
+"""Row-wise kernels between the matrix products: norms, residual adds and activations.
 
-from typing import Any
+Each also adds the bias of the product before it, which would otherwise take a launch.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,93 +17,123 @@ from sash.kernels.triton.paging import block_width
 ELEMENTS_PER_PROGRAM = 2048
 
 
+class Pending(NamedTuple):
+    """A product's result, whose reader is still to add the bias and then apply the norm."""
+
+    values: Tensor
+    bias: Tensor | None = None
+    norm: Norm | None = None
+
+
 def norm_arguments(norm: Norm | None) -> tuple[Any, ...]:
     if norm is None:
         return None, None, 0.0, False
     return norm.gain, norm.bias, norm.epsilon, norm.centered
 
 
-def normalize(gpu: Gpu, x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
+def normalize(
+    gpu: Gpu, x: Tensor, norm: Norm | None, dtype: torch.dtype, update: Pending | None = None
+) -> Tensor:
+    """After adding `update` to `x`, in place."""
     out = torch.empty_like(x, dtype=dtype)
-    _run_norm(gpu, x, norm, out, add=False)
+    _run(gpu, x, update, norm, out)
     return out
 
 
-def add_normalized(gpu: Gpu, x: Tensor, norm: Norm | None, total: Tensor) -> None:
-    _run_norm(gpu, x, norm, total, add=True)
+def add(gpu: Gpu, x: Tensor, update: Pending) -> None:
+    _run(gpu, x, update, None, None)
 
 
 def activate(
-    gpu: Gpu, x: Tensor, activation: Activation, gated: bool, dtype: torch.dtype
+    gpu: Gpu, x: Pending, activation: Activation, gated: bool, dtype: torch.dtype
 ) -> Tensor:
     """If `gated`, each row of `x` is the gate followed by what it multiplies."""
-    size = x.shape[1] // (1 + gated)
-    out = x.new_empty((len(x), size), dtype=dtype)
+    count, size = len(x.values), x.values.shape[1] // (1 + gated)
+    out = x.values.new_empty((count, size), dtype=dtype)
     grid = (-(-out.numel() // ELEMENTS_PER_PROGRAM),)
-    shape = {"SIZE": size, "BLOCK": ELEMENTS_PER_PROGRAM}
-    gpu.launch(_activate, grid, x, out, len(x), KIND=activation, GATED=gated, **shape)
+    shape = {"KIND": activation, "GATED": gated, "SIZE": size, "BLOCK": ELEMENTS_PER_PROGRAM}
+    gpu.launch(_activate, grid, x.values, x.bias, out, count, **shape)
     return out
 
 
-def _run_norm(gpu: Gpu, x: Tensor, norm: Norm | None, out: Tensor, add: bool) -> None:
+def _run(
+    gpu: Gpu, x: Tensor, update: Pending | None, norm: Norm | None, out: Tensor | None
+) -> None:
     count, size = x.shape
     width = block_width(size)
     rows = max(1, ELEMENTS_PER_PROGRAM // width)
-    shape = {"SIZE": size, "WIDTH": width, "ROWS": rows, "num_warps": 8}
-    arguments = (x, out, count, *norm_arguments(norm))
-    gpu.launch(_normalize, (-(-count // rows),), *arguments, ADD=add, **shape)
+    values, bias, update_norm = update or (None, None, None)
+    gpu.launch(
+        _add_and_normalize,
+        (-(-count // rows),),
+        *(x, count, values, bias, *norm_arguments(update_norm), out, *norm_arguments(norm)),
+        SIZE=size,
+        WIDTH=width,
+        ROWS=rows,
+        num_warps=8,
+    )
 
 
 @triton.jit
-def load_normalized(
-    starts: tl.tensor,
-    feature_order: tl.tensor,
+def normalized(
+    x: tl.tensor,
+    feature: tl.tensor,
     gain: tl.tensor,
-    bias: tl.tensor,
+    shift: tl.tensor,
     epsilon: tl.tensor,
     CENTERED: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Loads normalised float32 rows in `feature_order`, where indices >= `SIZE` are padding."""
-    inside = feature_order < SIZE
-    x = tl.load(starts[:, None] + feature_order, inside, other=0.0).to(tl.float32)
+    """`feature` has each column's index. Columns from `SIZE` on are padding, and hold zeros."""
     if gain is not None:
         if CENTERED:
-            x = tl.where(inside, x - (tl.sum(x, 1) / SIZE)[:, None], 0.0)
+            x = tl.where(feature < SIZE, x - (tl.sum(x, 1) / SIZE)[:, None], 0.0)
         x *= tl.rsqrt(tl.sum(x * x, 1) / SIZE + epsilon)[:, None]
-        x *= tl.load(gain + feature_order, inside, other=0.0)
-        if bias is not None:
-            x += tl.load(bias + feature_order, inside, other=0.0)
+        x *= tl.load(gain + feature, feature < SIZE, other=0.0)
+        if shift is not None:
+            x += tl.load(shift + feature, feature < SIZE, other=0.0)
     return x
 
 
 @triton.jit(do_not_specialize=["count"])
-def _normalize(
-    source: tl.tensor,
-    out: tl.tensor,
+def _add_and_normalize(
+    residual: tl.tensor,
     count: tl.tensor,
+    update: tl.tensor,
+    update_bias: tl.tensor,
+    update_gain: tl.tensor,
+    update_shift: tl.tensor,
+    update_epsilon: tl.tensor,
+    UPDATE_CENTERED: tl.constexpr,
+    out: tl.tensor,
     gain: tl.tensor,
-    bias: tl.tensor,
+    shift: tl.tensor,
     epsilon: tl.tensor,
     CENTERED: tl.constexpr,
-    ADD: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     feature = tl.arange(0, WIDTH)[None, :]
-    starts = source + tl.minimum(row, count - 1) * SIZE
-    x = load_normalized(starts, feature, gain, bias, epsilon, CENTERED, SIZE)
-    target, valid = out + row[:, None] * SIZE + feature, (row < count)[:, None] & (feature < SIZE)
-    if ADD:
-        x += tl.load(target, valid, other=0.0)
-    tl.store(target, x, valid)
+    at, valid = row * SIZE + feature, (row < count) & (feature < SIZE)
+    x = tl.load(residual + at, valid, other=0.0)
+    if update is not None:
+        y = tl.load(update + at, valid, other=0.0)
+        if update_bias is not None:
+            y += tl.load(update_bias + feature, feature < SIZE, other=0.0)
+        x += normalized(
+            y, feature, update_gain, update_shift, update_epsilon, UPDATE_CENTERED, SIZE
+        )
+        tl.store(residual + at, x, valid)
+    if out is not None:
+        tl.store(out + at, normalized(x, feature, gain, shift, epsilon, CENTERED, SIZE), valid)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _activate(
     source: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     KIND: tl.constexpr,
@@ -115,6 +148,10 @@ def _activate(
         origin += index // SIZE * SIZE
     x = tl.load(origin, valid, other=0.0)
     other = tl.load(origin + SIZE, valid, other=0.0) if GATED else 1.0
+    if bias is not None:
+        x += tl.load(bias + index % SIZE)
+        if GATED:
+            other += tl.load(bias + SIZE + index % SIZE)
     # All are x * sigmoid(z); for GELU z is 2 sqrt(2 / pi) (x + 0.044715 x^3).
     z = x
     if KIND == "gelu_tanh":

@@ -1,0 +1,1 @@
+"""The sweep and the race of `gpu_check.py`."""
