@@ -66,6 +66,13 @@ def test_queued_steps_give_what_the_cpu_does(triton_path, tiny, monkeypatch, str
     assert [len(drawn.top) for drawn in actual] == [len(drawn.top) for drawn in expected]
 
 
+def test_a_graph_from_inference_mode_replays_outside_it(triton_path, tiny):
+    with torch.inference_mode():
+        llm = sash.LLM(tiny("gemma2", layout="LG"))
+        expected = llm.generate([5, 6], max_tokens=3).logprobs
+    assert llm.generate([5, 6], max_tokens=3).logprobs == expected
+
+
 def test_an_interrupted_wait_loses_nothing(triton_path, tiny, monkeypatch):
     llm, options = sash.LLM(tiny("gemma2", layout="LG")), {"max_tokens": 6, "seed": 1, "top_k": 9}
     expected, wait, waits = llm.generate([5, 6], **options).tokens, Pipeline.wait, count()

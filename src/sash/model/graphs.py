@@ -78,21 +78,19 @@ class DecodeGraphs:
         """
         count, size = len(chunks), BATCH_SIZES[bisect_left(BATCH_SIZES, len(chunks))]
         in_graph = all(map(sampling.is_plain, draws))
-        with torch.inference_mode():
-            words = upload_array(
-                self._words(chunks, draws if in_graph else (), size), self._gpu.device
-            )
-            if size not in self._graphs:
+        words = upload_array(self._words(chunks, draws if in_graph else (), size), self._gpu.device)
+        if size not in self._graphs:
+            with torch.inference_mode(False):  # or it could not be written outside that mode
                 buffer = words.clone()
-                self._graphs[size] = buffer, self._record(self._step(buffer, size))
-            buffer, replay = self._graphs[size]
-            buffer.copy_(words)
-            hidden, logits, log_sum_exp, tokens = replay()
-            # The lists of penalties, biases and masks have no fixed size.
-            tokens = tokens[:count] if in_graph else sampling.sample(self._gpu, logits, draws)
-            self._drawn[:count] = tokens
-            chosen = logits.gather(1, tokens[:, None])[:, 0]
-            wait = self._gpu.download(torch.stack([tokens.float(), chosen, log_sum_exp[:count]]))
+            self._graphs[size] = buffer, self._record(self._step(buffer, size))
+        buffer, replay = self._graphs[size]
+        buffer.copy_(words)
+        hidden, logits, log_sum_exp, tokens = replay()
+        # The lists of penalties, biases and masks have no fixed size.
+        tokens = tokens[:count] if in_graph else sampling.sample(self._gpu, logits, draws)
+        self._drawn[:count] = tokens
+        chosen = logits.gather(1, tokens[:, None])[:, 0]
+        wait = self._gpu.download(torch.stack([tokens.float(), chosen, log_sum_exp[:count]]))
         return lambda: SampledLogits(self._kernels, hidden, logits, wait())
 
     def _views(self, buffer: Any, size: int) -> _Inputs:
