@@ -136,5 +136,5 @@ def _peer(
         cases.synchronize()
         return perf_counter() - started
 
-    _, first, whole = seconds(2), seconds(1), seconds(NEW_TOKENS)
+    _, first, whole = seconds(NEW_TOKENS), seconds(1), seconds(NEW_TOKENS)
     return ids.numel() / first, len(ids) * (NEW_TOKENS - 1) / (whole - first)

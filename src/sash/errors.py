@@ -15,7 +15,7 @@ class SashError(ValueError):
 
 
 class PromptTooLong(SashError):
-    """`length` is the prompt's tokens, or at least those that were counted before it gave up."""
+    """`length` is the prompt's tokens. For a text far over the limit, it is an estimate."""
 
     def __init__(self, message: str, length: int, limit: int) -> None:
         super().__init__(message, length, limit)

@@ -111,6 +111,22 @@ def test_a_page_is_read_back_before_it_has_been_written(model, tmp_path):
     assert (same(cold, warm), warm.stats.reused_tokens > 400) == (True, True)
 
 
+def test_a_slow_disk_costs_one_line(model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("sash.cache.folder._MAX_QUEUED_BYTES", 1)
+    llm = sash.LLM(model, cache_dir=tmp_path)
+    llm.engine.folder.flush()
+    with (tmp_path / "sash-pages-1" / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        llm.generate(DOCUMENT, **OPTIONS)
+    assert ["cannot keep up" in line for line in caplog.messages] == [True]
+
+
+def test_the_weights_digest_outlasts_the_pages(model, tmp_path):
+    for seed in range(3):
+        in_new_engine(model, tmp_path, token_ids(700, seed), cache_dir_budget=300_000)
+        assert min(path.stat().st_size for path in entries(tmp_path)) < 100
+
+
 def test_salts_models_and_settings_share_nothing(model, tiny, tmp_path):
     in_new_engine(model, folder := tmp_path / "cache")
     twin = shutil.copytree(model, tmp_path / "twin")
@@ -157,14 +173,14 @@ def test_a_damaged_entry_costs_a_miss_and_a_line(model, tmp_path, caplog, damage
     cold = in_new_engine(model, tmp_path)
     (tmp_path / "sash-pages-1" / "notes.txt").write_text("mine")
     by_size = sorted(entries(tmp_path), key=lambda path: path.stat().st_size)
-    for path in by_size[::3]:
+    for path in by_size[::2]:
         damage(path, by_size)
     assert same(in_new_engine(model, tmp_path), cold)
     assert caplog.messages
     assert all("it is corrupt" in line for line in caplog.messages)
-    for _ in by_size[::3]:  # each run mends what it meets
-        mended = in_new_engine(model, tmp_path)
-    assert (same(mended, cold), mended.stats.reused_tokens > 400) == (True, True)
+    caplog.clear()
+    mended = in_new_engine(model, tmp_path)
+    assert (same(mended, cold), mended.stats.reused_tokens, caplog.messages) == (True, 640, [])
     in_new_engine(model, tmp_path, cache_dir_budget=1)
     assert not entries(tmp_path)
     assert (tmp_path / "sash-pages-1" / "notes.txt").read_text() == "mine"

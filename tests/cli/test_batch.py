@@ -109,7 +109,10 @@ def test_another_file_is_never_overwritten(batch, run, model, tmp_path):
     _, results, _ = batch(asking(0))
     code, kept, err = batch(asking(1))
     assert (code, kept, "answers to other requests" in err) == (1, results, True)
-    code, _, err = run("batch", model, tmp_path / "a.jsonl", "-o", tmp_path / "a.jsonl")
-    assert (code, (tmp_path / "a.jsonl").read_text()) == (1, asking(1))
-    assert "something other than results" in err
+    assert "another model or setting" in batch(asking(0), "--quantize=int8")[2]
+    for text in (asking(1), '{"id": "batch_req_1", "error": "theirs"}\n', '{"id": "batch_req_1"}'):
+        (tmp_path / "other").write_text(text)
+        code, _, err = run("batch", model, tmp_path / "a.jsonl", "-o", tmp_path / "other")
+        assert (code, (tmp_path / "other").read_text()) == (1, text)
+        assert "something other than results" in err
     assert "cannot keep the results" in batch(asking(1), "-o", tmp_path / "no" / "b")[2]

@@ -12,13 +12,15 @@ import sash
 from serving import SASH
 from support import with_tokenizer
 
-FUNCTION = "def double(x):\n\n    return 2 * x"
+FUNCTION = "def double(x):\n\n\treturn 2 * x"
 ANSWERED = "prompt tokens"
 
 
 @pytest.fixture(scope="module")
 def model(tiny, tmp_path_factory):
-    return with_tokenizer(tiny("mistral"), tmp_path_factory.mktemp("terminal"))
+    return with_tokenizer(
+        tiny("mistral", max_position_embeddings=1 << 20), tmp_path_factory.mktemp("terminal")
+    )
 
 
 @contextmanager
@@ -38,7 +40,7 @@ def chatting(model, *flags):
 
 
 def type_in(chat, keys, then=None):
-    chat.expect_exact("\x1b[?2004h")  # the prompt asks the terminal to mark pastes
+    chat.expect_exact("\x1b[J\x1b[0m>")  # the prompt
     chat.send(keys)
     if then:
         chat.expect_exact(then)
@@ -51,7 +53,8 @@ def questions(model, path):
 def test_editing_pasting_and_resuming(model, tmp_path):
     flags, pasted = ["--max-tokens=3", "--resume", tmp_path / "kept"], FUNCTION.replace("\n", "\r")
     with chatting(model, *flags) as chat:
-        chat.send(pasted + "\r")  # while it loads, so that the terminal does not mark it
+        chat.expect_exact("\x1b[?2004h")  # it asks the terminal to mark pastes before it loads
+        chat.send(f"\x1b[200~{'a' * 4100}\r{pasted}\x1b[201~\r")  # longer than a terminal's line
         chat.expect_exact(ANSWERED)
         type_in(chat, "ne\x01o\r", ANSWERED)  # Ctrl-A goes to the start of the line
         type_in(chat, f"\x1b[200~{pasted}\x1b[201~\r", ANSWERED)
@@ -60,15 +63,19 @@ def test_editing_pasting_and_resuming(model, tmp_path):
         type_in(chat, "/exot\r", "no command /exot")
         type_in(chat, "never mind\x03")
         type_in(chat, "/exit\r")
-    assert questions(model, tmp_path / "kept") == [FUNCTION, "one", FUNCTION, "two\nlines"]
+    assert questions(model, tmp_path / "kept") == [
+        f"{'a' * 4100}\n{FUNCTION}",
+        "one",
+        FUNCTION,
+        "two\nlines",
+    ]
     with chatting(model, *flags) as chat:
         for shown in ("resumed after 4 turns", "> one", "> def double", "> two"):
             chat.expect_exact(shown)
         type_in(chat, "\x04")
 
 
-def test_retry_redoes_the_interrupted_message(tiny, tmp_path):
-    model = with_tokenizer(tiny("mistral", max_position_embeddings=1 << 20), tmp_path / "model")
+def test_retry_redoes_the_interrupted_message(model, tmp_path):
     # In small chunks, a long message takes seconds to read.
     flags = ["--max-tokens=3", "--chunk-size=4", "--resume", tmp_path / "kept"]
     long = f"\x1b[200~{'a b c d ' * 300}\x1b[201~\r"

@@ -11,12 +11,15 @@ import sash
 from posed_gpu import pretend_gpu
 from sash import Window
 from sash.engine.pipeline import Pipeline
+from sash.engine.speculation.drafter import ModelDrafter
+from sash.engine.speculation.speculator import Speculator
 from sash.kernels.paths import choose_device
 from sash.kernels.triton import TritonKernels
 from sash.kernels.triton.experts import Groups
 from sash.kernels.triton.gpu import Gpu
 from sash.model import selfcheck
 from sash.model.device_tables import DeviceTables
+from sash.model.graphs import DecodeGraphs
 from sash.paging import dtype_name
 from support import DTYPES, assert_matches, assert_pages_conserved, load_transformers, token_ids
 
@@ -73,16 +76,38 @@ def test_a_graph_from_inference_mode_replays_outside_it(triton_path, tiny):
     assert llm.generate([5, 6], max_tokens=3).logprobs == expected
 
 
-def test_an_interrupted_wait_loses_nothing(triton_path, tiny, monkeypatch):
+def test_a_draft_model_s_rows_may_cross_a_page_before_they_are_committed(
+    triton_path, tiny, monkeypatch
+):
+    monkeypatch.setattr(Speculator, "_ask_model", lambda _, model, r, *__: model.guess(r.draft))
+    monkeypatch.setattr("sash.engine.speculation.costs.StepCosts.record", lambda *_: None)
+    folder = tiny("gemma2", layout="LG", sliding_window=64)
+    llm = sash.LLM(folder, draft=folder)
+    llm.engine.speculator.sources[:-1] = []
+    monkeypatch.setattr(ModelDrafter, "_PRIORS", (0.99,))
+    for _ in range(2):  # the second time, its pages give way to those that the first left
+        out = llm.generate(token_ids(124), max_tokens=12, temperature=0, ignore_eos=True)
+        assert out.stats.accepted_tokens == out.stats.drafted_tokens > 7
+
+
+def test_no_weight_moves_once_a_graph_may_exist(triton_path, tiny, monkeypatch):
+    llm = sash.LLM(tiny("gemma2", layout="LGL"))
+    monkeypatch.setattr(TritonKernels, "stack", lambda *_: pytest.fail("it fuses weights"))
+    llm.generate(token_ids(20), max_tokens=2)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Pipeline, "wait"), (DecodeGraphs, "_step")])
+def test_an_interrupted_wait_or_capture_loses_nothing(triton_path, tiny, monkeypatch, owner, name):
     llm, options = sash.LLM(tiny("gemma2", layout="LG")), {"max_tokens": 6, "seed": 1, "top_k": 9}
-    expected, wait, waits = llm.generate([5, 6], **options).tokens, Pipeline.wait, count()
+    expected = sash.LLM(tiny("gemma2", layout="LG")).generate([5, 6], **options).tokens
+    real, calls = getattr(owner, name), count()
 
-    def interrupted(pipeline):
-        if next(waits) % 2:
+    def interrupted(*arguments):
+        if not next(calls) % 2:
             raise KeyboardInterrupt
-        return wait(pipeline)
+        return real(*arguments)
 
-    monkeypatch.setattr(Pipeline, "wait", interrupted)
+    monkeypatch.setattr(owner, name, interrupted)
     llm.engine.add(*llm.inputs.text([[5, 6]], options))
     tokens = []
     while llm.engine.stats().running or not tokens:

@@ -315,6 +315,17 @@ def test_a_final_assistant_message_is_continued_up_to_a_stop_sequence(http, serv
     assert [block.text for block in message.content] == [" b."]
 
 
+def test_an_empty_final_message_or_one_with_calls_is_not_continued(http):
+    def count(*last):
+        body = {"messages": [user("a"), *last], "tools": ANTHROPIC_TOOLS}
+        assert http.post(MESSAGES, json=body | {"max_tokens": 1}).status_code == 200
+        return http.post(f"{MESSAGES}/count_tokens", json=body).json()["input_tokens"]
+
+    call = {"type": "tool_use", "id": "a", "name": "clock", "input": {}}
+    empty, calls = ({"role": "assistant", "content": content} for content in ("", [call]))
+    assert count() == count(empty) < count(calls)
+
+
 def test_schemas_are_enforced(http):
     responses, messages = clients(http)
     form = {"type": "json_schema", "schema": WEATHER}

@@ -169,9 +169,10 @@ def test_a_token_limit_is_a_ceiling_and_an_overlong_prompt_has_its_code(tiny, tm
         reply = complete(client, [5] * 120, max_tokens=10**30, ignore_eos=True)
         assert reply["choices"][0]["finish_reason"] == "length"
         assert reply["usage"]["completion_tokens"] == 9
+        assert complete(client, [5], min_tokens=20)["usage"]["completion_tokens"] == 20
         for prompt, words in (
             ([[5], [5] * 129], "length is 128 tokens. However, your messages resulted in 129 "),
-            (["a", "a" * 900_000], "This model's maximum context length is 4096 tokens"),
+            (["a", "a" * 900_000], "4096 tokens. However, your messages resulted in 89"),
         ):
             error = client.post(TEXT, json={"prompt": prompt}).json()["error"]
             assert (error["code"], words in error["message"]) == ("context_length_exceeded", True)

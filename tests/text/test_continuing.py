@@ -24,3 +24,9 @@ def test_it_cannot_go_with_a_grammar(load, options):
     messages = [user("a"), {"role": "assistant", "content": "{"}]
     with pytest.raises(sash.SashError, match="cannot be continued"):
         load("qwen").chat(messages, continue_final_message=True, **options)
+
+
+def test_it_cannot_end_inside_reasoning(load):
+    llm, messages = load("qwen"), [user("a"), {"role": "assistant", "content": "<think>\nLet me"}]
+    with pytest.raises(sash.SashError, match="inside its reasoning"):
+        llm.chat(messages, continue_final_message=True)

@@ -16,6 +16,7 @@ from sash.cache.folder import CacheFolder
 from sash.cache.paged import PagedCache
 from sash.cache.pool import Page
 from sash.cache.prefix import CachedPrefix, PageId, PageKeys
+from sash.cache.sequence import SequencePages
 from sash.paging import PAGE_SIZE
 
 
@@ -54,11 +55,12 @@ class DiskCache:
         self._model = hashlib.sha256(json.dumps(fingerprint, sort_keys=True).encode()).digest()
         self._saved: WeakKeyDictionary[CachedPrefix, _Saved] = WeakKeyDictionary()
 
-    def save(self, prefix: CachedPrefix, length: int, boundaries: Iterable[int]) -> None:
-        cache, groups = self._cache, self._cache.groups
+    def save(self, sequence: SequencePages, boundaries: Iterable[int]) -> None:
+        cache, groups, prefix = self._cache, self._cache.groups, sequence.prefix
+        assert prefix
         if prefix not in self._saved:
             self._saved[prefix] = _Saved(_Chain(self._model, prefix.root.key))
-        saved = self._saved[prefix]
+        saved, length = self._saved[prefix], sequence.position // PAGE_SIZE
         new = range(len(saved.chain), length)
         saved.chain.extend(prefix.path[number].key for number in new)
         wanted = {page for boundary in boundaries for page in groups.checkpoint_pages(boundary)}
@@ -69,7 +71,10 @@ class DiskCache:
             # in memory. The steps are microseconds.
             age = number if group in groups.globals else (1 << 20) - number
             key, used = saved.chain.key(group, number), saved.started - 1000 * age
-            if (page := prefix.path[number].pages[group]) and not self._folder.touch(key, used):
+            # A page that had to be computed replaces any entry, since that may be damaged.
+            reused = number < sequence.tables[group].first_write // PAGE_SIZE
+            page = prefix.path[number].pages[group]
+            if page and not (reused and self._folder.touch(key, used)):
                 self._folder.write(key, cache.contents(page).tobytes(), used)
 
     def restore(self, keys: PageKeys, salt: str) -> None:

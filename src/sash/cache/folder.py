@@ -50,7 +50,7 @@ class CacheFolder:
             raise SashError(f"cannot write to the cache folder {path}: {error}") from error
         self._queued: dict[bytes, bytes] = {}
         self._submitted_bytes = self._finished_bytes = 0  # each is changed by one thread
-        self._failing = False
+        self._failing = self._lagging = False  # each is logged once, until it has passed
         # Python waits for its queue before it exits.
         self._writer = ThreadPoolExecutor(1, "cache folder")
         self._writer.submit(self._recount)
@@ -91,12 +91,16 @@ class CacheFolder:
 
     def write(self, key: bytes, payload: bytes, used: int) -> None:
         """In the background. Until then, `read` finds it in memory."""
-        if self._submitted_bytes - self._finished_bytes > _MAX_QUEUED_BYTES:
-            return self._fail("the disk cannot keep up")
+        waiting = self._submitted_bytes - self._finished_bytes
+        if waiting > _MAX_QUEUED_BYTES:
+            if not self._lagging:
+                _log.warning("pages are left out of %s, since the disk cannot keep up", self.path)
+            self._lagging = True
+            return
+        self._lagging &= waiting > 0
         self._queued[key] = payload
         self._submitted_bytes += len(payload)
         self._writer.submit(self._write, key, payload, used)
-        return None
 
     def flush(self) -> None:
         """Waits for the writes so far."""
@@ -170,7 +174,6 @@ class CacheFolder:
             folder.mkdir(0o700, parents=True, exist_ok=True)
 
     def _fail(self, cause: object) -> None:
-        """Logs one line for a run of failures."""
         if not self._failing:
             _log.warning("cannot write to the cache folder %s: %s", self.path, cause)
         self._failing = True

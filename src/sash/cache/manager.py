@@ -12,7 +12,7 @@ from typing import Protocol
 from sash.cache.groups import KVGroups, anchor_pages
 from sash.cache.plan import Plan, plan_reuse, prompt_ends, spaced_checkpoints
 from sash.cache.pool import Page, PagePool
-from sash.cache.prefix import CachedPrefix, PageKeys, PrefixCache, page_keys
+from sash.cache.prefix import PageKeys, PrefixCache, page_keys
 from sash.cache.sequence import SequencePages
 from sash.errors import SashError
 from sash.paging import PAGE_SIZE
@@ -28,8 +28,8 @@ TokenReader = Callable[[int, int], Sequence[int]]  # a sequence's tokens from a 
 class Tier(Protocol):
     """A slower and larger store behind the prefix cache."""
 
-    def save(self, prefix: CachedPrefix, length: int, boundaries: Iterable[int]) -> None:
-        """Of the first `length` pages, the global ones, and those of these checkpoints so far."""
+    def save(self, sequence: SequencePages, boundaries: Iterable[int]) -> None:
+        """Of its whole pages, the global ones, and those of these checkpoints so far."""
 
     def restore(self, keys: PageKeys, salt: str) -> None:
         """Adds to the prefix cache what it has that is of use to this prompt."""
@@ -233,11 +233,12 @@ class CacheManager:
                 prefix, page_keys(tokens(len(prefix.path) * PAGE_SIZE, end * PAGE_SIZE))
             )
         for group in self.groups.globals:
-            pages = sequence.tables[group].pages
+            pages = (table := sequence.tables[group]).pages
             for number in range(first, end):
                 # Another sequence may have computed the same page. Then the two share that one.
                 cached = self.pool.retain(prefixes.store(prefix.path[number], pages[number]))
                 self.pool.release(pages[number])
+                table.exchanges += cached is not pages[number]
                 pages[number] = cached
         prefix.end_checkpoints = sequence.forks + _ends(sequence)  # others may wait at a fork
         prefixes.pin(prefix, sequence.complete_local_pages())
@@ -247,7 +248,7 @@ class CacheManager:
                 *sequence.forks,
                 *prompt_ends(sequence.prefill_length),
             ]
-            self.disk.save(prefix, end, lasting)
+            self.disk.save(sequence, lasting)
         if in_reply:
             earlier = sorted({*prefix.extra_checkpoints, end - 1})
             held = [b for b in earlier if prefixes.has_checkpoint(prefix.path, b)]
@@ -256,13 +257,14 @@ class CacheManager:
 
     def _retire(self, sequence: SequencePages) -> None:
         if prefix := sequence.prefix:
-            sequence.prefix, forks = None, sequence.forks
+            forks = sequence.forks
             prefix.end_checkpoints = _ends(sequence)
             prefix.extra_checkpoints = [b for b in prefix.extra_checkpoints if b not in forks]
             prefix.extra_checkpoints += forks
             length = sequence.position // PAGE_SIZE
             if self.disk:
-                self.disk.save(prefix, length, prefix.end_checkpoints + prefix.extra_checkpoints)
+                self.disk.save(sequence, prefix.end_checkpoints + prefix.extra_checkpoints)
+            sequence.prefix = None
             self.prefixes.retire(prefix, length, replaces_from=length if sequence.uncomputed else 0)
 
 

@@ -18,6 +18,7 @@ class PageTable:
     anchors: list[Page]  # from number 0: the pages of `first` keys that the window has moved past
     first_write: int  # the first position that any layer of the group writes
     first_complete: int  # the first page that every layer of the group fills
+    exchanges: int = 0  # how often one of its pages gave way to a shared one
 
     @property
     def held(self) -> list[Page]:

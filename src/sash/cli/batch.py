@@ -33,7 +33,8 @@ def batch(
 
     if output is None and file == "-":
         raise SashError("requests from standard input need an --output")
-    config, lines = EngineConfig(model, **engine), read_lines(arguments.read_text(file), model)
+    config = EngineConfig(model, **engine)
+    lines = read_lines(arguments.read_text(file), config)
     output = output or Path(file).with_suffix(".results.jsonl")
     results, failed = Results(output, [line.id for line in lines]), 0
     if pending := [line for line in lines if line.id not in results]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -63,28 +65,33 @@ def chat(
     if resume and not resume.parent.is_dir():
         raise SashError(f"cannot keep the conversation in {resume}: there is no such folder")
 
+    with typed.messages() if question is None else nullcontext() as messages:
+        session = _Session(_load(model, engine), sampling, Conversation(system, document), resume)
+        if messages:
+            _converse(session, messages)
+        else:
+            session.ask(str(question))
+        session.save()
+
+
+def _load(model: str, options: Given) -> LLM:
     from sash.llm import LLM
 
-    llm = LLM(model, **engine)
+    llm = LLM(model, **options)
     if llm.tokenizer is None or not llm.tokenizer.templates:
         raise SashError(
             f"{model} has no chat template; give one with --chat-template, "
             "or continue plain text with `sash generate`"
         )
-    session = _Session(llm, sampling, Conversation(system, document), resume)
-    if question is None:
-        _converse(session)
-    else:
-        session.ask(question)
-    session.save()
+    return llm
 
 
-def _converse(session: _Session) -> None:
+def _converse(session: _Session, messages: Iterable[str]) -> None:
     at_terminal = sys.stdin.isatty()
     if at_terminal:
         terminal.print_turns(session.conversation.turns[-_RECALLED_TURNS:])
         terminal.console.print("/help lists the commands and keys", style="dim")
-    for message in typed.messages(_COMMANDS):
+    for message in messages:
         try:
             match message.strip():
                 case "/exit":
@@ -116,7 +123,7 @@ class _Session:
     ) -> None:
         self._llm, self._sampling, self._path = llm, sampling, path
         if path and path.exists():
-            conversation = conversation.resumed(self._load(path), path)
+            conversation = conversation.resumed(self._load_note(path), path)
             terminal.console.print(f"resumed after {len(conversation.turns)} turns", style="dim")
         self.conversation = self._saved = conversation
         self._unanswered: str | None = None  # a message whose answer was interrupted or failed
@@ -161,7 +168,7 @@ class _Session:
         self.conversation, self._unanswered = before.with_turn(question, output.text), None
         terminal.print_summary(output, with_reuse=True)
 
-    def _load(self, path: Path) -> str:
+    def _load_note(self, path: Path) -> str:
         from sash.cache.file import UnfitCache
 
         try:

@@ -1,51 +1,62 @@
 """The messages of `sash chat`: edited at a terminal, or else one a line."""
 
 import sys
-from collections.abc import Collection, Iterator
+import termios
+import tty
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
 
 
-def messages(commands: Collection[str]) -> Iterator[str]:
-    at_terminal = sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty())
-    return filter(str.strip, _edited(commands) if at_terminal else _lines())
+@contextmanager
+def messages() -> Iterator[Iterator[str]]:
+    """Inside the block, what is typed or pasted while no prompt is shown waits whole for the next.
+
+    Left to itself, a terminal would cut long lines, and not mark where a paste starts and ends.
+    """
+    screen = next((file for file in (sys.stdout, sys.stderr) if file.isatty()), None)
+    if not (screen and sys.stdin.isatty()):
+        yield filter(str.strip, _lines())
+        return
+    modes = termios.tcgetattr(sys.stdin)
+    try:
+        tty.setcbreak(sys.stdin, termios.TCSANOW)
+        _mark_pastes(screen, True)
+        yield filter(str.strip, _edited(screen))
+    finally:
+        _mark_pastes(screen, False)
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, modes)
 
 
-def _edited(commands: Collection[str]) -> Iterator[str]:
+def _mark_pastes(screen: TextIO, on: bool) -> None:
+    print("\x1b[?2004h" if on else "\x1b[?2004l", end="", file=screen, flush=True)
+
+
+def _edited(screen: TextIO) -> Iterator[str]:
     from prompt_toolkit import PromptSession
-    from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+    from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
 
     keys = KeyBindings()
-
-    @keys.add("escape", "enter")
-    def new_line(event: KeyPressEvent) -> None:
-        event.current_buffer.insert_text("\n")
-
-    @keys.add("enter")
-    @keys.add("c-j")
-    def send(event: KeyPressEvent) -> None:
-        # A terminal marks a paste only while the prompt is shown. Text that was pasted earlier is
-        # known by the characters that already wait behind its line ends.
-        waiting = [press.data for press in event.key_processor.input_queue]
-        in_paste = any(len(data) == 1 and data.isprintable() for data in waiting)
-        if in_paste and event.current_buffer.text.strip() not in commands:
-            new_line(event)
-        else:
-            event.current_buffer.validate_and_handle()
-
+    keys.add("enter")(lambda event: event.current_buffer.validate_and_handle())
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    keys.add("tab")(lambda event: event.current_buffer.insert_text("\t"))
     session = PromptSession[str](
         "> ",
         multiline=True,
         prompt_continuation="  ",
         key_bindings=keys,
-        output=create_output(always_prefer_tty=True),
+        output=create_output(screen),
     )
     while True:
         try:
-            yield session.prompt()
+            message = session.prompt()
         except KeyboardInterrupt:
-            pass
+            continue
         except EOFError:
             return
+        _mark_pastes(screen, True)  # which the prompt turns off as it ends
+        yield message
 
 
 def _lines() -> Iterator[str]:

@@ -145,9 +145,13 @@ class Engine:
     def step(self) -> list[Update]:
         """Runs one batch. If it raises, no request has gained or lost anything unannounced."""
         started = perf_counter()
-        with self._bookkeeping():
-            pipeline, scheduler = self._pipeline, self._scheduler
-            batch = pipeline.advance(scheduler) if pipeline else scheduler.schedule()
+        self._recover()
+        pipeline, scheduler = self._pipeline, self._scheduler
+        if pipeline:
+            batch = pipeline.advance(scheduler, self._bookkeeping)
+        else:
+            with self._bookkeeping():
+                batch = scheduler.schedule()
         if batch:
             self._run(batch, started)
         elif pipeline and pipeline.is_busy:

@@ -7,6 +7,7 @@ from sash.cache.folder import CacheFolder
 from sash.checkpoint.tensors import Tensors
 from sash.model.open import OpenModel
 
+_YEAR_NANOSECONDS = 365 * 24 * 3600 * 10**9
 _SAME_BITS = {"neon": "portable", "neon_model": "portable"}  # so they share cached keys
 
 
@@ -25,9 +26,10 @@ def fingerprint_of(
 
 def _remembered(tensors: Tensors, folder: CacheFolder) -> str:
     """Hashing a large model takes longer than loading it, so the folder keeps the digest."""
-    key, now = hashlib.sha256(b"weights " + tensors.identity).digest(), time.time_ns()
+    key = hashlib.sha256(b"weights " + tensors.identity).digest()
+    used = time.time_ns() + _YEAR_NANOSECONDS  # so that it outlasts the pages of this run
     if stored := folder.read(key, hashlib.sha256().digest_size):
-        folder.touch(key, now)
+        folder.touch(key, used)
         return stored.hex()
-    folder.write(key, bytes.fromhex(tensors.digest), now)
+    folder.write(key, bytes.fromhex(tensors.digest), used)
     return tensors.digest

@@ -6,6 +6,7 @@ ends its request, that request's row in the queued step is wasted, and its resul
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple
 
 from sash.cache.manager import CacheManager
@@ -19,9 +20,12 @@ from sash.model.step import Chunk
 if TYPE_CHECKING:
     from sash.model.graphs import DecodeGraphs
 
+Batch = dict[RequestState, Chunk]
+Bookkeeping = Callable[[], AbstractContextManager[None]]  # for changes that must not be cut short
+
 
 class _Queued(NamedTuple):
-    batch: dict[RequestState, Chunk]
+    batch: Batch
     wait: Callable[[], SampledLogits]
 
 
@@ -36,21 +40,25 @@ class Pipeline:
     def is_busy(self) -> bool:
         return bool(self._queued)
 
-    def advance(self, scheduler: Scheduler) -> dict[RequestState, Chunk]:
+    def advance(self, scheduler: Scheduler, bookkeeping: Bookkeeping) -> Batch:
         """Queues what it can. Gives the batch of a step that must run in the ordinary way."""
         running = scheduler.running
         if not running:
             self.clear()
         if not self._queued:
-            batch = scheduler.schedule()
-            if not (batch and scheduler.all_decode and self._launch(batch, ahead=False)):
+            with bookkeeping():
+                batch = scheduler.schedule()
+            if not (batch and scheduler.all_decode and self._launch(batch, bookkeeping)):
                 return batch
         if len(self._queued) == 1:
-            # A row's keys do not depend on the token that is drawn from it.
-            for state, sequence in running.items():
-                self._cache.commit(sequence, self._queued[0].batch[state].stop, state.tokens)
-            if scheduler.is_steady and all(map(_can_run_ahead, running)):
-                self._launch(scheduler.schedule(), ahead=True)
+            with bookkeeping():
+                # A row's keys do not depend on the token that is drawn from it.
+                for state, sequence in running.items():
+                    self._cache.commit(sequence, self._queued[0].batch[state].stop, state.tokens)
+                runs_ahead = scheduler.is_steady and all(map(_can_run_ahead, running))
+                batch = scheduler.schedule() if runs_ahead else {}
+            if batch:
+                self._launch(batch, bookkeeping)
         return {}
 
     def wait(self) -> SampledLogits:
@@ -72,12 +80,15 @@ class Pipeline:
     def clear(self) -> None:
         self._queued.clear()
 
-    def _launch(self, batch: dict[RequestState, Chunk], ahead: bool) -> bool:
+    def _launch(self, batch: Batch, bookkeeping: Bookkeeping) -> bool:
+        chunks, ahead = list(batch.values()), self.is_busy
         try:
             draws = [state.sampling.draw(row, ahead) for row, state in enumerate(batch)]
         except Exception:  # of a grammar: the ordinary step fails that request alone
             return False
-        self._queued.append(_Queued(batch, self._graphs.launch(list(batch.values()), draws)))
+        self._graphs.capture(chunks)
+        with bookkeeping():
+            self._queued.append(_Queued(batch, self._graphs.launch(chunks, draws)))
         return True
 
 

@@ -28,15 +28,16 @@ class Seat:
 class DeviceTables:
     """A seat holds, for each KV group, the table of its anchors and then that of its window.
 
-    It is sent again only when the sequence has gained or lost a page, or when pages have moved.
+    It is sent again only when the sequence's pages have changed, or when any have moved.
     """
 
     def __init__(
         self, cache: PagedCache, seats: int, max_length: int | None, device: torch.device
     ) -> None:
         self._pool, windows = cache.pool, cache.groups.windows
+        # A window's two ends may each lie in a page, and a draft model's rows take one more.
         self.widths = [
-            min(cache.pool.capacity(group), min(w.back, max_length or w.back) // PAGE_SIZE + 2)
+            min(cache.pool.capacity(group), min(w.back, max_length or w.back) // PAGE_SIZE + 3)
             for group, w in enumerate(windows)
         ]
         self._anchors = [len(anchor_pages(window)) for window in windows]
@@ -56,11 +57,11 @@ class DeviceTables:
         seats, changed = [self._seats[key] for key in wanted], []
         places, slots = list[int](), list[int]()
         for seat in seats:
-            # A page is exchanged for a shared one only when it fills, and so as a new one is added.
-            state = moves, *[(table.first, table.pages[-1]) for table in seat.tables]
+            state = moves, *[(t.first, t.pages[-1], t.exchanges) for t in seat.tables]
             if state != seat.sent:
                 changed.append((seat, state))
                 for group, table in enumerate(seat.tables):
+                    assert len(table.pages) <= self.widths[group]
                     for offset, pages in (
                         (self.anchor_offsets[group], table.held[: self._anchors[group]]),
                         (self.offsets[group], table.pages),

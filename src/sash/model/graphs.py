@@ -21,7 +21,7 @@ from sash.kernels.tensors import upload_array
 from sash.kernels.triton import TritonKernels, sampling
 from sash.kernels.triton.paging import RECORD, Batch, Part, anchor_bounds, phase_steps
 from sash.model.decoder import Decoder
-from sash.model.device_tables import DeviceTables
+from sash.model.device_tables import DeviceTables, Seat
 from sash.model.logits import SampledLogits
 from sash.model.step import PENDING_TOKEN, Chunk, StepBuilder
 from sash.paging import PAGE_SIZE
@@ -63,7 +63,10 @@ class DecodeGraphs:
         with torch.inference_mode(False):
             self._drawn = torch.zeros(BATCH_SIZES[-1], dtype=torch.int64, device=device)
         self._graphs: dict[int, tuple[Tensor, Callable[[], _Outputs]]] = {}
-        decoder.stack(len(decoder.layers))  # it may move weights, which no graph could follow
+        for count in range(
+            len(decoder.layers)
+        ):  # fusing moves weights, which no graph could follow
+            decoder.stack(count + 1)
 
     @staticmethod
     def can_run(chunks: Sequence[Chunk]) -> bool:
@@ -71,20 +74,25 @@ class DecodeGraphs:
             len(chunk.tokens) == 1 and chunk.start >= chunk.cone[-1].queries for chunk in chunks
         )
 
+    def capture(self, chunks: Sequence[Chunk]) -> None:
+        """Does what takes seconds the first time that a size is launched. It may be interrupted."""
+        if (size := _padded(len(chunks))) not in self._graphs:
+            with torch.inference_mode(False):  # or it could not be written outside that mode
+                buffer = upload_array(self._words(chunks, (), size)[0], self._gpu.device).clone()
+            self._graphs[size] = buffer, self._record(self._step(buffer, size))
+
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> Callable[[], SampledLogits]:
         """Queues a step, with a draw for each chunk, or none. The function waits for its tokens.
 
         Its logits and hidden states last only until the next launch.
         """
-        count, size = len(chunks), BATCH_SIZES[bisect_left(BATCH_SIZES, len(chunks))]
-        in_graph = all(map(sampling.is_plain, draws))
-        words = upload_array(self._words(chunks, draws if in_graph else (), size), self._gpu.device)
-        if size not in self._graphs:
-            with torch.inference_mode(False):  # or it could not be written outside that mode
-                buffer = words.clone()
-            self._graphs[size] = buffer, self._record(self._step(buffer, size))
-        buffer, replay = self._graphs[size]
-        buffer.copy_(words)
+        self.capture(chunks)
+        count, size = len(chunks), _padded(len(chunks))
+        in_graph, (buffer, replay) = all(map(sampling.is_plain, draws)), self._graphs[size]
+        words, seats = self._words(chunks, draws if in_graph else (), size)
+        buffer.copy_(upload_array(words, self._gpu.device))
+        for row, seat in enumerate(seats):
+            seat.row = row
         hidden, logits, log_sum_exp, tokens = replay()
         # The lists of penalties, biases and masks have no fixed size.
         tokens = tokens[:count] if in_graph else sampling.sample(self._gpu, logits, draws)
@@ -98,11 +106,14 @@ class DecodeGraphs:
         bounds = pairwise(accumulate(map(math.prod, shapes), initial=0))
         return _Inputs(*(buffer[a:b].reshape(s) for (a, b), s in zip(bounds, shapes, strict=True)))
 
-    def _words(self, chunks: Sequence[Chunk], draws: Sequence[Draw], size: int) -> Any:
-        tables, seats, tokens = self._tables, self._tables.seat(chunks), []
-        for row, (chunk, seat) in enumerate(zip(chunks, seats, strict=True)):
-            tokens.append(-1 - seat.row if chunk.tokens[0] == PENDING_TOKEN else chunk.tokens[0])
-            seat.row = row
+    def _words(
+        self, chunks: Sequence[Chunk], draws: Sequence[Draw], size: int
+    ) -> tuple[Any, list[Seat]]:
+        tables, seats = self._tables, self._tables.seat(chunks)
+        tokens = [
+            -1 - seat.row if chunk.tokens[0] == PENDING_TOKEN else chunk.tokens[0]
+            for chunk, seat in zip(chunks, seats, strict=True)
+        ]
         positions = np.array([chunk.start for chunk in chunks])
         # Padding repeats the shortest row: it writes the same keys, and wakes no further expert.
         source = np.full(size, positions.argmin())
@@ -124,7 +135,7 @@ class DecodeGraphs:
             if window.first:
                 inputs.anchor_records[group] = records(0, tables.anchor_offsets[group])
                 inputs.anchor_bounds[group] = [anchor_bounds(window, p) for p in positions.tolist()]
-        return words
+        return words, seats
 
     def _step(self, buffer: Tensor, size: int) -> Callable[[], _Outputs]:
         """With no reference to this object, so that the graphs go as soon as the engine does."""
@@ -159,3 +170,7 @@ class DecodeGraphs:
             return _Outputs(hidden, logits, log_sum_exp, sampling.choose(gpu, logits, settings))
 
         return run
+
+
+def _padded(count: int) -> int:
+    return BATCH_SIZES[bisect_left(BATCH_SIZES, count)]

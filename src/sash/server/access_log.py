@@ -20,12 +20,15 @@ class Record:
     status: int | None = None  # None if the client left before it had one
     outcome: str = ""  # of a request for the engine
     tokens: Counter[str] = field(default_factory=Counter)
+    prompt_tokens: int = 0  # for a request that ends before its usage is known
     first_token_seconds: float | None = None
 
     def __str__(self) -> str:
         parts = [f"{self.status or '-'} {self.outcome}".rstrip()]
         if self.tokens["prompt"]:  # known once a choice has finished
             parts += ["{prompt:,} prompt tokens ({cached:,} cached)".format_map(self.tokens)]
+        elif self.prompt_tokens:
+            parts += [f"{self.prompt_tokens:,} prompt tokens"]
         if self.first_token_seconds is not None:
             new = self.tokens["completion"]
             parts += [f"{new:,} new, the first after {self.first_token_seconds:.3f} s"]
@@ -50,6 +53,7 @@ class AccessLog:
             raise
         finally:
             method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "?"
-            path = scope["path"] if scope["path"] in self._paths else "(another path)"
+            route = getattr(scope.get("route"), "path", "(another path)")
+            path = scope["path"] if scope["path"] in self._paths else route
             if not (path in _POLLED and record.status == 200):
                 logging.getLogger(__name__).info("%s %s %s", method, path, str(record))

@@ -84,6 +84,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         routes = ", ".join(f"{method} {path}" for path, method in _METHODS.items())
         error = ApiError(error.status_code, f"{error.detail}; the routes are {routes}")
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError(499, "the client left before it had sent the body")  # nginx's status
     elif not isinstance(error, ApiError):
         error = ApiError(500, "the server failed; its log has the cause")
     response = error_response(error, request.scope["path"])

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from sash.engine.config import EngineConfig
 from sash.engine.core import Engine
 from sash.engine.inputs import InputProcessor
+from sash.engine.options import options_of
 from sash.engine.request import Request
 from sash.engine.scheduler import MAX_RUNNING
 from sash.errors import SashError, shown
@@ -17,7 +19,7 @@ from sash.server.job import Job
 from sash.server.protocols import ROUTES
 from sash.server.reply import Reply
 
-ID_PREFIX = "batch_req_"
+ID_PREFIX = "batch_req_sash_"
 _IN_ENGINE = 2 * MAX_RUNNING  # requests, so that those that wait can share the others' prefixes
 
 
@@ -30,7 +32,10 @@ class Line:
     fault: str = ""
 
 
-def read_lines(text: str, model: str) -> list[Line]:
+def read_lines(text: str, config: EngineConfig) -> list[Line]:
+    names = ["model", "revision", "chat_template", "dtype"]
+    names += [option.name for option in options_of(config, "lossy")]
+    model = [str(getattr(config, name)) for name in names]  # all that the answers depend on
     lines, first_with = [], dict[str | None, int]()
     for number, written in enumerate(text.split("\n"), 1):
         # Files that were joined have a byte-order mark at each seam.

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sash.atomic import replacing
@@ -30,7 +30,7 @@ class Results:
             if not failed:
                 if id not in known:
                     raise SashError(
-                        f"{path} has answers to other requests, or from another model; "
+                        f"{path} has answers to other requests, or from another model or setting; "
                         "delete it, or give another --output"
                     )
                 self._lines[id] = line + b"\n"
@@ -52,12 +52,10 @@ class Results:
                 shutil.copymode(self._path, partial)
 
     def _read(self, line: bytes) -> tuple[str, bool]:
-        try:
-            result = json.loads(line)
-            return str(result["id"]), bool(result["error"])
-        except (ValueError, KeyError, TypeError, RecursionError):
-            message = f"{self._path} holds something other than results; give another --output"
-            raise SashError(message) from None
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            if (id := str((result := json.loads(line))["id"])).startswith(ID_PREFIX):
+                return id, bool(result["error"])
+        raise SashError(f"{self._path} holds something other than results; give another --output")
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:

@@ -77,6 +77,7 @@ class Exchange(Response):
             self._data = b""
             if isinstance(prepared, Job) and self._route.reply:
                 self._set_queue_slots(len(prepared.requests))
+                record.prompt_tokens = sum(len(r.prompt) for r in prepared.requests[:: prepared.n])
                 reply = self._route.reply(prepared, service.model, service.tokenizer, record.tokens)
                 async with aclosing(self._events_by_step(prepared, reply)) as steps:
                     if prepared.stream:

@@ -185,11 +185,13 @@ class Tokenizer:
         if most and len(text) > max(_SLICE, most * _CHARACTERS_PER_TOKEN):
             slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
             counts = accumulate(len(self._encode(part)) - _TOKENS_PER_CUT for part in slices)
-            if counted := next((count for count in counts if count > most), None):
-                cause = f"the model has {most:,} positions"
-                raise PromptTooLong(
-                    f"the prompt of {len(text):,} characters is too long: {cause}", counted, most
-                )
+            for done, count in enumerate(counts, 1):
+                if count > most:
+                    cause = f"the model has {most:,} positions"
+                    message = f"the prompt of {len(text):,} characters is too long: {cause}"
+                    raise PromptTooLong(
+                        message, max(count, count * len(text) // (done * _SLICE)), most
+                    )
         # Unlike encode, this lets other threads run meanwhile.
         return self.backend.encode_batch([text], add_special_tokens=False)[0]
 

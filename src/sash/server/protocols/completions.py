@@ -27,7 +27,7 @@ class CompletionBody(ChoicesBody):
     def prepare(self, inputs: InputProcessor, owner: str | None) -> Job:
         options, logprobs = self._choice_options(self.logprobs), self.logprobs is not None
         if "max_tokens" not in self.model_fields_set and self.max_completion_tokens is None:
-            options["max_tokens"] = 16
+            options["max_tokens"] = max(16, self.min_tokens or 0)
         if only_echo := options["max_tokens"] == 0:
             if not self.echo:
                 raise SashError("max_tokens must be at least 1, unless echo is true")

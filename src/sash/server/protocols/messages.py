@@ -61,7 +61,14 @@ class MessagesBody(GenerationBody):
     output_format: JsonFormat | None = None  # its place while it was in beta
 
     def prepare(self, inputs: InputProcessor, owner: str | None) -> Job | str:
-        return self._chat_job(inputs, self._chat_messages(), self._chat_options(), owner)
+        return self._chat_job(inputs, *self._as_chat(), owner)
+
+    def _as_chat(self) -> tuple[list[Json], Json]:
+        *earlier, last = messages = self._chat_messages()
+        continues = last["role"] == "assistant" and not last["tool_calls"]
+        if continues and earlier and not (last["content"] or last["reasoning_content"]):
+            messages, continues = earlier, False
+        return messages, self._chat_options() | {"continue_final_message": continues}
 
     def _chat_messages(self) -> list[Json]:
         texts = [_STAMP.sub("", _text(block, "system")) for block in _blocks(self.system or [])]
@@ -86,13 +93,12 @@ class MessagesBody(GenerationBody):
             **(self.tool_choice.options() if self.tool_choice else {}),
             "enable_thinking": bool(self.thinking and self.thinking.type != "disabled"),
             "reasoning_effort": _EFFORTS.get(config.effort or "", config.effort),
-            "continue_final_message": self.messages[-1].role == "assistant",
         }
 
 
 class CountTokensBody(MessagesBody):
     def prepare(self, inputs: InputProcessor, owner: str | None) -> str:
-        tokens = inputs.chat_tokens(self._chat_messages(), self._chat_options())
+        tokens = inputs.chat_tokens(*self._as_chat())
         return json.dumps({"input_tokens": len(tokens)})
 
 

@@ -101,6 +101,10 @@ class PromptBuilder:
         *earlier, last = turns
         if not last.is_answer:
             raise SashError("only a final assistant message without tool calls can be continued")
+        if self._tags and self._split_reasoning(last.content)[1].lstrip().startswith(
+            self._tags.opener
+        ):
+            raise SashError("a message cannot be continued inside its reasoning; close that first")
         end = f"sash{secrets.token_hex(8)}x"
         turns = [*earlier, replace(last, content=f"{last.content}{end} ")]
         text = self._render(turns, tools, {**template_kwargs, "add_generation_prompt": False}, mark)
