@@ -10,6 +10,7 @@ import torch
 import sash
 from posed_gpu import pretend_gpu
 from sash import Window
+from sash.cache.paged import PagedCache
 from sash.engine.pipeline import Pipeline
 from sash.engine.speculation.drafter import ModelDrafter
 from sash.engine.speculation.speculator import Speculator
@@ -20,8 +21,16 @@ from sash.kernels.triton.gpu import Gpu
 from sash.model import selfcheck
 from sash.model.device_tables import DeviceTables
 from sash.model.graphs import DecodeGraphs
+from sash.model.step import Chunk
 from sash.paging import dtype_name
-from support import DTYPES, assert_matches, assert_pages_conserved, load_transformers, token_ids
+from support import (
+    DTYPES,
+    assert_matches,
+    assert_pages_conserved,
+    current_kernels,
+    load_transformers,
+    token_ids,
+)
 
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "gemma3_text", "gpt_neo"])
@@ -76,6 +85,38 @@ def test_a_graph_from_inference_mode_replays_outside_it(triton_path, tiny):
     assert llm.generate([5, 6], max_tokens=3).logprobs == expected
 
 
+def test_device_tables_follow_pages_that_move_or_are_exchanged(triton_path, tiny):
+    llm = sash.LLM(tiny("gemma2", layout="LG", sliding_window=100))
+    size = llm.cache.groups.page_bytes[0]
+    cache = PagedCache(current_kernels(), llm.spec.topology, "float32", 7 * size, 64)
+    tables, tokens = DeviceTables(cache, 2, 4096, torch.get_default_device()), token_ids(200)
+
+    def assert_sent(sequence):
+        (seat,) = tables.seat([Chunk([5], sequence.position, sequence.plan.cone, sequence.tables)])
+        for offset, table in zip(tables.offsets, sequence.tables, strict=True):
+            sent = tables.entries[seat.start + offset :][: len(table.pages)]
+            assert sent.tolist() == [page.slot for page in table.pages]
+
+    for _ in range(2):  # the second sequence's first page gives way to the first's
+        assert cache.reserve(sequence := cache.match([], 1, 70, "", ()), 70)
+        cache.allocate(sequence, 70)
+        assert_sent(sequence)
+        cache.commit(sequence, 66, lambda start, stop: tokens[start:stop])
+        assert_sent(sequence)
+        cache.free(sequence)
+    assert sequence.tables[1].exchanges
+
+    cache.reset()
+    others, sequence = [cache.new_page(0) for _ in range(5)], cache.cold(1)
+    cache.allocate(sequence, 1)
+    assert_sent(sequence)
+    for page in others:
+        cache.pool.release(page)
+    cache.new_page(1)  # for which the sequence's local page must make way
+    assert cache.pool.moves
+    assert_sent(sequence)
+
+
 def test_a_draft_model_s_rows_may_cross_a_page_before_they_are_committed(
     triton_path, tiny, monkeypatch
 ):
@@ -85,9 +126,8 @@ def test_a_draft_model_s_rows_may_cross_a_page_before_they_are_committed(
     llm = sash.LLM(folder, draft=folder)
     llm.engine.speculator.sources[:-1] = []
     monkeypatch.setattr(ModelDrafter, "_PRIORS", (0.99,))
-    for _ in range(2):  # the second time, its pages give way to those that the first left
-        out = llm.generate(token_ids(124), max_tokens=12, temperature=0, ignore_eos=True)
-        assert out.stats.accepted_tokens == out.stats.drafted_tokens > 7
+    out = llm.generate(token_ids(124), max_tokens=12, temperature=0, ignore_eos=True)
+    assert out.stats.accepted_tokens == out.stats.drafted_tokens > 7
 
 
 def test_no_weight_moves_once_a_graph_may_exist(triton_path, tiny, monkeypatch):
