@@ -98,7 +98,8 @@ def test_device_tables_follow_pages_that_move_or_are_exchanged(triton_path, tiny
             assert sent.tolist() == [page.slot for page in table.pages]
 
     for _ in range(2):  # the second sequence's first page gives way to the first's
-        assert cache.reserve(sequence := cache.match([], 1, 70, "", ()), 70)
+        sequence = cache.match([], 1, 70, "", ())
+        assert cache.reserve(sequence, 70)
         cache.allocate(sequence, 70)
         assert_sent(sequence)
         cache.commit(sequence, 66, lambda start, stop: tokens[start:stop])

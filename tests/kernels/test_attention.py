@@ -46,12 +46,11 @@ def test_zero_queries_and_one_hot_values_return_the_mask(path, dtype, window):
     assert torch.equal(out != 0, mask.expand_as(out))
 
 
-@pytest.mark.parametrize("start", [125, 126, 127, 128])
-def test_the_mask_is_exact_where_a_tile_s_first_or_last_row_meets_a_key_tile_s_edge(path, start):
-    q, k, _ = heads(start + 2, 1, 1, 130)
-    out = sash.attention(q[:, :, start:] * 0, k, torch.eye(start + 2, 130)[None, None], 64)
-    mask = torch.ones(start + 2, 130).tril().triu(-63).bool()
-    assert torch.equal(out[0, 0] != 0, mask[start:])
+@pytest.mark.parametrize("window", [62, 63, 64, 65])
+def test_the_mask_is_exact_where_a_window_ends_at_a_key_tile_s_edge(path, window):
+    q, k, _ = heads(100, 1, 1, 100)
+    out = sash.attention(q[:, :, -2:] * 0, k, torch.eye(100)[None, None], window)
+    assert torch.equal(out[0, 0] != 0, torch.ones(100, 100).tril().triu(1 - window).bool()[-2:])
 
 
 def test_a_row_ignores_the_key_just_outside_its_window_and_follows_the_next(path):

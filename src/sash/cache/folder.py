@@ -41,8 +41,6 @@ class CacheFolder:
         self._partial = self.path / "partial"  # only the holder of the lock writes it
         try:
             self._create()
-            if self.path.stat().st_uid != os.geteuid():
-                raise SashError(f"the cache folder {self.path} belongs to another user")
             self.path.chmod(0o700)
             with tempfile.TemporaryFile(dir=self.path):
                 pass
@@ -172,6 +170,8 @@ class CacheFolder:
     def _create(self) -> None:
         for folder in (self.path.parent, self.path):
             folder.mkdir(0o700, parents=True, exist_ok=True)
+        if self.path.stat().st_uid != os.geteuid():
+            raise PermissionError(f"{self.path} belongs to another user")
 
     def _fail(self, cause: object) -> None:
         if not self._failing:

@@ -243,12 +243,8 @@ class CacheManager:
         prefix.end_checkpoints = sequence.forks + _ends(sequence)  # others may wait at a fork
         prefixes.pin(prefix, sequence.complete_local_pages())
         if self.disk:  # not the newest boundary, whose window moves on with every page
-            lasting = [
-                *sequence.plan.spaced,
-                *sequence.forks,
-                *prompt_ends(sequence.prefill_length),
-            ]
-            self.disk.save(sequence, lasting)
+            ends = prompt_ends(sequence.prefill_length)
+            self.disk.save(sequence, [*sequence.plan.spaced, *sequence.forks, *ends])
         if in_reply:
             earlier = sorted({*prefix.extra_checkpoints, end - 1})
             held = [b for b in earlier if prefixes.has_checkpoint(prefix.path, b)]

@@ -63,9 +63,8 @@ class DecodeGraphs:
         with torch.inference_mode(False):
             self._drawn = torch.zeros(BATCH_SIZES[-1], dtype=torch.int64, device=device)
         self._graphs: dict[int, tuple[Tensor, Callable[[], _Outputs]]] = {}
-        for count in range(
-            len(decoder.layers)
-        ):  # fusing moves weights, which no graph could follow
+        # Now, since fusing a stack moves weights, which no graph could follow.
+        for count in range(len(decoder.layers)):
             decoder.stack(count + 1)
 
     @staticmethod
@@ -139,23 +138,18 @@ class DecodeGraphs:
 
     def _step(self, buffer: Tensor, size: int) -> Callable[[], _Outputs]:
         """With no reference to this object, so that the graphs go as soon as the engine does."""
-        inputs, decoder, gpu, drawn = (
-            self._views(buffer, size),
-            self._decoder,
-            self._gpu,
-            self._drawn,
-        )
+        decoder, gpu, drawn = self._decoder, self._gpu, self._drawn
+        inputs = self._views(buffer, size)
         layer_pages, entries = self._cache.layer_pages, self._tables.entries
 
         def batch_of(index: int) -> Batch:
             group, layer = self._cache.groups.of_layer[index], decoder.spec.layers[index]
             max_keys = min(layer.window.size, self._tables.widths[group] * PAGE_SIZE)
             steps = phase_steps(tuple(layer.frequencies), gpu.device)
-            part, anchors = (
-                Part(r[group], size, 1) for r in (inputs.records, inputs.anchor_records)
-            )
+            part = Part(inputs.records[group], size, 1)
             batch = Batch([part], entries, layer.window, max_keys, steps)
             if layer.window.first:
+                anchors = Part(inputs.anchor_records[group], size, 1)
                 return batch.with_anchors([anchors], entries, inputs.anchor_bounds[group])
             return batch
 
