@@ -212,8 +212,10 @@ def test_a_file_loaded_twice_is_held_once(folder, tmp_path):
     assert_pages_conserved(reader.cache)
 
 
-def test_a_sampling_option_is_named_in_at_most_four_source_files():
+def test_a_sampling_option_is_named_only_where_it_is_declared_stored_and_computed():
     root = Path(__file__).parents[2]
     sources = [*(root / "src").rglob("*.py*"), *(root / "csrc").rglob("*.*")]
     sources = [path for path in sources if path.suffix != ".pyc"]
-    assert 2 <= sum(bool(re.search(r"\bmin_p\b", path.read_text())) for path in sources) <= 4
+    named = sorted(path.name for path in sources if re.search(r"\bmin_p\b", path.read_text()))
+    # The three samplers are the CPU's, the reference and the GPU's.
+    assert named == ["generation.py", "params.py", "sampling.h", "sampling.py", "sampling.py"]

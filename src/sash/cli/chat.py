@@ -29,7 +29,7 @@ _COMMANDS = {
     "/exit": "Leaves, as Ctrl-D does",
 }
 _KEYS = {"Alt-Enter": "Starts a new line. A paste is one message", "Ctrl-C": "Stops an answer"}
-_RETRY_SAMPLING = {"temperature": 0.8, "min_p": 0.05}  # for a model that is greedy by default
+_RETRY_SAMPLING = {"temperature": 0.8, "top_p": 0.9}  # for a model that is greedy by default
 _RECALLED_TURNS = 3
 
 

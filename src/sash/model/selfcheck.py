@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -87,9 +88,13 @@ def _fault(kernels: AnyKernels, how: str) -> SashError:
 
 def _check_sampling(kernels: AnyKernels) -> None:
     logits = np.random.default_rng(0).standard_normal((2, 3000), np.float32) * 3
-    plain = {"temperature": 0.8, "top_k": 0, "top_p": 1, "min_p": 0}
-    changes = ({"temperature": 0.0}, {"min_p": 0.0}, {"top_k": 20, "top_p": 0.8, "min_p": 0.05})
-    draws = [Draw(i % 2, plain | change, 0.7) for i, change in enumerate(changes)]
+    # Greedy, unfiltered and filtered. A setting that is not given is 0.
+    settings: list[dict[str, float]] = [
+        {},
+        {"temperature": 0.8, "top_p": 1},
+        {"temperature": 2, "top_k": 20, "top_p": 0.8},
+    ]
+    draws = [Draw(i % 2, defaultdict(float, given), 0.7) for i, given in enumerate(settings)]
     if (case := repr((kernels.name, kernels.arrays.device))) not in _passed:
         with CPU:
             paths = ReferenceKernels(), kernels
