@@ -1,6 +1,7 @@
 """The host's share of a GPU's decode step, timed without one: launches and replays do nothing."""
 
 from collections.abc import Callable
+from statistics import median
 from time import perf_counter
 from typing import Any
 from unittest.mock import patch
@@ -12,7 +13,8 @@ from benchmarks.race import Race
 from sash.engine.config import EngineConfig
 from sash.engine.core import Engine
 
-MODEL, BATCH, STEPS = "gemma-3-270m", 64, 256
+MODEL, BATCH = "gemma-3-270m", 64
+ROUNDS, STEPS = 7, 128  # in each round, every request fills two pages
 SAMPLING = {"Greedy": {"temperature": 0}, "Sampled": {"temperature": 1, "top_p": 0.9}}
 
 
@@ -50,7 +52,10 @@ def _step(length: int, options: dict[str, Any]) -> float:
             engine.add(request)
         while any(update.prefilled for update in engine.step()):
             pass
-        started = perf_counter()
-        tokens = sum(len(update.tokens) for _ in range(STEPS) for update in engine.step())
-        assert tokens == BATCH * STEPS
-        return (perf_counter() - started) / STEPS * 1e3
+        times = []
+        for _ in range(ROUNDS):
+            started = perf_counter()
+            tokens = sum(len(update.tokens) for _ in range(STEPS) for update in engine.step())
+            times.append((perf_counter() - started) / STEPS * 1e3)
+            assert tokens == BATCH * STEPS
+        return median(times)
