@@ -81,9 +81,10 @@ class CacheManager:
 
         It holds nothing yet, and is stale once the cache has changed.
         """
-        usable, cold = keys[: (prefill_length - 1) // PAGE_SIZE], self.cold(prefill_length)
+        usable = keys[: (prefill_length - 1) // PAGE_SIZE]
         if self._wait_for_leader(usable, salt):
             return None
+        cold = self.cold(prefill_length)
         if self.disk and self.fits(cold, length):  # or its pages could be evicted while it waits
             self.disk.restore(usable, salt)
         plan = plan_reuse(self.topology, self.prefixes, keys, prefill_length, upcoming, salt)

@@ -103,16 +103,7 @@ def track(work: Sequence[Any]) -> Iterable[Any]:
 @contextmanager
 def batch_bar(done: int, total: int) -> Iterator[Callable[[], None]]:
     """Gives the function that counts a line. In a log, it prints one every ten seconds instead."""
-    bar = Progress(
-        "Requests",
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        refresh_per_second=1,
-        disable=not console.is_terminal,
-    )
+    bar = _bar("Requests", refresh_per_second=1)
     task, printed = bar.add_task("", completed=done, total=total), monotonic()
 
     def advance() -> None:
@@ -129,17 +120,7 @@ def batch_bar(done: int, total: int) -> Iterator[Callable[[], None]]:
 @contextmanager
 def prefill_bar() -> Iterator[Callable[[int, int], None]]:
     """A bar for prompts of more than one chunk, which is gone before the first token."""
-    bar = Progress(
-        "Reading the prompt",
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        auto_refresh=False,
-        disable=not console.is_terminal,
-    )
+    bar = _bar("Reading the prompt", redirect_stdout=False, auto_refresh=False)
     task = bar.add_task("", total=None)
 
     def update(done: int, total: int) -> None:
@@ -154,6 +135,12 @@ def prefill_bar() -> Iterator[Callable[[int, int], None]]:
         yield update
     finally:
         update(0, 0)
+
+
+def _bar(title: str, **options: Any) -> Progress:
+    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    hidden = not console.is_terminal
+    return Progress(title, *columns, console=console, transient=True, disable=hidden, **options)
 
 
 def _harmless(text: str) -> str:

@@ -10,11 +10,13 @@ from sash.engine.request import Update
 from sash.server.reply import Reply
 from sash.text.reply.output import merge_call_deltas
 
+Kind = Literal["reasoning", "text", "call"]
+
 
 @dataclass
 class Block:
     index: int
-    kind: Literal["reasoning", "text", "call"]
+    kind: Kind
     call_id: str = ""
     name: str = ""
     written: StringIO = field(default_factory=StringIO)
@@ -38,20 +40,19 @@ class BlocksReply(Reply):
         # An update may hold many tokens. Arguments of the open call came before all else in it.
         earlier = list(takewhile(lambda call: not call.id, update.calls))
         events = [self._write(call.arguments) for call in earlier]
-        calls = merge_call_deltas(update.calls[len(earlier) :])
-        for block, text in (
-            (Block(0, "reasoning"), update.reasoning),
-            (Block(0, "text"), update.content),
-            *((Block(0, "call", c.id, c.name), c.arguments) for c in calls),
-        ):
-            if block.call_id or (text and not (blocks and blocks[-1].kind == block.kind)):
-                events += [self._close(), self._open(block)]
+        texts: dict[Kind, str] = {"reasoning": update.reasoning, "text": update.content}
+        for kind, text in texts.items():
+            if text and not (blocks and blocks[-1].kind == kind):
+                events += [self._close(), self._open(kind)]
             events.append(self._write(text))
+        for call in merge_call_deltas(update.calls[len(earlier) :]):
+            events += [self._close(), self._open("call", call.id, call.name)]
+            events.append(self._write(call.arguments))
         self._last = update
         return "".join(events)
 
-    def _open(self, block: Block) -> str:
-        block.index = len(self._blocks)
+    def _open(self, kind: Kind, call_id: str = "", name: str = "") -> str:
+        block = Block(len(self._blocks), kind, call_id, name)
         self._blocks.append(block)
         return self._started(block) if self._job.stream else ""
 

@@ -82,8 +82,7 @@ class ChatBody(ChoicesBody):
     def prepare(self, inputs: InputProcessor, owner: str | None) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise SashError("top_logprobs needs logprobs to be true")
-        if self.add_generation_prompt is False and not self.continue_final_message:
-            raise SashError("add_generation_prompt may be false only with continue_final_message")
+        check_continuation(self.add_generation_prompt, self.continue_final_message)
         options = self._choice_options(self.top_logprobs)
         options["continue_final_message"] = self.continue_final_message
         for name in ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"):
@@ -94,6 +93,11 @@ class ChatBody(ChoicesBody):
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
         job = self._chat_job(inputs, messages, options, owner)
         return self._with_choices(job, options, bool(self.logprobs))
+
+
+def check_continuation(add_generation_prompt: bool | None, continues: bool | None) -> None:
+    if add_generation_prompt is False and not continues:
+        raise SashError("add_generation_prompt may be false only with continue_final_message")
 
 
 class ChatReply(ChoicesReply):

@@ -8,7 +8,7 @@ from pydantic import Field
 from sash.engine.inputs import InputProcessor
 from sash.errors import SashError
 from sash.server.body import Body, Items, Json, List, ToolList
-from sash.server.protocols.chat import Message, TemplateSwitches
+from sash.server.protocols.chat import Message, TemplateSwitches, check_continuation
 from sash.text.detokenizer import Detokenizer
 from sash.text.tokenizer import Tokenizer
 
@@ -32,8 +32,7 @@ class TokenizeBody(Body):
         tokenizer = inputs.require_tokenizer("tokenizing")
         if self.parse_special is False:
             raise SashError("parse_special is not supported here, unless it is true")
-        if self.add_generation_prompt is False and not self.continue_final_message:
-            raise SashError("add_generation_prompt may be false only with continue_final_message")
+        check_continuation(self.add_generation_prompt, self.continue_final_message)
         match self.content, self.prompt, self.messages:
             case str(text), None, None:
                 tokens = tokenizer.encode(text, with_start=bool(self.add_special))
