@@ -211,6 +211,7 @@ def test_template_switches_reach_the_template(load):
         (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"modalities": ["audio"]}, "modalities is not supported"),
+        (CHAT, {"verbosity": "low"}, "verbosity is not supported"),
         (CHAT, {"min_tokens": 5, "max_tokens": 4}, "min_tokens must be at most max_tokens"),
         (CHAT, {"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "differ"),
         (CHAT, {"add_generation_prompt": False}, "only with continue_final_message"),

@@ -54,6 +54,7 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "add_special_tokens": (),
     "modalities": (["text"],),
     "top_n_sigma": (-1,),
+    "verbosity": ("medium",),
 }
 
 T = TypeVar("T")
