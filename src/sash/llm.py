@@ -1,13 +1,16 @@
 """`sash.LLM`: the engine for callers that wait."""
 
+import logging
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from sash.blocking import BlockingDriver
+from sash.cache.file import StaleCache
 from sash.engine.config import EngineConfig
 from sash.engine.core import Engine
 from sash.engine.inputs import Prompt
@@ -135,15 +138,27 @@ class LLM:
     ) -> None:
         """Writes the prefix cache, or `only` one prompt's part, with its tokens and a note."""
         tokens = None if only is None else self.inputs.tokens(only)
-        self.engine.fingerprint()  # slow the first time, and other threads need not wait for it
+        self.engine.origin()  # slow the first time, and other threads need not wait for it
         self._driver.between_steps(
             lambda: self.engine.save_cache(Path(path).expanduser(), note, tokens)
         )
 
-    def load_cache(self, path: str | os.PathLike[str]) -> str:
-        """Adds a saved cache to the prefix cache, and returns its note."""
-        self.engine.fingerprint()
-        return self._driver.between_steps(lambda: self.engine.load_cache(Path(path).expanduser()))
+    def load_cache(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> str:
+        """Adds a saved cache to the prefix cache, and returns its note.
+
+        Keys that an earlier release computed otherwise are computed again, with `progress`.
+        """
+        self.engine.origin()
+        try:
+            return self._driver.between_steps(
+                partial(self.engine.load_cache, Path(path).expanduser())
+            )
+        except StaleCache as stale:
+            logging.getLogger(__name__).warning("%s; they are computed again", stale)
+            longest = self.engine.context_length
+            prompts = [tokens[:longest] for tokens in stale.sequences]
+            self.generate_many(prompts, max_tokens=1, progress=progress)
+            return stale.note
 
     def clear_cache(self) -> None:
         """Empties the prefix cache."""

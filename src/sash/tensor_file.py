@@ -6,7 +6,6 @@ view without a copy, so the views are made here from the header's offsets.
 
 import json
 import math
-import mmap
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +16,7 @@ from safetensors import TensorSpec, safe_open, serialize_file
 from sash import machine
 from sash.formats import FORMATS, StoredTensor, is_quantized
 from sash.kernels.arrays import HostArray, dtype_of, numpy_dtype
+from sash.mapped_file import MappedFile
 
 DTYPES = {
     "F32": "float32",
@@ -28,13 +28,12 @@ DTYPES = {
 }
 
 
-class MappedTensors:
+class MappedTensors(MappedFile):
     """A file of tensors at known places. It is open for as long as it or a view is alive."""
 
     def __init__(self, path: Path, tensors: Mapping[str, StoredTensor]) -> None:
+        super().__init__(path)
         self.tensors = tensors
-        with path.open("rb") as file:
-            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def read(self, name: str, rows: slice = slice(None)) -> HostArray:
         """Consecutive rows, as a read-only view. Its pages leave memory when it is dropped."""
@@ -44,9 +43,9 @@ class MappedTensors:
         dtype, row = numpy_dtype(format), math.prod(shape[1:])
         first, last, _ = rows.indices(shape[0] if shape else 1)
         offset += first * row * dtype.itemsize
-        view = np.frombuffer(self._mapping, dtype, (last - first) * row, offset)
+        view = np.frombuffer(self.mapping, dtype, (last - first) * row, offset)
         if view.size:
-            weakref.finalize(view, machine.drop_pages, self._mapping, offset, offset + view.nbytes)
+            weakref.finalize(view, machine.drop_pages, self.mapping, offset, offset + view.nbytes)
         return view.reshape(last - first, *shape[1:])
 
 
@@ -56,8 +55,9 @@ class TensorFile(MappedTensors):
     def __init__(self, path: Path) -> None:
         with safe_open(path, framework="numpy"):
             super().__init__(path, {})
-        start = 8 + int.from_bytes(self._mapping[:8], "little")
-        header = json.loads(self._mapping[8:start])
+        with self:
+            start = 8 + int.from_bytes(self.mapping[:8], "little")
+            header = json.loads(self.mapping[8:start])
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
         self.tensors = {
             name: StoredTensor(

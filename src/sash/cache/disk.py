@@ -7,10 +7,10 @@ finding a prefix takes no index, and processes share entries without knowing of 
 import hashlib
 import json
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
-from itertools import takewhile
-from weakref import WeakKeyDictionary, proxy
+from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
 
 from sash.cache.folder import CacheFolder
 from sash.cache.paged import PagedCache
@@ -18,6 +18,10 @@ from sash.cache.pool import Page
 from sash.cache.prefix import CachedPrefix, PageId, PageKeys
 from sash.cache.sequence import SequencePages
 from sash.paging import PAGE_SIZE
+
+# A prefix is read in rounds of this size. Copying one into the cache delays a step by milliseconds.
+_ROUND_BYTES = 32 << 20
+_WAIT_SECONDS = 0.01  # the most that an idle engine's next request waits for another's read
 
 
 class _Chain:
@@ -54,6 +58,8 @@ class DiskCache:
         self._folder = folder
         self._model = hashlib.sha256(json.dumps(fingerprint, sort_keys=True).encode()).digest()
         self._saved: WeakKeyDictionary[CachedPrefix, _Saved] = WeakKeyDictionary()
+        self._restoring: WeakKeyDictionary[object, Iterator[None]] = WeakKeyDictionary()
+        self._reads: WeakValueDictionary[object, Future[list[bytes]]] = WeakValueDictionary()
 
     def save(self, sequence: SequencePages, boundaries: Iterable[int]) -> None:
         cache, groups, prefix = self._cache, self._cache.groups, sequence.prefix
@@ -77,47 +83,90 @@ class DiskCache:
             if page and not (reused and self._folder.touch(key, used)):
                 self._folder.write(key, cache.contents(page).tobytes(), used)
 
-    def restore(self, keys: PageKeys, salt: str) -> None:
+    def restore(self, owner: object, keys: PageKeys, salt: str) -> bool:
+        """Other threads read the pages, and each call adds those that have arrived."""
+        if owner not in self._restoring:
+            self._restoring[owner] = self._restore(list(keys), salt)
+        for _ in self._restoring[owner]:
+            return False
+        del self._restoring[owner]
+        return True
+
+    def wait(self) -> None:
+        unfinished = [read for read in self._reads.values() if not read.done()]
+        wait(unfinished, _WAIT_SECONDS, FIRST_COMPLETED)
+
+    def _restore(self, keys: PageKeys, salt: str) -> Iterator[None]:
+        """Yields while it waits. It holds no page meanwhile, so the cache may change in any way."""
         cache, groups = self._cache, self._cache.groups
-        chain, path = _Chain(self._model, salt.encode()), cache.prefixes.lookup(keys, salt)
+        chain = _Chain(self._model, salt.encode())
         chain.extend(keys)
-        held: dict[PageId, Page] = {}  # each with a reference, so that loading evicts none of them
-        room, any_read = cache.unreserved_bytes, False
-
-        def in_memory(group: int, number: int) -> Page | None:
-            return path[number].pages[group] if number < len(path) else None
-
-        def present(pages: list[PageId]) -> bool:
-            # From the last, which is the likeliest to be missing.
-            return all(
-                in_memory(*at) or self._folder.prefetch(chain.key(*at)) for at in pages[::-1]
-            )
-
-        def hold(pages: list[PageId]) -> bool:
-            """All of them, or none."""
-            nonlocal room, any_read
-            if (size := sum(groups.page_bytes[group] for group, _ in pages)) > room:
-                return False
-            taken = {at: cache.pool.retain(page) for at in pages if (page := in_memory(*at))}
-            for at in (at for at in pages if at not in taken):
-                if (data := self._folder.read(chain.key(*at), groups.page_bytes[at[0]])) is None:
-                    for page in taken.values():
-                        cache.pool.release(page)
-                    return False
-                taken[at], any_read = cache.page_with(at[0], data), True
-            held.update(taken)
-            room -= size
-            return True
-
-        by_number = ([(group, number) for group in groups.globals] for number in range(len(keys)))
-        found = list(takewhile(present, by_number))  # all are on their way before the first is read
-        shared = len(list(takewhile(hold, found)))
+        yield from self._load(chain, keys, salt, boundary=0)
+        shared = len(keys)
+        if groups.globals:
+            shared = cache.prefixes.global_length(cache.prefixes.lookup(keys, salt))
         # From further back, it is less work to replay the window.
         furthest = max(0, shared - cache.topology.worst_replay // PAGE_SIZE - 1)
-        windows = ((b, groups.checkpoint_pages(b)) for b in range(shared, furthest, -1))
-        boundary = next((b for b, pages in windows if present(pages) and hold(pages)), 0)
-        if any_read:
-            length = shared if groups.globals else boundary
-            cache.prefixes.adopt(keys[:length], salt, held, [boundary], [], replaces_from=length)
-        for page in held.values():
-            cache.pool.release(page)
+        path = cache.prefixes.lookup(keys, salt)
+        for boundary in range(shared, furthest, -1):
+            # From the last, which is the likeliest to be missing.
+            if all(
+                (number < len(path) and path[number].pages[group])
+                or self._folder.has(chain.key(group, number))
+                for group, number in groups.checkpoint_pages(boundary)[::-1]
+            ):
+                if (yield from self._load(chain, keys[:shared], salt, boundary)):
+                    return
+                path = cache.prefixes.lookup(keys, salt)
+
+    def _load(
+        self, chain: _Chain, keys: PageKeys, salt: str, boundary: int
+    ) -> Generator[None, None, bool]:
+        """Brings in the global pages as far as they go, and then that checkpoint's window.
+
+        Gives whether it found them all.
+        """
+        cache, groups = self._cache, self._cache.groups
+        wanted = [(group, number) for number in range(len(keys)) for group in groups.globals]
+        wanted += groups.checkpoint_pages(boundary)
+        reached, length = 0, None
+        while True:
+            held = self._in_memory(keys, salt, wanted)
+            missing = [index for index, at in enumerate(wanted) if at not in held]
+            if not missing:
+                return True
+            first = chain.key(*wanted[missing[0]])
+            if missing[0] < reached or not self._folder.has(first):  # evicted, or never written
+                return False
+            count = max(1, _ROUND_BYTES // max(groups.page_bytes))
+            pages = [wanted[index] for index in missing[:count]]
+            entries = tuple((chain.key(*at), groups.page_bytes[at[0]]) for at in pages)
+            # Requests with one prefix share its reads.
+            read = self._reads[entries] = self._reads.get(entries) or self._folder.fetch(entries)
+            while not read.done():
+                yield
+            if not (payloads := dict(zip(pages, read.result(), strict=False))):
+                return False
+            reached = missing[len(payloads) - 1] + 1
+            held = self._in_memory(keys, salt, wanted[:reached])
+            if (
+                sum(groups.page_bytes[group] for group, _ in wanted[:reached])
+                > cache.unreserved_bytes
+            ):
+                return False
+            # With a reference to each, so that making room evicts none of them.
+            held = {at: cache.pool.retain(page) for at, page in held.items()}
+            held |= {at: cache.page_with(at[0], x) for at, x in payloads.items() if at not in held}
+            # It replaces the part that the last round added.
+            earlier, length = length, 1 + max(number for _, number in held)
+            replaces_from = length if earlier is None else earlier - 1
+            cache.prefixes.adopt(
+                keys[:length], salt, held, [min(boundary, length)], [], replaces_from
+            )
+            for page in held.values():
+                cache.pool.release(page)
+
+    def _in_memory(self, keys: PageKeys, salt: str, pages: list[PageId]) -> dict[PageId, Page]:
+        path = self._cache.prefixes.lookup(keys, salt)
+        found = ((at, path[at[1]].pages[at[0]]) for at in pages if at[1] < len(path))
+        return {at: page for at, page in found if page}

@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
@@ -28,9 +28,21 @@ class UnfitCache(SashError):
         self.note = note
 
 
-def save(
-    cache: PagedCache, path: Path, fingerprint: Mapping[str, str], note: str, only: PageKeys | None
-) -> None:
+class StaleCache(UnfitCache):
+    """Its keys come from an earlier release that computed them otherwise. Its tokens are good."""
+
+    sequences: list[list[int]]
+
+
+class Origin(NamedTuple):
+    """Of an engine's keys."""
+
+    fingerprint: Mapping[str, str]
+    # Of a GGUF model, its lossy options. With the weights, they decide what its config should be.
+    gguf_options: Sequence[str] | None
+
+
+def save(cache: PagedCache, path: Path, origin: Origin, note: str, only: PageKeys | None) -> None:
     names: dict[Page, str] = {}
     tensors: dict[str, HostArray] = {}
     entries: list[dict[str, object]] = []
@@ -56,7 +68,8 @@ def save(
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
-        "fingerprint": json.dumps(fingerprint),
+        "fingerprint": json.dumps(origin.fingerprint),
+        "options": json.dumps(origin.gguf_options),
         "trails": json.dumps(entries),
         "note": json.dumps(note),
     }
@@ -112,6 +125,7 @@ class CacheFile:
         for group, _, name in (stored for entry in self._entries for stored in _pages_of(entry)):
             if name not in pages:
                 pages[name] = cache.page_with(group, self._file.read(name))
+        self._file.check()
         for entry, keys in keyed:
             offered = {(group, number): pages[name] for group, number, name in _pages_of(entry)}
             prefixes.adopt(keys, "", offered, entry["tips"], entry["spares"], len(keys) - 1)
@@ -125,17 +139,20 @@ def _pages_of(entry: Mapping[str, Any]) -> list[tuple[int, int, str]]:
     return [(group, number, name) for group, pages in groups for number, name in pages]
 
 
-def read(path: Path, fingerprint: Mapping[str, str]) -> CacheFile:
+def read(path: Path, origin: Origin) -> CacheFile:
     try:
         file = TensorFile(path)
     except OSError as error:
         raise SashError(f"cannot read the cache file {path}: {error}") from error
     except SafetensorError as error:
         raise SashError(f"{path} is truncated or is not a Sash cache file: {error}") from error
-    return CacheFile(path, file, _checked(path, file, fingerprint))
+    with file:
+        metadata = _checked(path, file)
+        _check_origin(file, metadata, origin)
+    return CacheFile(path, file, metadata)
 
 
-def _checked(path: Path, file: TensorFile, fingerprint: Mapping[str, str]) -> dict[str, str]:
+def _checked(path: Path, file: TensorFile) -> dict[str, str]:
     metadata = dict(file.metadata)
     if metadata.get("format") != FORMAT:
         raise SashError(f"{path} is not a Sash cache file")
@@ -147,17 +164,32 @@ def _checked(path: Path, file: TensorFile, fingerprint: Mapping[str, str]) -> di
     readable = all(tensor.format in DTYPES.values() for tensor in file.tensors.values())
     if not readable or stated != _checksum(metadata, map(file.read, sorted(file.tensors))):
         raise SashError(f"{path} is corrupt: its checksum does not match")
-    stored = json.loads(metadata["fingerprint"])
-    for part, ours in fingerprint.items():
-        if stored.get(part, ours) != ours:  # earlier files do not give the inputs' precision
-            cause = (
-                f"{path} is from another model or setting: its {part} is {stored[part][:16]}, "
-                f"and this engine's is {ours[:16]}"
-            )
-            if part == "kernel path":
-                raise UnfitCache(cause, json.loads(metadata["note"]))
-            raise SashError(cause)
     return metadata
+
+
+def _check_origin(file: TensorFile, metadata: Mapping[str, str], origin: Origin) -> None:
+    stored, ours = json.loads(metadata["fingerprint"]), origin.fingerprint
+    # The first release did not give the precision of inputs, which was always the dtype's.
+    theirs = {"precision of inputs": stored["dtype"]} | stored
+    differing = [part for part in ours if theirs.get(part) != ours[part]]
+    # These differ because Sash has changed, and not because its user has changed anything.
+    outdated = {part for part in differing if part not in stored}
+    options = json.dumps(origin.gguf_options)
+    if origin.gguf_options is not None and metadata.get("options", options) == options:
+        outdated |= {"config digest"} & set(differing)
+    note = json.loads(metadata["note"])
+    for part in differing:
+        if part not in outdated and not (outdated and part == "kernel path"):
+            cause = (
+                f"{file.path} is from another model or setting: its {part} is {stored[part][:16]}, "
+                f"and this engine's is {ours[part][:16]}"
+            )
+            raise UnfitCache(cause, note) if part == "kernel path" else SashError(cause)
+    if outdated:
+        stale = StaleCache(f"{file.path} has keys that an earlier Sash computed otherwise", note)
+        count = len(json.loads(metadata["trails"]))
+        stale.sequences = [file.read(f"tokens.{index}").tolist() for index in range(count)]
+        raise stale
 
 
 def _checksum(metadata: Mapping[str, str], tensors: Iterable[HostArray]) -> str:

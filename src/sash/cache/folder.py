@@ -4,18 +4,29 @@ docs/disk-cache.md describes the format. Reading takes no lock, since an entry a
 rename. Nothing is synced: after a power cut, the checksum turns a torn entry into a miss.
 """
 
+import errno
 import fcntl
 import hashlib
 import logging
 import os
 import re
+import shutil
+import struct
 import tempfile
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
+from typing import TypeVar
+from weakref import WeakSet
+
+import numpy as np
 
 from sash.errors import SashError
+
+T = TypeVar("T")
 
 DEFAULT_BUDGET = 10 * 10**9
 
@@ -26,8 +37,13 @@ _BLOCK_BYTES, _DIRECTORY_ENTRY_BYTES = 4096, 128
 _RESERVED_BYTES = 3 * _BLOCK_BYTES  # the two folders and the lock
 _EVICT_TO = 0.9  # of the budget, so that the folder is not listed for every entry
 _MAX_QUEUED_BYTES = 1 << 30  # past it, the disk is too slow, and entries are dropped
+_SPARE_BYTES, _SPARE_SHARE = 1 << 30, 0.1  # the less of them stays free for other programs
+_LOCK_SECONDS = 5.0
+_READERS = 4
+_LISTED = struct.Struct("=qq32s")  # an entry's time, footprint and key
 
 _log = logging.getLogger(__name__)
+_open_folders: WeakSet["CacheFolder"] = WeakSet()
 
 
 class CacheFolder:
@@ -46,12 +62,22 @@ class CacheFolder:
                 pass
         except OSError as error:
             raise SashError(f"cannot write to the cache folder {path}: {error}") from error
+        self._start()
+        _open_folders.add(self)
+        _run_on(self._writer, self._trim)
+
+    def _start(self) -> None:
+        """Also in a child of `fork`, which has none of the threads. Its parent writes the queue."""
         self._queued: dict[bytes, bytes] = {}
         self._submitted_bytes = self._finished_bytes = 0  # each is changed by one thread
         self._failing = self._lagging = False  # each is logged once, until it has passed
         # Python waits for its queue before it exits.
         self._writer = ThreadPoolExecutor(1, "cache folder")
-        self._writer.submit(self._recount)
+        self._readers = ThreadPoolExecutor(_READERS, "cache folder")
+
+    def has(self, key: bytes) -> bool:
+        # The queue first, since the entry may be renamed into place meanwhile.
+        return key in self._queued or os.access(self._file(key), os.F_OK)
 
     def touch(self, key: bytes, used: int) -> bool:
         """Whether there is such an entry, which then counts as used at that time."""
@@ -60,13 +86,15 @@ class CacheFolder:
             return True
         return key in self._queued
 
-    def prefetch(self, key: bytes) -> bool:
-        """Whether there is such an entry, which the system then starts to read."""
-        queued = key in self._queued  # first, since it may be renamed into place meanwhile
-        with suppress(OSError), self._file(key).open("rb", buffering=0) as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
-            return True
-        return queued
+    def fetch(self, entries: Sequence[tuple[bytes, int]]) -> Future[list[bytes]]:
+        """Reads entries by key and size in the background, up to the first that is missing."""
+
+        def read_all() -> list[bytes]:
+            # All are on their way before the first is read.
+            found = list(takewhile(lambda entry: self._prefetch(entry[0]), entries))
+            return list(filter(None, takewhile(bool, (self.read(*entry) for entry in found))))
+
+        return _run_on(self._readers, read_all)
 
     def read(self, key: bytes, size: int) -> bytes | None:
         """None unless the entry is there, intact and of that size."""
@@ -98,11 +126,19 @@ class CacheFolder:
         self._lagging &= waiting > 0
         self._queued[key] = payload
         self._submitted_bytes += len(payload)
-        self._writer.submit(self._write, key, payload, used)
+        _run_on(self._writer, lambda: self._write(key, payload, used))
 
     def flush(self) -> None:
         """Waits for the writes so far."""
-        self._writer.submit(lambda: None).result()
+        _run_on(self._writer, lambda: None).result()
+
+    def _prefetch(self, key: bytes) -> bool:
+        """Whether there is such an entry, which the system then starts to read."""
+        queued = key in self._queued
+        with suppress(OSError), self._file(key).open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+            return True
+        return queued
 
     def _write(self, key: bytes, payload: bytes, used: int) -> None:
         size = _footprint(_HEADER_BYTES + len(payload))
@@ -111,16 +147,17 @@ class CacheFolder:
                 raise OSError(f"a page takes {size:,} bytes, which is over its budget")
             header = _header(key, payload)
             with self._locked() as lock:
-                total = int.from_bytes(stored := os.pread(lock, 8, 0), "little")
-                if len(stored) < 8 or total + size > self._budget:
-                    total = self._evict(int(self._budget * _EVICT_TO) - size)
-                # First, so that a kill leaves the count too high, and never too low.
-                os.pwrite(lock, (total + size).to_bytes(8, "little"), 0)
+                if not self._make_room(lock, size):
+                    raise OSError("its disk is nearly full")
                 try:
                     with open(self._partial, "wb", opener=_owner_only) as file:
                         file.writelines((header, payload))
                     os.utime(self._partial, ns=(used, used))
                     self._partial.replace(self._file(key))
+                except OSError as error:
+                    if error.errno in (errno.ENOSPC, errno.EDQUOT):  # of a quota, or of inodes
+                        _set_total(lock, self._evict(int((_total(lock) or 0) * _EVICT_TO) - size))
+                    raise
                 finally:
                     self._partial.unlink(missing_ok=True)
             self._failing = False
@@ -130,28 +167,50 @@ class CacheFolder:
             self._queued.pop(key, None)
             self._finished_bytes += len(payload)
 
-    def _recount(self) -> None:
-        """The budget may be smaller than last time."""
+    def _trim(self) -> None:
+        """The budget, or the disk's room, may be smaller than last time."""
         try:
             with self._locked() as lock:
-                os.pwrite(lock, self._evict(self._budget).to_bytes(8, "little"), 0)
+                self._make_room(lock, 0)
         except OSError as error:
             self._fail(error)
 
-    def _evict(self, target: int) -> int:
-        """Gives the bytes that are left."""
+    def _make_room(self, lock: int, size: int) -> bool:
+        """Counts that many more bytes, if they fit. Only eviction lists the folder."""
+        if (total := _total(lock)) is None or total + size > self._limit(total):
+            total = self._evict(None, size)
+        fits = total + size <= self._limit(total)
+        # Before the entry is written, so that a kill leaves the count too high, and never too low.
+        _set_total(lock, total + size * fits)
+        return fits
+
+    def _limit(self, total: int) -> int:
+        """The most that the entries may take, now that they take `total`."""
+        disk = shutil.disk_usage(self.path)
+        if not disk.total:  # some network file systems do not say
+            return self._budget
+        spare = min(_SPARE_BYTES, int(disk.total * _SPARE_SHARE))
+        return min(self._budget, total + disk.free - spare)
+
+    def _evict(self, target: int | None, incoming: int = 0) -> int:
+        """Gives the bytes that are left. With no target, it makes room for `incoming` and more."""
         self._partial.unlink(missing_ok=True)
-        entries = []
-        for entry in list(os.scandir(self.path)):
-            with suppress(FileNotFoundError):  # a reader has dropped it
-                if _ENTRY_NAME.fullmatch(entry.name) and entry.is_file():
-                    status = entry.stat()
-                    entries.append((status.st_mtime_ns, entry.name, _footprint(status.st_size)))
-        total = sum(size for _, _, size in entries)
-        for _, name, size in sorted(entries):
+        listed = bytearray()  # packed, since there may be millions
+        with os.scandir(self.path) as files:
+            for file in files:
+                with suppress(FileNotFoundError):  # a reader has dropped it
+                    if _ENTRY_NAME.fullmatch(file.name) and file.is_file():
+                        status, key = file.stat(), bytes.fromhex(file.name)
+                        listed += _LISTED.pack(status.st_mtime_ns, _footprint(status.st_size), key)
+        entries = np.frombuffer(listed, np.int64).reshape(-1, _LISTED.size // 8)
+        total = int(entries[:, 1].sum())
+        if target is None:
+            target = int(self._limit(total) * _EVICT_TO) - incoming
+        for index in entries[:, 0].argsort():
             if total <= target:
                 break
-            (self.path / name).unlink(missing_ok=True)
+            _, size, key = _LISTED.unpack_from(listed, index * _LISTED.size)
+            self._file(key).unlink(missing_ok=True)
             total -= size
         return total
 
@@ -161,10 +220,17 @@ class CacheFolder:
         self._create()
         lock = _owner_only(self.path / "lock", os.O_RDWR | os.O_CREAT)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield lock
+            # Its holder may be stopped. Once a wait has failed, the queue is not held up again.
+            deadline = time.monotonic() + (0 if self._failing else _LOCK_SECONDS)
+            while not _try_to_lock(lock):
+                if time.monotonic() >= deadline:
+                    raise OSError("another process does not let go of its lock")
+                time.sleep(0.001)
+            try:
+                yield lock
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may have the descriptor too
         finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may have the descriptor too
             os.close(lock)
 
     def _create(self) -> None:
@@ -194,3 +260,36 @@ def _footprint(file_bytes: int) -> int:
 
 def _owner_only(path: str | Path, flags: int) -> int:
     return os.open(path, flags, 0o600)
+
+
+def _total(lock: int) -> int | None:
+    return int.from_bytes(stored, "little") if len(stored := os.pread(lock, 8, 0)) == 8 else None
+
+
+def _set_total(lock: int, total: int) -> None:
+    os.pwrite(lock, total.to_bytes(8, "little"), 0)
+
+
+def _try_to_lock(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _run_on(threads: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
+    """Or at once, if the main thread has ended: Python then takes no more work for its pools."""
+    try:
+        return threads.submit(work)
+    except RuntimeError:
+        (done := Future[T]()).set_result(work())
+        return done
+
+
+def _restart_folders() -> None:
+    for folder in _open_folders:
+        folder._start()
+
+
+os.register_at_fork(after_in_child=_restart_folders)

@@ -42,9 +42,11 @@ class KVGroups:
         return [
             (group, number)
             for group in self.locals
-            for number in (
-                *anchor_pages(self.windows[group])[:boundary],
-                *window_pages(self.windows[group], boundary),
+            for number in sorted(
+                {
+                    *anchor_pages(self.windows[group])[:boundary],
+                    *window_pages(self.windows[group], boundary),
+                }
             )
         ]
 

@@ -31,8 +31,14 @@ class Tier(Protocol):
     def save(self, sequence: SequencePages, boundaries: Iterable[int]) -> None:
         """Of its whole pages, the global ones, and those of these checkpoints so far."""
 
-    def restore(self, keys: PageKeys, salt: str) -> None:
-        """Adds to the prefix cache what it has that is of use to this prompt."""
+    def restore(self, owner: object, keys: PageKeys, salt: str) -> bool:
+        """Adds to the prefix cache what it has that is of use to this prompt.
+
+        It never blocks. Until it gives True, ask again for the same owner.
+        """
+
+    def wait(self) -> None:
+        """For a moment, or until `restore` can get further."""
 
 
 class CacheManager:
@@ -75,9 +81,11 @@ class CacheManager:
         length: int,
         salt: str,
         upcoming: Iterable[PageKeys],
+        owner: object = None,
     ) -> SequencePages | None:
         """A sequence that starts from the longest cached prefix, and may grow to `length`. None if
-        a running one is about to compute more of its prompt, so that it had better wait.
+        a running one is about to compute more of its prompt, or the disk is still reading it for
+        the request `owner`, so that it had better wait.
 
         It holds nothing yet, and is stale once the cache has changed.
         """
@@ -85,8 +93,9 @@ class CacheManager:
         if self._wait_for_leader(usable, salt):
             return None
         cold = self.cold(prefill_length)
-        if self.disk and self.fits(cold, length):  # or its pages could be evicted while it waits
-            self.disk.restore(usable, salt)
+        # Only once it fits, or its pages could be evicted while it waits.
+        if self.disk and self.fits(cold, length) and not self.disk.restore(owner, usable, salt):
+            return None
         plan = plan_reuse(self.topology, self.prefixes, keys, prefill_length, upcoming, salt)
         warm = SequencePages(self.groups, plan, prefill_length)
         warm.reused_tokens = max(0, warm.start - cold.start)

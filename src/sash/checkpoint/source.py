@@ -107,12 +107,12 @@ class Source:
         """The file, downloaded if need be, or None if the model has none of that name."""
         if (self.folder / filename).is_file():
             return self.folder / filename
-        if not self.is_remote or self._no_exist_marker(filename).is_file():
+        if not self.is_remote or self.is_absent(filename, self._commit):
             return None
         if self._has_weights and not self._hub_confirms(filename):
             return None
         if (path := self._fetch(filename, self._commit)) is None:
-            self._mark_absent(filename)
+            self.mark_absent(filename)
         return path
 
     def mark_complete(self) -> None:
@@ -143,7 +143,7 @@ class Source:
             hub.get_hf_file_metadata(self._url(filename), timeout=_HUB_TIMEOUT_SECONDS)
         except Exception as error:  # the HTTP client has errors of its own
             if _status(error) == 404:
-                self._mark_absent(filename)
+                self.mark_absent(filename)
                 return False
             self._hub_is_down = True
             if not isinstance(error, hub.errors.OfflineModeIsEnabled):
@@ -169,17 +169,18 @@ class Source:
             if _status(error) != 404:
                 raise SashError(self._explain(filename, error)) from error
 
-    def _no_exist_marker(self, filename: str) -> Path:
-        """The path of huggingface_hub's marker for an absent file.
+    def is_absent(self, filename: str, commit: str) -> bool:
+        """Whether the cache records that the hub has no such file.
 
-        That library writes it only if the 404 response names the commit.
+        huggingface_hub writes that marker only if the 404 response names the commit.
         """
-        return self._cache / ".no_exist" / self._commit / filename
+        return (self._cache / ".no_exist" / commit / filename).is_file()
 
-    def _mark_absent(self, filename: str) -> None:
+    def mark_absent(self, filename: str) -> None:
+        marker = self._cache / ".no_exist" / self._commit / filename
         with suppress(OSError):  # a shared cache may be read-only
-            self._no_exist_marker(filename).parent.mkdir(parents=True, exist_ok=True)
-            self._no_exist_marker(filename).touch()
+            marker.parent.mkdir(parents=True, exist_ok=True)
+            marker.touch()
 
     def has(self, filename: str) -> bool:
         """Whether the model has the file, checked without downloading it."""

@@ -2,14 +2,17 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 
 from sash.checkpoint.interface import TensorIndex
+from sash.checkpoint.zeros import check_written
 from sash.errors import SashError
 from sash.formats import FORMATS, is_quantized
 from sash.kernels.arrays import HostArray, to_float32
+from sash.mapped_file import stamp_of
 from sash.tensor_file import MappedTensors
 
 
@@ -17,14 +20,11 @@ class Tensors:
     def __init__(self, files: Mapping[Path, TensorIndex], ignored: str) -> None:
         self._files: dict[str, MappedTensors] = {}
         matrix_formats = set()
-        self._stamps = {path: _size_and_mtime(path) for path in files}
-        # Changes if any file does. Unlike the time of modification, no program can set the ctime.
-        self.identity = repr(
-            [(s.st_dev, s.st_ino, s.st_size, s.st_ctime_ns) for s in map(Path.stat, files)]
-        ).encode()
-        for path, index in files.items():
-            file = MappedTensors(path, index)
-            for name, (format, shape, _) in index.items():
+        self._mapped = [MappedTensors(path, index) for path, index in files.items()]
+        self._stamps = {file.path: file.stamp for file in self._mapped}
+        self.identity = repr([tuple(stamp or ()) for stamp in self._stamps.values()]).encode()
+        for file in self._mapped:
+            for name, (format, shape, _) in file.tensors.items():
                 if re.search(ignored, name):
                     continue
                 is_mxfp4 = format == "uint8" and name.endswith(("_blocks", "_scales"))
@@ -65,27 +65,30 @@ class Tensors:
         """The SHA-256 digest of the weight files. Computing it reads them again."""
         digest = hashlib.sha256()
         for path, stamp in self._stamps.items():
-            if not path.is_file() or _size_and_mtime(path) != stamp:
+            if stamp_of(path) == stamp:
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            if stamp_of(path) != stamp:
                 raise SashError(f"{path} has changed since the model was loaded; load it again")
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
-    def finish(self) -> None:
-        """Lets go of the files, and refuses them if any tensor was never read."""
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For a block that reads every tensor. Then it checks the files, and lets go of them."""
+        with ExitStack() as unchanged:
+            for file in self._mapped:
+                unchanged.enter_context(file)
+            yield
+            for file in self._mapped:  # now that the system has them cached
+                check_written(file.path, file.tensors)
         if self._unread:
             raise SashError(
                 f"the checkpoint has {len(self._unread)} tensors that its config does not account "
                 f"for, such as {min(self._unread)}"
             )
-        self._files.clear()
+        self._files, self._mapped = {}, []
 
     def _file_of(self, name: str) -> MappedTensors:
         if name not in self._files:
             raise SashError(f"the checkpoint lacks the tensor {name}")
         return self._files[name]
-
-
-def _size_and_mtime(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns

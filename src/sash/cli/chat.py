@@ -172,7 +172,8 @@ class _Session:
         from sash.cache.file import UnfitCache
 
         try:
-            return self._llm.load_cache(path)
+            with terminal.prefill_bar() as progress:
+                return self._llm.load_cache(path, progress=progress)
         except UnfitCache as error:
             terminal.console.print(f"{error}; the conversation will be read again", style="dim")
             return error.note

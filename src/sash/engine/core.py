@@ -53,6 +53,7 @@ class Engine:
         kernels = engine_kernels(self.device, config.threads)
         chunk_size = config.chunk_size or chunk_sizes[self.device.partition(":")[0]]
         checkpoint, spec, load_inputs, self._config_digest = read_model(config)
+        self._gguf_options = spec.lossy if checkpoint.header else None
         draft = None if config.draft is None else DraftLoader(config, spec, kernels)
         if draft:
             check_pair_fits(spec, draft.spec, checkpoint.dtype, config.dtype, kernels)
@@ -160,6 +161,8 @@ class Engine:
                 for state, update in pipeline.finish(scheduler, logits):
                     state.decode_seconds += perf_counter() - started
                     self._publish(state, update)
+        elif self.cache.disk:
+            self.cache.disk.wait()
         published, self._updates = self._updates, []
         return published
 
@@ -176,13 +179,11 @@ class Engine:
 
     def save_cache(self, path: Path, note: str, only: Sequence[int] | None) -> None:
         self._recover()
-        file.save(
-            self.cache, path, self.fingerprint(), note, None if only is None else page_keys(only)
-        )
+        file.save(self.cache, path, self.origin(), note, None if only is None else page_keys(only))
 
     def load_cache(self, path: Path) -> str:
         self._recover()
-        saved = file.read(path, self.fingerprint())
+        saved = file.read(path, self.origin())
         saved.check_fits(self.cache)
         with self._bookkeeping():
             saved.add_to(self.cache)
@@ -196,9 +197,12 @@ class Engine:
 
     def fingerprint(self) -> dict[str, str]:
         """All that cached keys depend on. The first call reads the weight files, to hash them."""
+        return fingerprint_of(self._model, self._config_digest, self.folder)
+
+    def origin(self) -> file.Origin:
         if not self.config.reuse:
             raise SashError("this engine has reuse=False, so it has no cache to save or load")
-        return fingerprint_of(self._model, self._config_digest, self.folder)
+        return file.Origin(self.fingerprint(), self._gguf_options)
 
     def _obstacle(self, cold: SequencePages, length: int) -> str:
         """Why it could not grow to that length, if it could not."""

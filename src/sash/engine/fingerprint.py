@@ -1,4 +1,4 @@
-"""All that cached keys depend on, which cache files and the cache folder must match."""
+"""What stored results depend on. Cache files, the cache folder and `sash batch` must match it."""
 
 import hashlib
 import time
@@ -14,12 +14,14 @@ _SAME_BITS = {"neon": "portable", "neon_model": "portable"}  # so they share cac
 def fingerprint_of(
     model: OpenModel, config_digest: str, folder: CacheFolder | None
 ) -> dict[str, str]:
-    path = model.runner.decoder.kernels.name
+    """A new part must be absent wherever it changes nothing, or folders would lose their pages."""
+    path, floats = model.runner.decoder.kernels.name, model.float_precision
     return {
         "weights digest": _remembered(model.tensors, folder) if folder else model.tensors.digest,
         "config digest": config_digest,
         "dtype": model.dtype,
         "precision of inputs": model.input_precision,
+        **({"precision of float weights": floats} if floats else {}),
         "kernel path": _SAME_BITS.get(path, path),
     }
 

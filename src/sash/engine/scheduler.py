@@ -120,7 +120,7 @@ class Scheduler:
                 return  # the line has changed, so the next step looks at it afresh
             else:
                 misfits += 1
-        # One that follows another's prefill may be able to start after any step.
+        # One that waits for another's prefill, or for the disk, may be able to start after any step.
         self._retry_admission = any_follower
 
     def _victims(self, first_in_line: RequestState) -> list[RequestState]:
@@ -144,7 +144,7 @@ class Scheduler:
             for other in self.waiting[:MAX_RUNNING]
             if other is not state and other.request.salt == salt and not other.unscored
         )
-        return self._cache.match(state.page_keys(), state.rows, length, salt, upcoming)
+        return self._cache.match(state.page_keys(), state.rows, length, salt, upcoming, state)
 
     def _start(self, state: RequestState, sequence: SequencePages, length: int) -> None:
         if not state.started:

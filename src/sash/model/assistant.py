@@ -42,16 +42,18 @@ class Assistant:
         tensors = Tensors(checkpoint.tensor_files(), decoder.names.ignored)
         checkpoint.source.mark_complete()
         reader = WeightReader(decoder, tensors, kernels, dtype)
-        self._project_in = kernels.linear(reader.matrix("pre_projection", (hidden, 2 * backbone)))
-        self._project_out = kernels.linear(reader.matrix("post_projection", (backbone, hidden)))
-        self._layers = [
-            LayerLoader(decoder, index, f"model.layers.{index}.", reader).layer()
-            for index in range(len(decoder.layers))
-        ]
-        self._add_normalized = kernels.norm_adder(reader.norm("model.norm", hidden))
-        self._add_target_normalized = kernels.norm_adder(target.decoder.final_norm)
-        self._head = _head(spec, reader)
-        tensors.finish()
+        with tensors.reading():
+            self._project_in = kernels.linear(
+                reader.matrix("pre_projection", (hidden, 2 * backbone))
+            )
+            self._project_out = kernels.linear(reader.matrix("post_projection", (backbone, hidden)))
+            self._layers = [
+                LayerLoader(decoder, index, f"model.layers.{index}.", reader).layer()
+                for index in range(len(decoder.layers))
+            ]
+            self._add_normalized = kernels.norm_adder(reader.norm("model.norm", hidden))
+            self._add_target_normalized = kernels.norm_adder(target.decoder.final_norm)
+            self._head = _head(spec, reader)
 
     def first_hidden(self, target_row: Array) -> Array:
         """From the target's last layer to what `predict` takes."""

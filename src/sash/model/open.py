@@ -23,6 +23,8 @@ class OpenModel(NamedTuple):
     tensors: Tensors
     dtype: str
     byte_inputs: bool  # whether any product takes them
+    # Where only this tells `auto` from the dtype that it chose: whether float matrices are narrowed.
+    float_precision: str | None
 
     @property
     def input_precision(self) -> str:
@@ -57,13 +59,21 @@ def open_model(
         from sash.model.selfcheck import check_kernels  # the reference needs torch
 
         check_kernels(kernels, spec, dtype)
+    automatic &= kernels.quantizes
     reader = WeightReader(spec, tensors, kernels, dtype, automatic)
-    with kernels.loading():
+    with tensors.reading(), kernels.loading():
         decoder = load_decoder(spec, reader)
-        tensors.finish()
         result = meanwhile()
     return_freed_memory()
     budget = int(budget_share * (kv_budget or kernels.arrays.free_bytes() // 2))
     cache_dtype = "int8" if spec.int8_cache else dtype
     cache = PagedCache(kernels, spec.topology, cache_dtype, budget, chunk_size)
-    return OpenModel(ModelRunner(decoder, cache), tensors, dtype, reader.has_byte_inputs), result
+    floats = None
+    if (
+        reader.has_other_floats
+        and not reader.has_few_bits
+        and dtype == checkpoint.dtype != "float32"
+    ):
+        floats = "as stored" if automatic else dtype
+    runner = ModelRunner(decoder, cache)
+    return OpenModel(runner, tensors, dtype, automatic and reader.has_few_bits, floats), result

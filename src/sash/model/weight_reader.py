@@ -35,8 +35,9 @@ class WeightReader:
         automatic: bool = False,
     ) -> None:
         self._spec, self.tensors, self.kernels = spec, tensors, kernels
-        self._dtype, self._automatic = dtype, automatic and kernels.quantizes
-        self.has_byte_inputs = False  # whether any matrix so far takes them
+        self._dtype, self._automatic = dtype, automatic
+        # Of the matrices so far: whether any has few bits, and any is stored in another float type.
+        self.has_few_bits = self.has_other_floats = False
 
     def slabs(
         self, module: str, shape: tuple[int, int], rows: range | None = None, unit: int = 1
@@ -154,9 +155,11 @@ class WeightReader:
         else:
             format = self._dtype
         # gpt-oss as published is its makers' own model, and is run as exactly as any other.
-        byte_inputs = self._automatic and format != "MXFP4_PAIRED"
-        byte_inputs &= 0 < FORMATS[format].code_bits <= MAX_BITS_FOR_BYTE_INPUTS
-        self.has_byte_inputs |= byte_inputs
+        few_bits = 0 < FORMATS[format].code_bits <= MAX_BITS_FOR_BYTE_INPUTS
+        few_bits &= format != "MXFP4_PAIRED"
+        byte_inputs = self._automatic and few_bits
+        self.has_few_bits |= few_bits
+        self.has_other_floats |= not is_quantized(format) and stored != self._dtype
         load = self.kernels.arrays.from_host
         bias = None if bias is None else load(bias)
         return self.kernels.matrix(shape, self._dtype, map(load, slabs), bias, format, byte_inputs)

@@ -17,6 +17,11 @@ from sash.errors import PromptTooLong, SashError
 _SYMBOLS = range(0xD800, 0xE000)
 SYMBOL_RANGE = "\ud800-\udfff"  # for a character class
 
+_TAG = re.compile(r"<.+>|\[.+\]")
+# Files disagree on whether a template's markers are special. These always are, since unlike a tag
+# such as <think> they are no part of any markup that a reply might be written in.
+_MARKER = re.compile(r"<.*\|.*>|\[.+\]")
+
 # Nearly all text has fewer characters a token. Encoding one that may not fit starts with a count,
 # a slice at a time, which stops at the limit. A cut between slices may add a few tokens.
 _CHARACTERS_PER_TOKEN, _SLICE, _TOKENS_PER_CUT = 6, 1 << 15, 16
@@ -44,14 +49,17 @@ class Tokenizer:
         self._start: list[int] = [token for token in backend.encode("a").ids[:1] if token == start]
 
         added, sources = backend.get_added_tokens_decoder(), "\n".join(templates.values())
-        self.special: dict[int, str] = {
-            t: info.content for t, info in added.items() if info.special
-        }
+        # One character cannot be spelt in other tokens, so it must stay text.
+        added = {token: info for token, info in added.items() if len(info.content) > 1}
         in_templates = {
             token: info.content
             for token, info in added.items()
-            if (info.special or re.fullmatch(r"<.+>|\[.+\]", info.content))
-            and info.content in sources
+            if (info.special or _TAG.fullmatch(info.content)) and info.content in sources
+        }
+        self.special: dict[int, str] = {
+            token: info.content
+            for token, info in added.items()
+            if info.special or (token in in_templates and _MARKER.fullmatch(info.content))
         }
         self.control: dict[int, str] = in_templates | self.special
         # Should the symbols run out, they do so among reserved tokens that nothing looks for.

@@ -40,8 +40,8 @@ def _gemma(keys: Keys, layers_of_27b: int) -> Config:
 def _gemma2(keys: Keys) -> Config:
     return _gemma(keys, 46) | {
         "model_type": "gemma2",
-        "attn_logit_softcapping": keys.get("attn_logit_softcapping", float, 50.0) or None,
-        "final_logit_softcapping": keys.get("final_logit_softcapping", float, 30.0) or None,
+        "attn_logit_softcapping": keys.get("attn_logit_softcapping", float) or None,
+        "final_logit_softcapping": keys.get("final_logit_softcapping", float) or None,
     }
 
 
@@ -85,17 +85,12 @@ def _gemma4(keys: Keys) -> Config:
 
 
 def _gpt_oss(keys: Keys) -> Config:
-    rope = keys.rope()
-    for block in rope.values():
-        if block.get("rope_type") == "yarn":
-            block.setdefault("truncate", False)  # as published; older files do not say
     keys.get("feed_forward_length", int)  # the same again
     return {
         "model_type": "gpt_oss",
         "num_local_experts": keys.require("expert_count", int),
         "num_experts_per_tok": keys.uniform("expert_used_count"),
         "intermediate_size": keys.uniform("expert_feed_forward_length"),
-        "rope_parameters": rope,
     }
 
 
@@ -163,15 +158,6 @@ def _muse_glimmer(keys: Keys) -> Config:
     }
 
 
-def _exaone4(keys: Keys) -> Config:
-    window = keys.window() or (4096 if keys.layers == 64 else None)  # that of the 32B model
-    return {
-        "model_type": "exaone4",
-        "sliding_window": window,
-        "layer_types": keys.layer_types(window),
-    }
-
-
 def _qwen(model_type: str) -> Architecture:
     def config(keys: Keys) -> Config:
         rope = keys.rope()
@@ -187,13 +173,12 @@ _PARALLEL = {"before_mlp": "attn_norm", "before_experts": "attn_norm"}
 ARCHITECTURES = {
     "cohere2": Architecture(_cohere2, period=4, names=_PARALLEL),
     "cohere2moe": Architecture(_cohere2_moe, period=4, global_first=True, names=_PARALLEL),
-    "exaone4": Architecture(_exaone4, period=4),
-    "gemma2": Architecture(_gemma2, period=2, window=4096),
-    "gemma3": Architecture(_gemma3, period=6, local_theta=1e4, scales_local_rope=False),
+    "exaone4": Architecture(lambda _: {"model_type": "exaone4"}, period=4),
+    "gemma2": Architecture(_gemma2, period=2),
+    "gemma3": Architecture(_gemma3, period=6, scales_local_rope=False),
     "gemma4": Architecture(
         _gemma4,
         period=6,
-        local_theta=1e4,
         scales_local_rope=False,
         names={"before_experts": "pre_ffw_norm_2"},
     ),

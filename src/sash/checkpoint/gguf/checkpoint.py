@@ -1,27 +1,26 @@
 """A GGUF file, or its splits, as a checkpoint. Only headers are read until weights are wanted."""
 
 import math
-import mmap
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from sash.checkpoint.gguf.config import read_config
+from sash.checkpoint.gguf.converters import corrected
 from sash.checkpoint.gguf.files import split_names
 from sash.checkpoint.gguf.generation import generation_config
 from sash.checkpoint.gguf.header import Header, NeedsMore, parse_header
+from sash.checkpoint.gguf.kinds import other_kind, read_header
 from sash.checkpoint.interface import Checkpoint, TensorIndex
 from sash.checkpoint.source import Source
 from sash.errors import SashError, prefixed_errors
 from sash.formats import StoredTensor, is_quantized
+from sash.mapped_file import stamp_of
 
 _FIRST_BYTES = 1 << 20  # of a download, before a first try at its header
-_OTHER_KINDS = {
-    "adapter": "a LoRA adapter; merge it into its model with llama-export-lora",
-    "mmproj": "a projector for images or audio; give the language model's file",
-    "imatrix": "an importance matrix; give the language model's file",
-}
 
 
 class GgufCheckpoint(Checkpoint):
@@ -32,8 +31,9 @@ class GgufCheckpoint(Checkpoint):
         filenames = split_names(filename)
         self._splits = {file: self._read_header(file) for file in filenames}
         with prefixed_errors(f"in {filenames[0]}, "):
-            self.header = _joined([header for header, _ in self._splits.values()])
-            _refuse_other_kinds(self.header)
+            self.header = corrected(_joined([header for header, _ in self._splits.values()]))
+            if kind := other_kind(self.header):
+                raise SashError(f"there is no model but {kind}")
             self.config = read_config(self.header)
         elements = Counter[str]()
         for format, shape, _ in self.header.tensors.values():
@@ -49,18 +49,20 @@ class GgufCheckpoint(Checkpoint):
 
     def tensor_files(self) -> dict[Path, TensorIndex]:
         files: dict[Path, TensorIndex] = {}
-        for filename, (header, size) in self._splits.items():
-            if (path := self.source.find(filename)) is None or path.stat().st_size != size:
+        tensors = iter(self.header.tensors.items())  # under their corrected names
+        for filename, (header, is_unchanged) in self._splits.items():
+            if (path := self.source.find(filename)) is None or not is_unchanged(path):
                 raise SashError(f"{filename} has changed since its header was read")
-            files[path] = header.tensors
+            files[path] = dict(islice(tensors, len(header.tensors)))
         return files
 
-    def _read_header(self, filename: str) -> tuple[Header, int]:
-        """With the file's size."""
+    def _read_header(self, filename: str) -> tuple[Header, Callable[[Path], bool]]:
+        """With a test of whether a file is still the one that has this header."""
         path = self.source.folder / filename
         with prefixed_errors(f"cannot load {filename}: "):
             if path.is_file():
-                return _header_of_file(path)
+                stamp = stamp_of(path)
+                return read_header(path), lambda path: stamp_of(path) == stamp
             if not self.source.is_remote or (size := self.source.size_of(filename)) is None:
                 raise SashError(f"this split of {self.name} is missing")
             start, wanted = bytearray(), _FIRST_BYTES
@@ -69,20 +71,11 @@ class GgufCheckpoint(Checkpoint):
                     start += chunk
                     if len(start) >= min(wanted, size):
                         try:
-                            return parse_header(bytes(start), size), size
+                            header = parse_header(bytes(start), size)
+                            return header, lambda path: path.stat().st_size == size
                         except NeedsMore:
                             wanted = 2 * len(start)
             raise SashError(f"the hub sent {len(start):,} of its {size:,} bytes")
-
-
-def _header_of_file(path: Path) -> tuple[Header, int]:
-    try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
-            return parse_header(whole, len(whole)), len(whole)
-    except SashError:
-        raise
-    except (OSError, ValueError) as error:  # the latter for an empty file
-        raise SashError(str(error)) from error
 
 
 def _joined(splits: list[Header]) -> Header:
@@ -100,11 +93,3 @@ def _joined(splits: list[Header]) -> Header:
     if (stated := metadata.get("split.tensors.count", int, len(tensors))) != len(tensors):
         raise SashError(f"split.tensors.count is {stated}, but the splits hold {len(tensors)}")
     return Header(metadata, tensors)
-
-
-def _refuse_other_kinds(header: Header) -> None:
-    kind = header.metadata.get("general.type", str, "model")
-    if header.metadata.raw("general.architecture") == "clip":
-        kind = "mmproj"
-    if kind in _OTHER_KINDS:
-        raise SashError(f"there is no model but {_OTHER_KINDS[kind]}")

@@ -3,14 +3,20 @@
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
+from sash.checkpoint.gguf.kinds import other_kind, read_header
 from sash.checkpoint.source import WEIGHTS, WEIGHTS_INDEX, Source
 from sash.errors import SashError
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-# What repositories keep beside a model: image projectors, calibration data and drafters.
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix\.gguf$|(^|/)mtp-", re.IGNORECASE)
+# What lies beside a model: image projectors, calibration data, drafters, bare vocabularies, and the
+# attributes that macOS writes to other systems' disks.
+_NOT_A_MODEL = re.compile(
+    r"mmproj|imatrix\.gguf$|(^|/)((mtp|eagle3|dflash|dspark|ggml-vocab)-|\._)", re.IGNORECASE
+)
+_UNSLOTH_MARK = "UD-"  # of its own mixtures, which it publishes beside the standard ones
 
 
 def find_gguf(name: str, revision: str | None) -> tuple[Source, str] | None:
@@ -50,8 +56,10 @@ def split_names(filename: str) -> list[str]:
 def _chosen(source: Source, tag: str | None) -> tuple[Source, str]:
     for snapshot in source.cached_snapshots():
         if len(cached := _tagged(_models(_files_in(snapshot)), tag)) == 1:
-            source.use_snapshot(snapshot)
-            return source, cached[0]
+            standard = _standard_name(cached[0], tag)
+            if standard == cached[0] or source.is_absent(standard, snapshot.name):
+                source.use_snapshot(snapshot)
+                return source, cached[0]
     listed = source.listing() if source.is_remote else _files_in(source.folder)
     if listed is None:
         # Some mirrors cannot list a repository, but most files are named after theirs.
@@ -64,7 +72,12 @@ def _chosen(source: Source, tag: str | None) -> tuple[Source, str]:
             + f"; give one as {source.name}/FILE.gguf"
         )
     models = _models(listed)
-    if len(matching := _tagged(models, tag)) == 1:
+    if len(matching := _tagged(models, tag)) > 1 and not source.is_remote:
+        matching = [file for file in matching if _is_model(source.folder / file)] or matching
+    if len(matching) == 1:
+        if source.is_remote and (standard := _standard_name(matching[0], tag)) != matching[0]:
+            source.size_of(matching[0])  # which settles the commit
+            source.mark_absent(standard)
         return source, matching[0]
     if not models:
         raise SashError(f"{source.name} has no GGUF file of a model")
@@ -92,8 +105,20 @@ def _tagged(models: list[str], tag: str | None) -> list[str]:
 
     if tag is None:
         return models
-    # Unsloth publishes its own mixtures beside the standard ones, as UD-Q4_K_M.
-    return [file for file in ending(tag) if file not in ending(f"UD-{tag}")] or ending(tag)
+    return [file for file in ending(tag) if _standard_name(file, tag) == file] or ending(tag)
+
+
+def _standard_name(file: str, tag: str | None) -> str:
+    """The file that the tag means, if the repository has it."""
+    mark = rf"(?<![a-z0-9]){_UNSLOTH_MARK}(?={re.escape(tag or '')})"
+    return re.sub(mark, "", file, flags=re.IGNORECASE) if tag else file
+
+
+def _is_model(path: Path) -> bool:
+    """A damaged file counts as one, so that no other is run in its place."""
+    with suppress(SashError):
+        return other_kind(read_header(path)) is None
+    return True
 
 
 def _usual_names(repository: str, tag: str) -> list[str]:

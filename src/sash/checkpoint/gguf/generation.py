@@ -44,12 +44,9 @@ def _penalty(metadata: Metadata) -> dict[str, Any]:
     span = metadata.get(f"{_SAMPLING}penalty_last_n", int, -1)
     if penalty == 1 or span == 0:
         return {}
-    if span > 0:
-        raise SashError(
-            f"{_SAMPLING}penalty_last_n={span} is not supported: "
-            "the repetition penalty covers the whole sequence"
-        )
-    return {"repetition_penalty": _shortest(penalty)}
+    return {"repetition_penalty": _shortest(penalty)} | (
+        {"repeat_last_n": span} if span > 0 else {}
+    )
 
 
 def _shortest(number: float) -> float:

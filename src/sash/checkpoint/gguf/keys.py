@@ -22,13 +22,11 @@ _YARN_KEYS: dict[str, tuple[str, type[object]]] = {
 
 @dataclass(frozen=True)
 class Architecture:
-    """What llama.cpp supplies where a file is silent, and how the converter stores its tensors."""
+    """How llama.cpp reads an architecture's keys, and how its tensors are stored."""
 
     config: Callable[["Keys"], dict[str, Any]]  # what is particular to it, with the model_type
     period: int = 0  # of the layer pattern; 0 if every layer takes the window, if there is one
     global_first: bool = False  # in each period; otherwise the last layer is global
-    window: int | None = None
-    local_theta: float | None = None  # None for that of the global layers
     scales_local_rope: bool = True
     pairs_neighbours: bool = False  # query and key rows were permuted for it
     names: Mapping[str, str] | None = None  # by role, where they are not the usual ones
@@ -82,7 +80,7 @@ class Keys:
         return whole_number(f"{self._prefix}attention.key_length{suffix}", size, 1)
 
     def window(self) -> int | None:
-        return self.get("attention.sliding_window", int, self._architecture.window) or None
+        return self.get("attention.sliding_window", int) or None
 
     def layer_types(self, window: int | None) -> list[str]:
         key, architecture = "attention.sliding_window_pattern", self._architecture
@@ -97,7 +95,7 @@ class Keys:
         architecture, theta = self._architecture, self.get("rope.freq_base", float, 1e4)
         scaling, blocks = self._scaling(), {}
         thetas = {GLOBAL: theta}
-        thetas[LOCAL] = self.get("rope.freq_base_swa", float, architecture.local_theta or theta)
+        thetas[LOCAL] = self.get("rope.freq_base_swa", float, theta)
         for kind, suffix in ((GLOBAL, ""), (LOCAL, "_swa")):
             size = self.head_size(suffix)
             usual = (

@@ -55,6 +55,9 @@ class Metadata:
     def __iter__(self) -> Iterator[str]:
         return iter(self._values)
 
+    def copy(self) -> dict[str, object]:
+        return dict(self._values)
+
     def raw(self, key: str) -> object:
         """A number, a string, a `PackedList`, or None if the key is absent."""
         self._read.add(key)

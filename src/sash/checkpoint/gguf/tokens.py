@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from sash.checkpoint.gguf.converters import SPECIAL_TOKENS, TEXT_TOKENS
 from sash.checkpoint.gguf.metadata import Metadata, PackedList
 from sash.errors import SashError, shown, whole_number
 
@@ -21,7 +22,7 @@ _ROLES = {
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _END_ROLES = ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"]
 
-# A file has room for one eos_token_id where the model had a list, so the rest go by spelling.
+# llama.cpp writes one eos_token_id where the model had a list, so the rest go by spelling.
 _ENDS = {
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma
     *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),  # Llama and Muse
@@ -35,6 +36,10 @@ _ENDS_IF_CONTROL = {
 
 _PADDING = re.compile(r"\[PAD\d+\]")
 _TAG = re.compile(r"<.+>|\[.+\]")
+# No training merges letters with the brackets around them, so such a token was added, whatever
+# its type. Only Gemma 4 has HTML's tags among its ordinary tokens.
+_MARKER = re.compile(r"<\|[^<>\s]*[a-z][^<>\s]*>|<\w+\|>|\[/?[A-Z_]{3,}\]|\[multimodal\]")
+_HTML_TAG = re.compile(r"</?[a-z]\w*>")
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Tokens:
     types: list[int]
     named: dict[str, int]  # by role
     ends: list[int]
+    model: str  # the kind of tokenizer
 
     def unpack(self) -> tuple[list[str], dict[str, int]]:
         """The spellings by id, and the ids by spelling."""
@@ -64,16 +70,24 @@ class Tokens:
     def added(self, texts: list[str]) -> dict[str, bool]:
         """The tokens that are found in a text before it is split, and whether each is special."""
         types = self.types[: len(texts)]
-        marked = [token for token, kind in enumerate(types) if kind != NORMAL]
+        marked = [t for t, kind in enumerate(types) if kind != NORMAL or texts[t][-1] in ">]"]
         with_role, added = {*self.named.values(), *self.ends}, {}
         for token in sorted({*marked, *(token for token in with_role if token < len(texts))}):
             text, kind = texts[token], types[token]
             # Some files mistype an end token, and some give a role to a token as plain as ",".
             mistyped = (token in with_role or kind == UNUSED) and bool(_TAG.fullmatch(text))
-            special = kind in (CONTROL, UNKNOWN) or mistyped
-            if special or kind == USER_DEFINED:
-                added[text] = special
+            if mistyped or text in SPECIAL_TOKENS:
+                added[text] = True
+            elif kind in (CONTROL, UNKNOWN):
+                added[text] = not TEXT_TOKENS.fullmatch(text)
+            elif kind == USER_DEFINED or (kind == NORMAL and self._is_marker(text)):
+                added[text] = False
         return added
+
+    def _is_marker(self, text: str) -> bool:
+        return bool(
+            _MARKER.fullmatch(text) or (self.model != "gemma4" and _HTML_TAG.fullmatch(text))
+        )
 
 
 def read_tokens(metadata: Metadata) -> Tokens | None:
@@ -96,13 +110,14 @@ def read_tokens(metadata: Metadata) -> Tokens | None:
 
     found = spellings.find(_ENDS | _ENDS_IF_CONTROL)
     ends = [ids[role] for role in _END_ROLES if role in ids]
+    ends += metadata.items(f"{PREFIX}eos_token_ids", int) or []  # only Ollama keeps the list
     ends += sorted(t for text, t in found.items() if text in _ENDS or types[t] == CONTROL)
     if model == "llama" and found.get("</s>") == _SENTENCEPIECE_IDS["eos"]:  # Phi-3 retypes it
         ends.append(found["</s>"])
     if "<|return|>" in found and "<|call|>" in found:  # Harmony: a reply has several messages
         ends = [token for token in ends if token != found.get("<|end|>")]
     named = {role: ids[stored] for role, stored in _ROLES.items() if stored in ids}
-    return Tokens(spellings, types, named, list(dict.fromkeys(ends)))
+    return Tokens(spellings, types, named, list(dict.fromkeys(ends)), model)
 
 
 def for_each_token(metadata: Metadata, name: str, kind: type, count: int) -> PackedList | None:
