@@ -86,6 +86,8 @@ class Banned(sash.SashError):
 def script(monkeypatch, llm, text, insist=True):
     """Makes the model want to write `text`. A banned token is an error if it must `insist`, and
     otherwise gives way to the likeliest, as do all after the text."""
+    if not insist:
+        llm.generate([1], max_tokens=1)  # the sampler checks itself on its first use
     tokens, kernels = iter(llm.tokenizer.encode_piece(text)), llm.engine.runner.decoder.kernels
 
     def sample(logits, draws):
@@ -105,7 +107,7 @@ def script(monkeypatch, llm, text, insist=True):
 def reply_to(llm, messages, text, **options):
     with pytest.MonkeyPatch.context() as patch:
         script(patch, llm, text)
-        return llm.chat(messages, **{"max_tokens": 5000, **options})
+        return llm.chat(messages, **options)
 
 
 def called(out):

@@ -25,15 +25,15 @@ def serving(llm, **options):
     """Gives a client of a server over that engine."""
     with (
         closing(AsyncDriver(llm.engine)) as driver,
-        in_thread(driver, llm.inputs, **options) as client,
+        in_thread(driver, llm.inputs, lossy=llm.spec.lossy, **options) as client,
     ):
         yield client
 
 
 @contextmanager
-def in_thread(backend, inputs, keys=(), max_queue=256):
+def in_thread(backend, inputs, keys=(), max_queue=256, lossy=()):
     """Gives a client of it, with the server's state as `service`."""
-    service = Service(backend, inputs, "model", max_queue)
+    service = Service(backend, inputs, "model", max_queue, lossy)
     server = listen.make_server(make_app(service, keys))
     with closing(service), listen.bind("127.0.0.1", 0, keys) as listener:
         listener.listen()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -19,7 +20,7 @@ from sash.engine.request import Request, Update
 from sash.errors import SashError, prefixed_errors
 from sash.output import Output, Transcript
 from sash.text.prompt.messages import Message
-from sash.text.reply.output import CallDelta
+from sash.text.reply.output import CallDelta, Delta, joined
 
 Progress = Callable[[int, int], None]  # takes the prompt tokens computed so far, and in all
 
@@ -33,19 +34,20 @@ class Stream(Iterator[str]):
     def __init__(self, updates: Generator[Update, None, None]) -> None:
         self.on_reasoning: Callable[[str], object] | None = None
         self.on_tool_call: Callable[[CallDelta], object] | None = None
-        self._updates, self._transcript = updates, Transcript()
+        self._updates, self._transcript, self._pending = updates, Transcript(), deque[Delta]()
 
     def __next__(self) -> str:
-        for update in self._updates:
-            self._transcript.add(update)
-            if update.reasoning and self.on_reasoning:
-                self.on_reasoning(update.reasoning)
-            if self.on_tool_call:
-                for call in update.calls:
-                    self.on_tool_call(call)
-            if update.content:
-                return update.content
-        raise StopIteration
+        while True:
+            while not self._pending:
+                self._transcript.add(update := next(self._updates))
+                self._pending += joined(update.deltas)
+            if isinstance(delta := self._pending.popleft(), CallDelta):
+                if self.on_tool_call:
+                    self.on_tool_call(delta)
+            elif delta.channel == "content":
+                return delta.text
+            elif self.on_reasoning:
+                self.on_reasoning(delta.text)
 
     def finish(self) -> Output:
         """Runs to the end, if it has not got there, and returns the whole output."""
@@ -56,6 +58,7 @@ class Stream(Iterator[str]):
         return output
 
     def close(self) -> None:
+        self._pending.clear()
         self._updates.close()
 
     def __enter__(self) -> Self:

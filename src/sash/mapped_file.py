@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from sash.errors import SashError
-from sash.kernels.cpu._native import MappingGuard
+from sash.kernels.cpu import MappingGuard
 
 
 class Stamp(NamedTuple):

@@ -7,7 +7,7 @@ from io import BytesIO
 
 from sash.engine.request import FinishReason, Stats, Update, merge_updates
 from sash.spool import Spool
-from sash.text.reply.output import ToolCall, merge_call_deltas
+from sash.text.reply.output import ToolCall, calls_of, text_of
 
 _BATCH = 1024  # updates that are packed together
 
@@ -44,14 +44,14 @@ class Transcript:
         if not (whole and whole.finish_reason and whole.stats):
             return None
         return Output(
-            text=whole.content,
+            text=text_of(whole.deltas, "content"),
             tokens=[drawn.token for drawn in whole.tokens],
             logprobs=[drawn.logprob for drawn in whole.tokens],
             finish_reason=whole.finish_reason,
             stats=whole.stats,
             top_logprobs=[list(drawn.top) for drawn in whole.tokens if drawn.top],
-            reasoning=whole.reasoning,
-            tool_calls=merge_call_deltas(whole.calls),
+            reasoning=text_of(whole.deltas, "reasoning"),
+            tool_calls=calls_of(whole.deltas),
         )
 
     def _unpacked(self) -> Iterator[Update]:

@@ -1,11 +1,13 @@
 """`cache_dir`."""
 
+import errno
 import fcntl
 import os
 import random
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +16,7 @@ import pytest
 
 import sash
 from drafting import same
+from sash.cache.folder import CacheFolder
 from support import assert_pages_conserved, edited, token_ids
 
 HERE = Path(__file__).parent
@@ -145,10 +148,10 @@ def test_salts_models_and_settings_share_nothing(model, tiny, tmp_path):
     def reused_with(salt):
         engine = sash.LLM(model, cache_dir=folder).engine
         engine.add(replace(engine.inputs.text([DOCUMENT], {"max_tokens": 1})[0], salt=salt))
-        while not (stats := engine.step()[-1].stats):
+        while not (stats := [update.stats for update in engine.step() if update.stats]):
             pass
         engine.folder.flush()
-        return stats.reused_tokens > 0
+        return stats[0].reused_tokens > 0
 
     assert [reused_with(salt) for salt in "aba"] == [False, False, True]
 
@@ -271,3 +274,135 @@ def test_a_folder_of_format_1_still_opens(monkeypatch, tmp_path):
     assert (out.tokens, out.stats.reused_tokens) == (expected.tokens, 64)
     # Another processor may have rounded the stored keys differently.
     assert out.logprobs == pytest.approx(expected.logprobs, abs=0.02)
+
+
+def random_options(rng):
+    family, layout = rng.choice([("llama", None), *(("gemma2", x) for x in ("LG", "GL", "LL"))])
+    options = {"chunk_size": rng.choice([30, 64, 512]), "speculate": rng.random() < 0.5}
+    if layout != "LL" and rng.random() < 0.6:
+        options["streaming"] = sash.Window(rng.choice([40, 252]), first=rng.choice([0, 4, 70]))
+    if rng.random() < 0.3:
+        options["kv_dtype"] = "int8"
+    return family, {"layout": layout, "sliding_window": 100} if layout else {}, options
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_an_idle_engine_holds_only_retained_pages_under_any_options(
+    tiny, tmp_path, monkeypatch, seed
+):
+    family, overrides, options = random_options(rng := random.Random(seed))
+    monkeypatch.setattr("sash.cache.disk._ROUND_BYTES", rng.choice([1, 60_000, 1 << 25]))
+    model = tiny(family, **overrides)
+    plain = sash.LLM(model, reuse=False, **options)
+    options["kv_budget"] = plain.cache.groups.full_attention_bytes(rng.choice([600, 3000]))
+    options |= rng.choice([{"cache_dir": tmp_path}] * 4 + [{}, {"reuse": False}])
+    if options["speculate"] and rng.random() < 0.4:
+        options |= {"draft": model, "kv_budget": 3 * options["kv_budget"]}
+    llm, documents = sash.LLM(model, **options), [token_ids(450, n) for n in range(3)]
+    asked = OPTIONS | {"max_tokens": 9}
+    for _ in range(8):
+        prompts = [
+            rng.choice(documents)[: rng.choice([150, 300, 450])] for _ in range(rng.randint(1, 3))
+        ]
+        (abandoned,) = llm.inputs.text([rng.choice(documents)], asked)
+        llm.engine.add(abandoned), llm.engine.step(), llm.engine.abort(abandoned.id)
+        outputs = llm.generate_many(prompts, **asked)
+        assert all(map(same, outputs, plain.generate_many(prompts, **asked)))
+        assert_pages_conserved(llm.cache)
+        assert (stats := llm.engine.stats()).used_bytes == stats.cached_bytes
+        if rng.random() < 0.4:
+            llm.clear_cache()
+
+
+def test_a_prefix_is_read_in_rounds_and_only_its_request_waits(model, tmp_path, monkeypatch):
+    cold = in_new_engine(model, tmp_path)
+    llm, resume, read, reads = (
+        sash.LLM(model, cache_dir=tmp_path),
+        threading.Event(),
+        CacheFolder.read,
+        [],
+    )
+    monkeypatch.setattr("sash.cache.disk._ROUND_BYTES", 1)
+    monkeypatch.setattr(
+        CacheFolder, "read", lambda *a: resume.wait(30) and (reads.append(a) or read(*a))
+    )
+    waiting = llm.inputs.text([DOCUMENT] * 3, OPTIONS)
+    for request in waiting:
+        llm.engine.add(request)
+    assert len(llm.generate(token_ids(100, 1), **OPTIONS).tokens) == 70
+    assert (llm.engine.stats().waiting, reads) == (3, [])
+    resume.set()
+    warm = llm.generate(DOCUMENT, **OPTIONS)
+    assert (same(warm, cold), warm.stats.reused_tokens) == (True, 640)
+    assert len(reads) == len(set(reads)) == 12  # ten global pages and a window, for all four
+
+
+LIVES = """
+import atexit, multiprocessing, os, sys, threading, sash
+model, folder, life = sys.argv[1:]
+llm = sash.LLM(model, cache_dir=folder)
+llm.generate([1] * 100, max_tokens=1)
+prompt = list(map(int, input().split()))
+work = lambda: llm.generate(prompt, max_tokens=1)
+if life == "fork":
+    os.wait() if os.fork() else work()
+elif life == "multiprocessing":
+    multiprocessing.get_context("fork").Process(target=work).start()
+elif life == "atexit":
+    atexit.register(work)
+else:
+    threading.Thread(target=lambda: (threading.main_thread().join(), work())).start()
+"""
+
+
+@pytest.mark.parametrize("life", ["fork", "multiprocessing", "atexit", "late thread"])
+def test_pages_are_written_however_a_process_lives(model, tmp_path, life):
+    command = [sys.executable, "-W", "ignore", "-c", LIVES, model, tmp_path, life]
+    done = subprocess.run(
+        command, input=spelt(DOCUMENT), capture_output=True, text=True, timeout=60
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert in_new_engine(model, tmp_path).stats.reused_tokens == 640
+
+
+def test_a_small_disk_keeps_room_and_the_newest_pages(model, tmp_path, monkeypatch):
+    size, usage = 1_000_000, shutil.disk_usage(tmp_path)
+
+    def small_disk(_):
+        return usage._replace(total=size, free=size - bytes_on_disk(tmp_path))
+
+    monkeypatch.setattr(shutil, "disk_usage", small_disk)
+    for seed in range(6):
+        in_new_engine(model, tmp_path, token_ids(700, seed))
+        assert bytes_on_disk(tmp_path) <= 0.9 * size
+    reused = [in_new_engine(model, tmp_path, token_ids(700, s)).stats.reused_tokens for s in (5, 0)]
+    assert reused[0] > reused[1] == 0
+
+
+def test_a_lock_that_is_never_let_go_costs_one_wait_and_one_line(
+    model, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("sash.cache.folder._LOCK_SECONDS", 0.05)
+    in_new_engine(model, tmp_path)
+    with (tmp_path / "sash-pages-1" / "lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert in_new_engine(model, tmp_path, DOCUMENT + DOCUMENT).stats.reused_tokens
+    assert ["does not let go of its lock" in line for line in caplog.messages] == [True]
+
+
+def test_a_lock_that_fails_leaks_no_descriptor(model, tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    in_new_engine(model, tmp_path)
+    opened = (os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+    assert not any(path.startswith(str(tmp_path)) for path in opened)
+
+
+def test_a_folder_within_its_budget_is_not_listed(model, tmp_path, monkeypatch):
+    in_new_engine(model, tmp_path)
+    listings, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listings.append(str(path)) or scandir(path))
+    assert in_new_engine(model, tmp_path, DOCUMENT + DOCUMENT).stats.reused_tokens
+    assert str(tmp_path / "sash-pages-1") not in listings

@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import sash
+from chatting import user
 from sash.kernels.paths import available_paths
 from support import assert_pages_conserved, edited, token_ids
 
@@ -135,7 +138,9 @@ def test_another_model_or_setting_is_named(tiny, saved, tmp_path, monkeypatch):
 
 def test_weights_that_changed_on_disk_since_loading_are_not_vouched_for(tiny, tmp_path):
     llm = sash.LLM(edited(tiny("mistral"), tmp_path))
-    os.utime(tmp_path / "model.safetensors", (1, 1))
+    before = (weights := tmp_path / "model.safetensors").stat()
+    flipped(weights, lambda _: -9)
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     with pytest.raises(sash.SashError, match="has changed since the model was loaded"):
         llm.save_cache(tmp_path / "cache")
 
@@ -160,3 +165,19 @@ llm.save_cache(sys.argv[2])
     done = subprocess.run([sys.executable, "-c", script, tiny("gemma3_text"), saved])
     assert done.returncode == -signal.SIGXFSZ
     assert saved.read_bytes() == before
+
+
+def test_keys_that_an_earlier_release_computed_otherwise_are_computed_again(run, tmp_path):
+    """That release took this file's missing RoPE base for 10,000."""
+    folder = shutil.copytree(FIXTURES.with_name("stale-1"), tmp_path / "stale")
+    model, saved, messages = folder / "model.gguf", folder / "chat.cache", [user("q" * 70)]
+    llm = sash.LLM(model)
+    (first_turn,) = json.loads(llm.load_cache(saved))["chat"]["turns"]
+    warm, cold = (x.chat(messages, max_tokens=3) for x in (llm, sash.LLM(model)))
+    assert (warm.logprobs, warm.stats.reused_tokens) == (cold.logprobs, 64)
+
+    assert run("chat", model, "next", "--resume", saved, "--max-tokens=3")[0] == 0
+    turns = json.loads(sash.LLM(model).load_cache(saved))["chat"]["turns"]
+    assert [turns[0], turns[1][0]] == [first_turn, "next"]
+    with pytest.raises(sash.SashError, match="its config digest"):
+        sash.LLM(model, window=9).load_cache(saved)

@@ -1,5 +1,6 @@
 import codecs
 import json
+import shutil
 
 import pytest
 
@@ -116,3 +117,33 @@ def test_another_file_is_never_overwritten(batch, run, model, tmp_path):
         assert (code, (tmp_path / "other").read_text()) == (1, text)
         assert "something other than results" in err
     assert "cannot keep the results" in batch(asking(1), "-o", tmp_path / "no" / "b")[2]
+
+
+def test_answers_are_kept_only_under_all_that_they_depend_on(run, model, tmp_path):
+    folder, requests = tmp_path / "model", tmp_path / "a.jsonl"
+    requests.write_text(asking(0))
+
+    def outcome(*flags, change=lambda: None):
+        shutil.copytree(model, folder, dirs_exist_ok=True)
+        change()
+        code, _, err = run("batch", folder, requests, *flags)
+        return code, "from another model or setting" in err
+
+    def edit(name, old, new):
+        content = (folder / name).read_bytes()
+        assert old in content
+        return lambda: (folder / name).write_bytes(content.replace(old, new))
+
+    assert outcome() == outcome("--no-reuse", "--threads=1") == (0, False)
+    answers = (tmp_path / "a.results.jsonl").read_bytes()
+    weights = (folder / "model.safetensors").read_bytes()[-64:]
+    for change in (
+        edit("model.safetensors", weights, weights[32:] + weights[:32]),
+        edit("chat_template.jinja", b"<turn>assistant", b"<turn>model"),
+        edit("tokenizer.json", b'"first"', b'"always"'),
+        edit("generation_config.json", b"{", b'{"repetition_penalty": 2,'),
+        edit("config.json", b'"sliding_window": 8', b'"sliding_window": 9'),
+    ):
+        assert outcome(change=change) == (1, True)
+    assert outcome("--kv-budget=9MB") == outcome("--quantize=int8") == (1, True)
+    assert (tmp_path / "a.results.jsonl").read_bytes() == answers

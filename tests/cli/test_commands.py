@@ -85,10 +85,8 @@ def test_a_file_comes_first_however_it_was_saved(run, model, tmp_path, mark, lin
     saved = mark + TEXT.replace("\n", line_end).encode()
     (tmp_path / "text").write_bytes(saved)
     expected = sash.LLM(model).generate(TEXT + "so", max_tokens=3)
-    for file in (tmp_path / "text", "-"):
-        _, out, _ = run(
-            "generate", model, "so", "--file", file, "--max-tokens=3", "--json", stdin=saved
-        )
+    for flags, stdin in ([f"--file={tmp_path}/text"], b""), (["--file=-"], saved), ([], saved):
+        _, out, _ = run("generate", model, "so", *flags, "--max-tokens=3", "--json", stdin=stdin)
         assert json.loads(out)["logprobs"] == expected.logprobs
 
 
@@ -270,3 +268,27 @@ def test_the_demo(run):
     assert code == 0
     assert len(out.split()) > 5
     assert "12 new" in err
+
+
+def test_every_file_and_the_pipe_are_read_in_order(run, model, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(f"{name}{name}\n")
+    flags = [f"--file={tmp_path}/a", f"--file={tmp_path}/b", "--max-tokens=9", "--ignore-eos"]
+    llm, options = sash.LLM(model), {"max_tokens": 9, "ignore_eos": True}
+    out = json.loads(run("generate", model, "so", *flags, "--json", stdin=b"cc\n")[1])
+    assert out["logprobs"] == llm.generate("aa\nbb\ncc\nso", **options).logprobs
+    for question in ("why", "how"):  # the pipe belongs to its question, and so may differ
+        code, _, _ = run("chat", model, question, *flags, "--resume", tmp_path / "c", stdin=b"cc\n")
+        assert code == 0
+    saved = json.loads(llm.load_cache(tmp_path / "c"))["chat"]
+    assert saved["document"] == "aa\n\nbb"
+    assert [question for question, _ in saved["turns"]] == ["cc\n\nwhy", "cc\n\nhow"]
+
+
+def test_a_silent_pipe_is_explained(model):
+    command = [Path(sys.executable).with_name("sash"), "chat", model, "why", "--max-tokens=1"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, **pipes) as process:
+        assert b"waiting for standard input" in process.stderr.readline()
+        process.communicate(b"late")
+    assert process.returncode == 0

@@ -115,3 +115,15 @@ def test_min_tokens_holds_back_end_tokens_and_stop_strings(tiny, tmp_path, least
     assert (out.tokens, out.finish_reason) == ([letter] * least + [end], "stop")
     out = llm.generate([5], min_tokens=least, logit_bias={letter: 100}, stop="a")
     assert (out.text, len(out.tokens)) == ("a" * least, least + 1)
+
+
+@pytest.mark.parametrize("span", [0, 1, 5, 20])
+def test_the_repetition_penalty_may_cover_only_the_latest_tokens(tiny, span):
+    found = tokens(sash.LLM(tiny("mistral")), repetition_penalty=3, repeat_last_n=span)
+    history = PROMPT + found
+    with torch.no_grad():
+        rows = load_transformers(tiny("mistral"))(torch.tensor([history])).logits[0]
+    for length, token in enumerate(found, len(PROMPT)):
+        logits, recent = rows[length - 1], history[max(0, length - span) : length]
+        logits[recent] = torch.where(logits[recent] > 0, logits[recent] / 3, logits[recent] * 3)
+        assert token == logits.argmax()

@@ -61,15 +61,6 @@ def test_what_files_leave_out_is_supplied(tiny, tmp_path, architecture, family, 
     torch.testing.assert_close(scores(file, 60), scores(folder, 60), atol=1e-5, rtol=0)
 
 
-def test_a_window_that_the_converter_drops_can_be_given_back(tiny, tmp_path):
-    name, keys, tensors = converted(tiny("mistral"))
-    file = write(
-        tmp_path / "a.gguf", name, keys | {"llama.attention.sliding_window": None}, tensors
-    )
-    assert (scores(file) - scores(tiny("mistral"))).abs().max() > 0.1
-    assert torch.equal(scores(file, window=8, pattern="L"), scores(tiny("mistral")))
-
-
 def test_drafting_layers_and_image_towers_are_passed_over(tiny, tmp_path):
     name, keys, tensors = converted(tiny("llama"))
     keys |= {"llama.block_count": 4, "llama.nextn_predict_layers": 1, "llama.vision.block_count": 2}
@@ -175,3 +166,16 @@ def test_a_gpu_without_room_for_the_widened_weights_says_so(triton_path, mixed, 
     monkeypatch.setattr("sash.kernels.tensors.TorchArrays.free_bytes", lambda _: 10**6)
     with pytest.raises(sash.SashError, match=r"widens to bfloat16, need 1,\d{3},\d{3} bytes"):
         sash.LLM(file)
+
+
+def test_float_matrices_that_auto_keeps_whole_have_keys_of_their_own(tiny, tmp_path):
+    name, keys, tensors = converted(tiny("mistral", hidden_size=32))
+    tensors["output.weight"] = (gguf.quantize(tensors["output.weight"], TYPES.Q8_0), "Q8_0")
+    file, prompt = write(tmp_path / "a.gguf", name, keys, tensors), token_ids(200)
+    engines = [sash.LLM(file, dtype=dtype, cache_dir=tmp_path) for dtype in ("auto", "bfloat16")]
+    for llm in engines:
+        assert llm.generate(prompt, max_tokens=1).stats.reused_tokens == 0
+        llm.engine.folder.flush()
+    engines[0].save_cache(tmp_path / "cache")
+    with pytest.raises(sash.SashError, match="precision of float weights is as stored"):
+        engines[1].load_cache(tmp_path / "cache")

@@ -3,6 +3,8 @@
 import random
 import shutil
 import struct
+import subprocess
+import sys
 import tracemalloc
 from contextlib import suppress
 
@@ -12,7 +14,7 @@ import pytest
 
 import sash
 from gguf_files import converted, random_blocks, write
-from support import token_ids
+from support import edited, token_ids
 
 
 def score(model, **options):
@@ -37,7 +39,10 @@ def write_splits(folder, parts, name="model-Q8_0.gguf"):
 
 def test_a_file_is_known_by_its_content_and_a_folder_by_its_one_model(file, tmp_path):
     expected = score(file)
-    (tmp_path / "mmproj-model.gguf").touch()
+    for other in ("mmproj", "mtp", "eagle3", "dflash", "dspark", "._a"):
+        (tmp_path / f"{other}-model.gguf").touch()
+    write(tmp_path / "draft.gguf", "eagle3", {}, {})
+    write(tmp_path / "tuned.gguf", "llama", {"general.type": "adapter"}, {})
     (tmp_path / "config.json").write_text("{}")  # as many repositories of GGUF files have
     blob = shutil.copy(file, tmp_path / "sha256-é 1:2")
     assert score(blob) == score(tmp_path) == score(f"{tmp_path}:model") == expected
@@ -238,3 +243,86 @@ def test_no_change_to_a_header_crashes_or_takes_much_memory(tiny, tmp_path, fami
         tracemalloc.stop()
     assert 0 < loaded < 150
     assert peak < 30e6
+
+
+def test_a_cached_mixture_does_not_stand_in_for_the_file_that_was_named(repository, tiny, file):
+    other = converted(tiny("mistral", num_hidden_layers=2))
+    mixture = write(repository.folder / "model-UD-Q4_K_M.gguf", *other)
+    assert score("open/model-GGUF:UD-Q4_K_M") == score(mixture)
+    assert score("open/model-GGUF:Q4_K_M") == score(file)
+    write(repository.folder / "model-UD-Q2_K.gguf", *other)  # this one has no standard twin
+    assert score("open/model-GGUF:Q2_K") == score(mixture)
+    repository.fault, repository.lists = lambda *_: 503, False
+    assert score("open/model-GGUF:Q2_K") == score(mixture)
+
+
+@pytest.mark.parametrize("format", ["gguf", "safetensors"])
+@pytest.mark.parametrize("gap", [(0.5, 1), (0.9, 1), (0.3, 0.4), (0.6, 0.65)])
+def test_an_unfinished_download_is_refused(tiny, file, tmp_path, format, gap):
+    model = file if format == "gguf" else edited(tiny("mistral"), tmp_path / "folder")
+    weights = file if format == "gguf" else model / "model.safetensors"
+    start, stop = (int(share * weights.stat().st_size) for share in gap)
+    weights.write_bytes(overwritten(weights.read_bytes(), start, bytes(stop - start)))
+    with pytest.raises(sash.SashError, match="is incomplete: it has only zeros from byte"):
+        score(model)
+
+
+def test_zeros_are_damage_only_where_no_model_has_them(parts, tmp_path):
+    name, keys, tensors = parts
+    padded = np.where((np.arange(301) < 200)[:, None], tensors["output.weight"], 0)
+    made = {
+        key: x if x.ndim == 1 else np.zeros_like(x)
+        for key, x in tensors.items()
+        if key.startswith("blk.")
+    }
+    made |= {"token_embd.weight": np.eye(301, 32, dtype=np.float32), "output.weight": padded}
+    assert score(write(tmp_path / "a.gguf", name, keys, tensors | made))
+    void = {
+        key: x if index < 15 else np.zeros_like(x) for index, (key, x) in enumerate(tensors.items())
+    }
+    with pytest.raises(sash.SashError, match="is incomplete"):
+        score(write(tmp_path / "b.gguf", name, keys, void))
+
+
+CUT_WHILE_LOADING = """
+import os, sys, sash
+from sash.checkpoint.tensors import Tensors
+model, weights = sys.argv[1:]
+whole, part = open(weights, "rb").read(), Tensors.part
+for nth in (0, 5, 30):
+    calls = iter(range(nth))
+    def cutting(*arguments):
+        next(calls, None) is None and os.truncate(weights, 0)
+        return part(*arguments)
+    Tensors.part = cutting
+    try:
+        sash.LLM(model)
+    except sash.SashError as error:
+        print(error)
+    open(weights, "wb").write(whole)
+Tensors.part = part
+llm = sash.LLM(model)
+before = llm.score([1, 2, 3])
+os.truncate(weights, 0)
+assert llm.score([1, 2, 3]) == before
+"""
+
+
+@pytest.mark.parametrize("format", ["gguf", "safetensors"])
+def test_a_file_that_is_cut_while_it_loads_is_an_error(tiny, file, tmp_path, format):
+    model = file if format == "gguf" else edited(tiny("mistral"), tmp_path / "folder")
+    weights = file if format == "gguf" else model / "model.safetensors"
+    command = [sys.executable, "-c", CUT_WHILE_LOADING, model, weights]
+    out = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert out.count("changed, or its disk failed, while it was being read") == 3
+
+
+def test_a_bus_error_in_another_mapping_still_kills(file):
+    code = """
+import mmap, os, sys, sash
+llm = sash.LLM(sys.argv[1])
+mapping = mmap.mmap(os.open(sys.argv[1], os.O_RDWR), 0)
+os.truncate(sys.argv[1], 0)
+mapping[9]
+"""
+    assert subprocess.run([sys.executable, "-c", code, file]).returncode == -7

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 from contextlib import ExitStack, suppress
 from functools import cache
 
@@ -17,7 +18,7 @@ from chatting import TOOLS, VOCABULARY, WEATHER, calling, result, save_chat_mode
 from sash.server.body import prepare
 from sash.server.errors import ApiError
 from sash.server.protocols import ROUTES
-from serving import serving
+from serving import serving, until
 from styles import STYLES
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -235,7 +236,7 @@ CODEX_TOOLS = [
     {
         "type": "custom",
         "name": "patch",
-        "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"},
+        "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.+/ /\\s/"},
     },
     {"type": "namespace", "name": "sky", "description": "", "tools": FUNCTIONS},
 ]
@@ -350,7 +351,12 @@ def test_schemas_are_enforced(http):
         ({"conversation": "conv_1"}, "conversation"),
         ({"background": True}, "background"),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0 has a tool of type 'web_search'"),
+        ({"tools": [{"type": "file_search"}]}, "tools.0 has a tool of type 'file_search'"),
+        (
+            {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
+            "'web_search'",
+        ),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "there are no tools"),
         ({"tool_choice": {"type": "file_search"}}, "'file_search'"),
         ({"input": [user([{"type": "input_image"}])]}, "input.0 has a part of type 'input_image'"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
@@ -394,3 +400,82 @@ def test_the_guard_speaks_anthropic_s_errors_on_its_routes(http):
         (http.get(f"{MESSAGES}/batches"), "not_found_error"),
     ):
         assert ErrorResponse.model_validate_json(response.text).error.type == kind
+
+
+def test_codex_s_web_search_is_left_out_and_logged(http, servers, say, caplog):
+    llm, body = servers("qwen")[0], {"input": "a", "tools": FUNCTIONS}
+    searching = body | {"tools": [{"type": "web_search", "external_web_access": False}, *FUNCTIONS]}
+    plain, offered = (job_of(llm, RESPONSES, x).requests[0].prompt for x in (body, searching))
+    assert plain == offered
+    say("", "Well.")
+    with caplog.at_level(logging.INFO, "sash"):
+        assert http.post(RESPONSES, json=searching).json()["status"] == "completed"
+        until(lambda: "without the tool web_search" in caplog.text)
+
+
+@pytest.mark.parametrize("length", [9000, 900_000])
+def test_codex_hears_of_an_overlong_prompt_in_its_stream(http, length):
+    text = (
+        http.post(RESPONSES, json={"input": "a" * length, "stream": True}).raise_for_status().text
+    )
+    last = json.loads(text.strip().rpartition("data: ")[2])
+    assert (last["type"], last["response"]["error"]["code"]) == (
+        "response.failed",
+        "context_length_exceeded",
+    )
+    assert http.post(RESPONSES, json={"input": "a" * length}).status_code == 400
+
+
+def test_claude_code_s_blocks_add_and_withdraw_tools(servers):
+    def change(kind, **tool):
+        return {"role": "system", "content": [{"type": kind, "tool": tool}]}
+
+    found = {"type": "tool_reference", "tool_name": "weather"}
+    messages = [
+        user([{"type": "tool_result", "tool_use_id": "a", "content": [found]}]),
+        change("tool_addition", type="tool_reference", name="weather"),
+        change(
+            "tool_addition", type="tool_definition", definition={"name": "new", "input_schema": {}}
+        ),
+        change("tool_removal", type="tool_reference", name="clock"),
+        user("a"),
+    ]
+    llm, tools = servers("qwen")[0], [tool | {"defer_loading": True} for tool in ANTHROPIC_TOOLS]
+    (request,) = job_of(llm, MESSAGES, {"messages": messages, "tools": tools}).requests
+    assert list(request.output_format.tools) == ["weather", "new"]
+    assert llm.tokenizer.backend.decode(request.prompt).count("The tool weather is available") == 2
+
+
+def test_no_tokens_at_all_warms_the_cache(http):
+    body = {"messages": [user("warm " * 200)]}
+    warmed = Message.model_validate_json(http.post(MESSAGES, json=body | {"max_tokens": 0}).text)
+    assert (warmed.content, warmed.stop_reason, warmed.usage.output_tokens) == ([], "max_tokens", 0)
+    usage = http.post(MESSAGES, json=body | {"max_tokens": 1}).json()["usage"]
+    assert usage["input_tokens"] <= 64 < usage["cache_read_input_tokens"]
+
+
+def test_a_reply_that_fills_the_context_says_so(http):
+    body = {"messages": [user("a" * 4060)], "ignore_eos": True}
+    reasons = [http.post(MESSAGES, json=body | {"max_tokens": n}).json() for n in (2, 999, None)]
+    assert [reply["stop_reason"] for reply in reasons] == [
+        "max_tokens",
+        *["model_context_window_exceeded"] * 2,
+    ]
+
+
+def test_a_thinking_budget_is_enforced(http, servers, monkeypatch):
+    script(monkeypatch, servers("qwen")[0], "<think>" + "x" * 30 + "<eot>")
+    body = {"messages": [user("a")], "thinking": {"type": "enabled", "budget_tokens": 9}}
+    thinking, text = http.post(MESSAGES, json=body).json()["content"]
+    assert (thinking["thinking"], text["text"]) == ("x" * 9, "x" * 19)
+
+
+def test_lossy_options_are_named_on_every_route(chat_model):
+    named = "int4 weights, 8-bit inputs"
+    with serving(sash.LLM(chat_model("qwen"), quantize="int4")) as client:
+        for path, body in ((RESPONSES, {"input": "a"}), (MESSAGES, {"messages": [user("a")]})):
+            whole, streamed = (
+                client.post(path, json=body | {"max_tokens": 1, "stream": x}) for x in (False, True)
+            )
+            assert whole.headers["sash-not-exact"] == streamed.headers["sash-not-exact"] == named
+            assert whole.json()["system_fingerprint"] == f"not exact: {named}"

@@ -172,7 +172,7 @@ def test_a_token_limit_is_a_ceiling_and_an_overlong_prompt_has_its_code(tiny, tm
         assert complete(client, [5], min_tokens=20)["usage"]["completion_tokens"] == 20
         for prompt, words in (
             ([[5], [5] * 129], "length is 128 tokens. However, your messages resulted in 129 "),
-            (["a", "a" * 900_000], "4096 tokens. However, your messages resulted in 89"),
+            (["a", "a" * 900_000], "128 tokens. However, your messages resulted in 89"),
         ):
             error = client.post(TEXT, json={"prompt": prompt}).json()["error"]
             assert (error["code"], words in error["message"]) == ("context_length_exceeded", True)

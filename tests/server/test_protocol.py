@@ -17,7 +17,7 @@ from sash.errors import SashError
 from sash.model.logprobs import TokenLogprob
 from sash.server.errors import ApiError
 from sash.server.guard import MAX_BODY_BYTES
-from sash.text.reply.output import CallDelta
+from sash.text.reply.output import CallDelta, TextDelta
 from serving import in_thread, metric, until
 from support import with_tokenizer
 
@@ -28,11 +28,13 @@ HALF = TokenLogprob(4 + 0xE2, -1.5, [(261, -0.5), (4 + ord("a"), -0.7)])
 END = TokenLogprob(2, -0.1)
 
 
-def update(index, text="", token=None, finish_reason=None, **parts):
+def update(index, text="", token=None, finish_reason=None, reasoning="", calls=()):
     """For the choice of that index. Its prompt counts as 7 tokens, 2 of them cached."""
     stats = Stats(7, 2, 0, 0, 0, 0, "", ()) if finish_reason else None
     tokens = {"tokens": [token], "text_offsets": [0]} if token else {}
-    return Update(index, content=text, finish_reason=finish_reason, stats=stats, **tokens, **parts)
+    texts = (TextDelta("reasoning", reasoning), TextDelta("content", text))
+    deltas = [*(delta for delta in texts if delta.text), *calls]
+    return Update(index, deltas=deltas, finish_reason=finish_reason, stats=stats, **tokens)
 
 
 class Scripted:
@@ -128,14 +130,15 @@ def test_a_chat_stream(client, backend, usage):
     body = HELLO | {"stream": True, "stream_options": {"include_usage": usage}}
     chunks, end = events(client.post(CHAT, json=body))
     chunks = [ChatCompletionChunk.model_validate(chunk, strict=True) for chunk in chunks]
-    role, thought, text, calls = (chunk.choices[0] for chunk in chunks[:4])
+    role, thought, text, first, calls = (chunk.choices[0] for chunk in chunks[:5])
     assert (role.delta.role, thought.delta.reasoning_content) == ("assistant", "r")
     assert (text.delta.content, text.finish_reason) == ("a", None)
     assert [
-        (c.index, c.id, c.function.name, c.function.arguments) for c in calls.delta.tool_calls
-    ] == [(0, "id", "clock", "{"), (0, None, None, "}"), (1, "b", "c", "")]
+        (c.index, c.id, c.function.name, c.function.arguments)
+        for c in first.delta.tool_calls + calls.delta.tool_calls
+    ] == [(0, "id", "clock", "{}"), (1, "b", "c", "")]
     assert (calls.finish_reason, end, len({c.id for c in chunks})) == ("tool_calls", "[DONE]", 1)
-    assert [(c.choices, c.usage.total_tokens) for c in chunks[4:]] == [([], 9)] * usage
+    assert [(c.choices, c.usage.total_tokens) for c in chunks[5:]] == [([], 9)] * usage
 
 
 @pytest.mark.parametrize(
@@ -218,7 +221,7 @@ def test_template_switches_reach_the_template(load):
         (CHAT, {"continue_final_message": True}, "only a final assistant message"),
         (CHAT, {"functions": [{}]}, "functions is not supported"),
         (CHAT, {"echo": True}, "echo is not supported"),
-        (CHAT, {"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs.a"),
+        (CHAT, {"chat_template_kwargs": {"enable_thinking": 1}}, "enable_thinking true or false"),
         (CHAT, {"tools": [{"a": json.loads("[" * 70 + "]" * 70)}]}, "nested more than 64 deep"),
         (TEXT, {"suffix": "a"}, "suffix is not supported"),
         (TEXT, {"best_of": 3}, "best_of"),
@@ -368,15 +371,3 @@ def test_named_events_keep_a_stream_alive_and_end_it_on_an_error(
         resume.set()
         last = json.loads(list(filter(None, lines))[-1].removeprefix("data: "))
     assert last.get("response", last)["error"] == failure
-
-
-def test_one_update_may_end_a_call_and_start_other_blocks(client, backend):
-    calls = [CallDelta(0, arguments="1}"), CallDelta(1, "b", "c", "{"), CallDelta(1, "", "", "}")]
-    backend.script = [
-        [],
-        [update(0, "a", reasoning="r", calls=[CallDelta(0, "a", "clock", '{"x": ')])],
-        [update(0, "b", END, "tool_calls", calls=calls)],
-    ]
-    blocks = client.post("/v1/messages", json=HELLO).json()["content"]
-    held = [block.get("thinking") or block.get("text") or block["input"] for block in blocks]
-    assert held == ["r", "a", {"x": 1}, "b", {}]

@@ -364,6 +364,10 @@ def sampling(keys):
         ({"temp": -1.0, "top_k": -1}, {"temperature": 0, "top_k": 0, "do_sample": False}),
         ({"penalty_repeat": 1.1}, {"repetition_penalty": 1.1}),
         ({"penalty_repeat": 1.1, "penalty_last_n": 0}, {}),
+        (
+            {"penalty_repeat": 1.1, "penalty_last_n": 9},
+            {"repetition_penalty": 1.1, "repeat_last_n": 9},
+        ),
         ({"mirostat": 0, "mirostat_tau": 5.0, "xtc_probability": 0.0, "penalty_last_n": 64}, {}),
     ],
 )
@@ -377,7 +381,6 @@ def test_sampling_defaults(metadata, keys, expected):
         {"mirostat": 2},
         {"xtc_probability": 0.5},
         {"sequence": "top_k;temperature"},
-        {"penalty_last_n": 64, "penalty_repeat": 1.1},
     ],
 )
 def test_a_missing_sampler_is_refused_by_name(metadata, keys):

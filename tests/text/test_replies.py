@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -18,6 +19,7 @@ from chatting import (
     tool,
     user,
 )
+from sash.text.grammar.custom import KEYWORD
 from styles import STYLES, WITH_TOOLS, XML
 
 # Skipped on a GPU machine that has only torch's own packages.
@@ -323,3 +325,117 @@ def test_bad_tools_are_named_and_leave_the_engine_usable(load, options, message)
     with pytest.raises(sash.SashError, match=message):
         llm.chat(USER, **options)
     assert llm.chat(USER, tools=[tool("a", UNIQUE)], max_tokens=1).tokens
+
+
+THINKERS = [name for name in WITH_TOOLS if STYLES[name].reasons]
+CLOSERS = (
+    r"\n?(</think>\n*|<channel\|>|<\|END_THINKING\|>|\[/THINK\]|<\|end\|>(<\|start\|>assistant)?)"
+)
+
+
+@pytest.mark.parametrize("style", THINKERS)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"tool_choice": "required"}, {"parallel_tool_calls": False}, {"json_schema": WEATHER}],
+    ids=str,
+)
+def test_a_call_ends_the_reasoning(load, style, options):
+    llm, options = load(style), options | {"tools": TOOLS}
+    reply, count = re.subn(CLOSERS, "", written(style, "", [OSLO], "Hm."))
+    out = reply_to(llm, USER, reply, **options)
+    assert (count, out.reasoning, out.text, called(out)) == (1, "Hm.", "", [OSLO])
+    assert out.finish_reason == "tool_calls"
+    with pytest.raises(Banned):
+        reply_to(llm, USER, reply.replace("Oslo", "Rome"), **options)
+
+
+def test_a_call_ends_a_later_thought_and_a_late_closing_tag_is_no_text(load):
+    reply = "A<|channel>thought\nHm.<|tool_call>call:clock{}<tool_call|><channel|><eot>"
+    out = reply_to(load("gemma4"), USER, reply, tools=TOOLS)
+    assert (out.text, out.reasoning, called(out)) == ("A", "Hm.", [("clock", {})])
+    reply = "<think>Hm." + written("qwen", calls=[OSLO]).replace("<eot>", "</think>\n\nB<eot>")
+    out = reply_to(load("qwen"), USER, reply, tools=TOOLS)
+    assert (out.text, out.reasoning, called(out)) == ("B", "Hm.", [OSLO])
+
+
+@pytest.mark.parametrize("style", [name for name, style in STYLES.items() if style.reasons])
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS}, {"json_schema": WEATHER}], ids=list)
+@pytest.mark.parametrize("budget", [0, 5])
+def test_reasoning_is_closed_at_its_budget(load, monkeypatch, style, options, budget):
+    llm, opened = load(style), written(style, reasoning="€" * 9).partition("€")[0]
+    script(monkeypatch, llm, opened + "€" * budget + "x€" * 3, insist=False)
+    out = llm.chat(USER, thinking_token_budget=budget, max_tokens=150, **options)
+    assert (out.reasoning, out.stats.reasoning_tokens) == ("€" * budget, budget)
+    assert out.text or out.tool_calls or out.finish_reason == "stop"
+
+
+def test_chat_has_no_default_limit(load, monkeypatch):
+    script(monkeypatch, llm := load("harmony"), written("harmony", "So.", reasoning="x" * 1200))
+    assert llm.chat(USER).text == "So."
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("{'Front Door':1}", {"Front Door": 1}),
+        ('{"max-age":5,a:{\'b:"\':[{"c\'":2}]}}', {"max-age": 5, "a": {'b:"': [{"c'": 2}]}}),
+        ("{'count':1,it's:2}", {"count": 1, "it's": 2}),
+    ],
+)
+def test_a_key_that_should_be_bare_loses_its_quotes(load, arguments, expected):
+    reply = f"<|tool_call>call:note{arguments}<tool_call|><eot>"
+    assert called(reply_to(load("gemma4"), USER, reply, tools=NOTE_TOOLS)) == [("note", expected)]
+
+
+@pytest.mark.parametrize("quote", "'\"")
+def test_quotes_do_not_free_a_key_from_its_schema(load, quote):
+    reply = f"<|tool_call>call:note{{{quote}count{quote}:true}}<tool_call|><eot>"
+    with pytest.raises(Banned):
+        reply_to(load("gemma4"), USER, reply, tools=NOTE_TOOLS)
+
+
+PATCH = r"""
+start: "*** Begin" LF hunk+ "*** End" LF?  // it's "quoted"
+hunk: "@@ " /(.+)/ LF (("+" | "-") /(.*)/ LF)+ | "\"q\\"i "a".."c" NUMBER WS_INLINE
+line: "+" /(.*)/ LF -> added
+%import common.LF
+%import common (NUMBER, WS_INLINE)
+"""
+NESTED = '?start: "(" (start | /[a-z]+/)* ")"\n%import common.WS\n%ignore WS'
+GRAMMARS = [
+    ("lark", PATCH, '*** Begin\n@@ a "b"\n+\tc\\n é\n-\n*** End\n', "*** Begin\n@@ a\nc\n*** End"),
+    ("lark", PATCH, '*** Begin\n"Q\\b1.5\t*** End', '*** Begin\n"Q\\d1 *** End'),
+    ("regex", r'^(?s:a.)[^a-z]\s"\d{2}/\\$', 'a\n"\t"12/\\', 'a\nn "12/\\'),
+    ("lark", NESTED, "( a\n(b\t) )", "(a"),
+    ("regex", "(?s).+", 'a "\n<b', ""),
+    ("regex", r"(?i)[\x00-a&&[^\n]]+.", '\x01"A\\', "a\n"),
+]
+
+
+@pytest.mark.parametrize("style", ["qwen", "harmony", "gemma4", "olmo", "xml"])
+@pytest.mark.parametrize(("syntax", "definition", "right", "wrong"), GRAMMARS, ids=range(6))
+def test_a_string_is_held_to_its_own_grammar(load, style, syntax, definition, right, wrong):
+    text = {"type": "string", KEYWORD: {"syntax": syntax, "definition": definition}}
+    llm, tools = load(style), [tool("a", {"properties": {"input": text}, "required": ["input"]})]
+    calls = [("a", {"input": right})]
+    assert called(reply_to(llm, USER, written(style, calls=calls), tools=tools)) == calls
+    with pytest.raises(Banned):
+        reply_to(llm, USER, written(style, calls=[("a", {"input": wrong})]), tools=tools)
+
+
+@pytest.mark.parametrize(
+    "definition",
+    ["start: (", "start: %json {}", 'start: "a"\n}\nb: "c"', r'start: /.+/ "\n" start?'],
+)
+def test_a_grammar_that_cannot_be_held_to_is_refused(load, definition):
+    text = {"type": "string", KEYWORD: {"syntax": "lark", "definition": definition}}
+    with pytest.raises(sash.SashError, match="the tool a cannot be enforced: its grammar"):
+        load("qwen").chat(USER, tools=[tool("a", {"properties": {"input": text}})])
+
+
+def test_special_tokens_may_be_kept(load, monkeypatch):
+    reply = "<|channel>thought\nHm.<channel|>a<turn>b<eot>"
+    out = reply_to(llm := load("gemma4"), USER, reply, skip_special_tokens=False)
+    assert (out.reasoning, out.text) == ("Hm.", "a<turn>b")
+    script(monkeypatch, llm, reply)
+    assert llm.generate("a", skip_special_tokens=False).text == reply.removesuffix("<eot>")

@@ -100,7 +100,7 @@ def test_invalid_bytes_become_replacement_marks_and_lose_no_text(llm):
     st.lists(st.text("abc", min_size=1, max_size=4), max_size=2),
 )
 def test_text_ends_before_the_first_stop_string(llm, pieces, stops):
-    scanner, shown, seen = StopScanner(stops, llm.tokenizer), "", ""
+    scanner, shown, seen = StopScanner(stops, llm.tokenizer, llm.tokenizer.visible_text), "", ""
     for index, piece in enumerate(pieces):
         seen += piece
         shown += scanner.add(piece, last=index == len(pieces) - 1)

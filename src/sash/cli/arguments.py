@@ -1,12 +1,17 @@
 """The arguments that the commands share."""
 
+import select
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
+from sash.cli.terminal import console
 from sash.errors import SashError
+
+_PATIENCE_SECONDS = 1.0
 
 Model = Annotated[
     str, Argument(help="A folder, a GGUF file, or a hub name: org/repo or org/repo:Q4_K_M.")
@@ -37,3 +42,16 @@ def read_text(path: str) -> str:
         raise SashError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise SashError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
+
+
+def piped_text(files: Sequence[str]) -> str:
+    """What a pipe or a redirection gives on standard input, unless `files` already names it."""
+    if files.count("-") > 1:
+        raise SashError("standard input can be read only once")
+    if "-" in files or sys.stdin is None or sys.stdin.isatty():
+        return ""
+    if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
+        console.print(
+            "waiting for standard input to end; if it has nothing, add </dev/null", style="dim"
+        )
+    return read_text("-")

@@ -28,19 +28,21 @@ def batch(
 ) -> None:
     """Run a file of requests in OpenAI's batch format."""
     from sash.engine.core import Engine
-    from sash.server.batch import answer, read_lines
+    from sash.server.batch import answer, read_lines, with_ids
     from sash.server.batch_results import Results
 
     if output is None and file == "-":
         raise SashError("requests from standard input need an --output")
     config = EngineConfig(model, **engine)
-    lines = read_lines(arguments.read_text(file), config)
+    lines = read_lines(arguments.read_text(file))
+    lines = with_ids(lines, loaded := Engine(config))
+    terminal.print_lossy(loaded.spec.lossy)
     output = output or Path(file).with_suffix(".results.jsonl")
     results, failed = Results(output, [line.id for line in lines]), 0
     if pending := [line for line in lines if line.id not in results]:
         if done := len(lines) - len(pending):
             terminal.console.print(f"{output} already has {done:,} answers", style="dim")
-        answers = answer(Engine(config), pending, model)
+        answers = answer(loaded, pending, model)
         with terminal.batch_bar(done, len(lines)) as advance:
             for result in answers:
                 results.add(result)

@@ -41,8 +41,8 @@ def chat(
         str | None, Argument(help="Answer this one message, and leave.", show_default=False)
     ] = None,
     file: Annotated[
-        str | None,
-        Option(help="UTF-8 text that goes before your first message; - is standard input."),
+        list[str] | None,
+        Option(help="UTF-8 text that goes before your first message. May repeat."),
     ] = None,
     system: Annotated[str | None, Option(help="The system message.")] = None,
     resume: Annotated[
@@ -56,12 +56,16 @@ def chat(
     """Talk with a model. /help lists the commands and keys."""
     if question is not None and not question.strip():
         raise SashError("the question is empty")
-    if file == "-" and question is None:
+    files = file or []
+    if "-" in files and question is None:
         raise SashError(
             "chat reads your messages from standard input, so --file needs a path, "
             "unless the question is an argument"
         )
-    document = None if file is None else arguments.read_text(file).rstrip("\n")
+    texts = [arguments.read_text(path).rstrip("\n") for path in files]
+    document = "\n\n".join(texts) if texts else None
+    if question is not None and (piped := arguments.piped_text(files).rstrip("\n")):
+        question = f"{piped}\n\n{question}"
     if resume and not resume.parent.is_dir():
         raise SashError(f"cannot keep the conversation in {resume}: there is no such folder")
 

@@ -19,7 +19,7 @@ def generate(
     model: arguments.Model,
     prompt: Annotated[str, Argument(help="The text to continue.", show_default=False)] = "",
     file: Annotated[
-        str | None, Option(help="UTF-8 text that goes before the prompt; - is standard input.")
+        list[str] | None, Option(help="UTF-8 text that goes before the prompt. May repeat.")
     ] = None,
     as_json: arguments.AsJson = False,
     *,
@@ -27,7 +27,9 @@ def generate(
     engine: Given,
 ) -> None:
     """Continue a text."""
-    text = ("" if file is None else arguments.read_text(file)) + prompt
+    text = "".join(
+        [*map(arguments.read_text, file or ()), arguments.piped_text(file or ()), prompt]
+    )
     if not text:
         raise SashError("the prompt is empty: give some text, or a --file that has some")
 

@@ -21,7 +21,7 @@ Context = Annotated[
     int | None,
     Option(parser=parse_count, metavar="TOKENS", help="By default 2k, or what there is."),
 ]
-Text = Annotated[str | None, Option(help="UTF-8 text to use; - is standard input.")]
+Text = Annotated[list[str] | None, Option(help="UTF-8 text to use; - is standard input.")]
 Trials = Annotated[int, Option(min=1, help="For each point.")]
 _engine_flags = with_flags(
     "engine", EngineConfig, without=["chat_template", "reuse", "speculate", "draft"]
@@ -49,7 +49,7 @@ def reach(
     engine: Given,
 ) -> None:
     """How far the last output moves when one earlier token is changed."""
-    text = None if file is None else arguments.read_text(file)
+    text = "".join(map(arguments.read_text, file)) if file else None
     from sash.analysis import probes
     from sash.llm import LLM
 
@@ -81,7 +81,7 @@ def needle(
     engine: Given,
 ) -> None:
     """Whether it finds a pass key, by the text's length and the key's depth."""
-    text = None if file is None else arguments.read_text(file)
+    text = "".join(map(arguments.read_text, file)) if file else None
     from sash.analysis import probes
     from sash.llm import LLM
 
@@ -99,7 +99,7 @@ def needle(
 @_engine_flags
 def perplexity(
     model: arguments.Model,
-    file: Annotated[str, Option(help="UTF-8 text to score; - is standard input.")],
+    file: Annotated[list[str], Option(help="UTF-8 text to score; - is standard input.")],
     context: Context = None,
     passages: Annotated[int, Option(min=1, help="The most passages to average over.")] = 8,
     as_json: arguments.AsJson = False,
@@ -108,7 +108,7 @@ def perplexity(
     engine: Given,
 ) -> None:
     """Perplexity by position, on your text."""
-    text = arguments.read_text(file)
+    text = "".join(map(arguments.read_text, file))
     from sash.analysis import probes
     from sash.llm import LLM
 

@@ -53,19 +53,26 @@ def serve(
         backend: Backend
         if replicas is None:
             driver = stack.enter_context(closing(AsyncDriver(Engine(config, CHUNK_SIZES))))
-            backend, inputs = driver, driver.engine.inputs
+            backend, inputs, lossy = driver, driver.engine.inputs, driver.engine.spec.lossy
         else:
             template = config.chat_template and _absolute(config.chat_template)
             draft = config.draft and _absolute(config.draft)
             config = replace(config, model=_absolute(model), chat_template=template, draft=draft)
             _, _, load_inputs, _ = read_model(config)
             inputs = load_inputs()
-            backend = stack.enter_context(replicated(config, replicas, max_queue))
-        service = stack.enter_context(closing(Service(backend, inputs, name or model, max_queue)))
+            backend = ray = stack.enter_context(replicated(config, replicas, max_queue))
+            inputs.max_prompt = min(
+                filter(None, (s.context_length for s in ray.at_start)), default=None
+            )
+            lossy = ray.at_start[0].lossy
+        service = stack.enter_context(
+            closing(Service(backend, inputs, name or model, max_queue, lossy))
+        )
         app = make_app(service, keys)
         logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
         logging.getLogger("sash").setLevel(logging.INFO)
         listener.listen()
+        terminal.print_lossy(lossy)
         terminal.console.print(f"serving {name or model} at {listen.url_of(listener)}/v1")
         listen.serve(app, listener)
 

@@ -82,6 +82,11 @@ def print_summary(output: Output, with_reuse: bool = False) -> None:
     console.print(f"{read} | {written} | {cache} | kernel {stats.kernel}{lossy}", style="dim")
 
 
+def print_lossy(lossy: Sequence[str]) -> None:
+    if lossy:
+        console.print(f"not exact: {', '.join(lossy)}")
+
+
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]], title: str = "") -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(heading):

@@ -85,6 +85,7 @@ class Engine:
         self._states: dict[str, RequestState] = {}
         self._updates: list[Update] = []
         self._consistent = True
+        self.inputs.max_prompt = self.context_length
 
     def validated(self, request: Request) -> Request:
         """Refuses a request that could never run, or lowers a default `max_tokens` to the room
@@ -127,13 +128,14 @@ class Engine:
             constraint = inputs.formats.constraint(output_format, request.max_tokens)
         if inputs.tokenizer:
             context = request.prompt if request.continues_prompt else ()
-            reply = ReplyStream(inputs.tokenizer, output_format, request.params.stop, context)
+            stops, spells = request.params.stop, not request.params.skip_special_tokens
+            reply = ReplyStream(inputs.tokenizer, output_format, stops, context, spells)
         state = RequestState(request, SamplingState(request, inputs.defaults, constraint), reply)
         state.may_draft = self.speculator is not None
         with self._bookkeeping():
             self._states[request.id] = state
             self._scheduler.add(state)
-            if not (request.max_tokens or state.unscored):
+            if not state.rows:
                 self._publish(state, Update(request.id, finish_reason="length"))
 
     def abort(self, request_id: str) -> None:
@@ -175,6 +177,7 @@ class Engine:
             cached_bytes=sum(cache.prefixes.cached_bytes for cache in caches),
             budget_bytes=sum(cache.budget for cache in caches),
             context_length=self.context_length,
+            lossy=self.spec.lossy,
         )
 
     def save_cache(self, path: Path, note: str, only: Sequence[int] | None) -> None:
@@ -264,7 +267,7 @@ class Engine:
         state.unscored -= len(scores)
         if scores and not all(math.isfinite(score.logprob) for score in scores):
             update.error = SashError(NOT_FINITE)
-        elif not (state.unscored or state.request.max_tokens):
+        elif not state.request.max_tokens and chunk.stop == state.rows:
             update.finish_reason = "length"
         return update
 

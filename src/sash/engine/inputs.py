@@ -1,8 +1,10 @@
 """From what a caller asks for to a request. It needs no weights, so any process may do it."""
 
+import hashlib
+import json
 from array import array
 from collections.abc import Iterable, Mapping, Sequence, Sized
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -27,7 +29,9 @@ _SCHEMA = ["json_schema", "strict_schema"]
 _TOOLS = ["tools", "tool_choice", "parallel_tool_calls"]
 _TEMPLATE_SWITCHES = ["enable_thinking", "reasoning_effort"]
 _CONTINUE = "continue_final_message"
-_CHAT = [*_TOOLS, *_TEMPLATE_SWITCHES, _CONTINUE]
+_VARIABLES = "chat_template_kwargs"
+_CHAT = [*_TOOLS, *_TEMPLATE_SWITCHES, _VARIABLES, _CONTINUE]
+_OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "chat_template", _CONTINUE}
 _MAX_PREDICTION = 1 << 19  # characters. More would only take time, since no result depends on them
 
 
@@ -48,7 +52,8 @@ class InputProcessor:
         default_max_tokens: int = 1024,
     ) -> None:
         self.tokenizer, self.defaults, self._limits = tokenizer, defaults, limits
-        self._vocabulary, self._max_length = limits.vocabulary, limits.max_length
+        self._vocabulary = limits.vocabulary
+        self.max_prompt = limits.max_length  # whoever knows the cache's budget may lower it
         self._default_max_tokens = default_max_tokens
         with prefixed_errors("in the generation config, "):  # now, and not for every request
             sampling_params({}, {**defaults.options, "do_sample": True}, limits.vocabulary)
@@ -56,13 +61,14 @@ class InputProcessor:
     def with_openai_defaults(self) -> "InputProcessor":
         """To sample, and for as long as there is room. The copy can be pickled until it is used."""
         defaults = replace(self.defaults, options={**self.defaults.options, "do_sample": True})
-        return InputProcessor(self.tokenizer, defaults, self._limits, self._limits.positions)
+        limits = self._limits._replace(max_length=self.max_prompt)
+        return InputProcessor(self.tokenizer, defaults, limits, limits.positions)
 
     def text(
         self, prompts: Iterable[Prompt], options: Options, numbered: bool = False
     ) -> list[Request]:
         """If they are `numbered`, an error gives the prompt's index."""
-        blank, requests = self._request(options, _SCHEMA), []
+        blank, requests = self._request(options, _SCHEMA, self._default_max_tokens), []
         if schema := _content_schema(options):
             blank = replace(
                 blank, output_format=self.formats.compile(ReplySyntax(), schema, Tools())
@@ -73,9 +79,9 @@ class InputProcessor:
         return requests
 
     def chat(self, messages: object, options: Options) -> Request:
-        blank = self._request(options, _SCHEMA + _CHAT)
+        blank = self._request(options, _SCHEMA + _CHAT, self._limits.positions)
         tools, schema = read_tools(*map(options.get, _TOOLS)), _content_schema(options)
-        prompt, syntax = self._chat_prompt(messages, tools, options, self._max_length)
+        prompt, syntax = self._chat_prompt(messages, tools, options, self.max_prompt)
         if continues := bool(options.get(_CONTINUE)):
             if schema or tools.callable:
                 raise SashError(
@@ -84,7 +90,7 @@ class InputProcessor:
                 )
             output_format = OutputFormat(ReplySyntax(content=syntax.content))
         else:
-            may_reason = _switches(options)["enable_thinking"] is not False
+            may_reason = _template_variables(options)["enable_thinking"] is not False
             output_format = self.formats.compile(
                 syntax, schema, tools, prompt.in_reasoning, may_reason
             )
@@ -101,7 +107,7 @@ class InputProcessor:
     def tokens(self, prompt: Prompt) -> Sequence[int]:
         if isinstance(prompt, str):
             prompt = (
-                self.require_tokenizer("a text prompt").encode(prompt, self._max_length)
+                self.require_tokenizer("a text prompt").encode(prompt, self.max_prompt)
                 if prompt
                 else []
             )
@@ -120,6 +126,17 @@ class InputProcessor:
                 f"is outside the vocabulary of {self._vocabulary:,}"
             )
         return array("i", tokens)
+
+    def digest(self) -> str:
+        """Of all that it adds to a request: the vocabulary, the templates and the defaults."""
+        tokenizer, defaults = self.tokenizer, self.defaults
+        text = tokenizer and [
+            tokenizer.backend.to_str(),
+            tokenizer.named_tokens,
+            tokenizer.templates,
+        ]
+        described = json.dumps([text, asdict(defaults)], sort_keys=True, default=sorted)
+        return hashlib.sha256(described.encode()).hexdigest()
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -148,9 +165,13 @@ class InputProcessor:
         self, messages: object, tools: Tools, options: Options, most: int | None
     ) -> tuple[ChatPrompt, ReplySyntax]:
         continues = bool(options.get(_CONTINUE))
-        return self.chat_format.prompt(messages, tools, _switches(options), most, continues)
+        return self.chat_format.prompt(
+            messages, tools, _template_variables(options), most, continues
+        )
 
-    def _request(self, options: Options, other_names: list[str]) -> Request:
+    def _request(
+        self, options: Options, other_names: list[str], default_max_tokens: int
+    ) -> Request:
         """With no prompt yet."""
         check_names(options, [*_SAMPLING, "prediction", *other_names])
         given = {name: options[name] for name in _SAMPLING if options.get(name) is not None}
@@ -163,7 +184,7 @@ class InputProcessor:
         ends = {*params.stop_token_ids, *(() if params.ignore_eos else self._end_tokens)}
         if params.stop:
             ends |= stop_tokens(params.stop, self.require_tokenizer("a stop string"))
-        max_tokens = params.max_tokens or max(self._default_max_tokens, params.min_tokens)
+        max_tokens = params.max_tokens or max(default_max_tokens, params.min_tokens)
         prediction = self._predicted(options.get("prediction"))
         return Request((), params, max_tokens, frozenset(ends), prediction=prediction)
 
@@ -177,11 +198,19 @@ class InputProcessor:
             return self.tokens(prediction)
 
 
-def _switches(options: Options) -> dict[str, Any]:
-    switches = {name: options.get(name) for name in _TEMPLATE_SWITCHES}
-    if switches["reasoning_effort"] == "none" and switches["enable_thinking"] is None:
-        switches["enable_thinking"] = False
-    return switches
+def _template_variables(options: Options) -> dict[str, Any]:
+    if not isinstance(given := options.get(_VARIABLES) or {}, Mapping):
+        raise SashError(f"{_VARIABLES} must map the names of variables to their values")
+    if taken := _OWN_VARIABLES & given.keys():
+        raise SashError(f"{_VARIABLES} cannot set {min(taken)}, which is the request's own")
+    variables = {name: options.get(name) for name in _TEMPLATE_SWITCHES}
+    variables |= {name: value for name, value in given.items() if value is not None}
+    effort, thinks = variables["reasoning_effort"], variables["enable_thinking"]
+    if not (isinstance(effort, str | None) and isinstance(thinks, bool | None)):
+        raise SashError("reasoning_effort must be text, and enable_thinking true or false")
+    if thinks is None and effort:
+        variables["enable_thinking"] = effort != "none"
+    return variables
 
 
 def _content_schema(options: Options) -> ContentSchema | None:

@@ -44,9 +44,14 @@ _FILTER: tuple[Trait, ...] = ("kernel", "stored", "samples")
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     max_tokens: int | None = option(
-        None, "The most new tokens. By default 1024, or as many as fit.", partial(_count, least=1)
+        None,
+        "The most new tokens. By default as many as fit, and for a plain text 1024.",
+        partial(_count, least=1),
     )
     min_tokens: int = option(0, "The fewest new tokens before it may end.", _count)
+    thinking_token_budget: int | None = option(
+        None, "The most tokens of reasoning, after which the model must answer.", _count
+    )
     temperature: float = option(
         1.0, "0 is greedy.", partial(number_between, low=0, high=1e6), *_FILTER
     )
@@ -57,6 +62,9 @@ class SamplingParams:
     )
     repetition_penalty: float = option(
         1.0, "Divides the logits of tokens seen so far.", positive_number, "kernel", "stored"
+    )
+    repeat_last_n: int | None = option(
+        None, "How many of the latest tokens that covers. By default all.", _count, "stored"
     )
     presence_penalty: float = option(
         0.0, "Taken once from each token in the reply.", _penalty, "kernel"
@@ -70,6 +78,7 @@ class SamplingParams:
     stop: Sequence[str] = option((), "End before this text. May repeat.", _strings, "stored")
     stop_token_ids: Sequence[int] = option((), "End at this token. May repeat.", _token_ids)
     ignore_eos: bool = option(False, "Go on past the model's end tokens.")
+    skip_special_tokens: bool = option(True, "Leave special tokens out of the text.")
 
     def __post_init__(self) -> None:
         check_options(self)

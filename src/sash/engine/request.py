@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from sash.engine.params import SamplingParams
 from sash.model.logprobs import TokenLogprob
 from sash.text.output_format import OutputFormat
-from sash.text.reply.output import CallDelta
+from sash.text.reply.output import Delta, joined
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -57,9 +57,7 @@ class Update:
     prompt_logprobs: Sequence[TokenLogprob] = ()  # from the second token on
     tokens: Sequence[TokenLogprob] = ()  # any number of them
     text_offsets: Sequence[int] = ()  # where each of those starts in the reply's content
-    content: str = ""
-    reasoning: str = ""
-    calls: Sequence[CallDelta] = ()
+    deltas: Sequence[Delta] = ()  # their reasoning, content and calls, in the order written
     finish_reason: FinishReason | None = None
     stop_string: str | None = None  # the one that ended the reply
     stats: Stats | None = None
@@ -75,9 +73,7 @@ def merge_updates(updates: Sequence[Update]) -> Update:
     return Update(
         updates[-1].request_id,
         tokens=[drawn for update in updates for drawn in update.tokens],
-        content="".join(update.content for update in updates),
-        reasoning="".join(update.reasoning for update in updates),
-        calls=[call for update in updates for call in update.calls],
+        deltas=joined(delta for update in updates for delta in update.deltas),
         finish_reason=updates[-1].finish_reason,
         stop_string=updates[-1].stop_string,
         stats=updates[-1].stats,
@@ -91,3 +87,4 @@ class EngineStats(NamedTuple):
     cached_bytes: int  # in the prefix cache: with nothing running, all that is used
     budget_bytes: int
     context_length: int | None
+    lossy: tuple[str, ...] = ()

@@ -120,7 +120,7 @@ class Scheduler:
                 return  # the line has changed, so the next step looks at it afresh
             else:
                 misfits += 1
-        # One that waits for another's prefill, or for the disk, may be able to start after any step.
+        # One that waits for another's prefill, or for the disk, may start after any step.
         self._retry_admission = any_follower
 
     def _victims(self, first_in_line: RequestState) -> list[RequestState]:

@@ -37,6 +37,7 @@ class RequestState:
         self.reused_tokens = self.peak_bytes = self.drafted_tokens = self.accepted_tokens = 0
         self.reasoning_tokens = 0
         self.prefill_seconds = self.decode_seconds = 0.0
+        self._hold_to_budget()
 
     @property
     def new_tokens(self) -> int:
@@ -71,14 +72,23 @@ class RequestState:
         if reply := self._reply:
             update.text_offsets = (*update.text_offsets, reply.content_length)
             may_stop = self.new_tokens > self.request.params.min_tokens
-            delta = reply.add(token.token, ended, at_limit, may_stop)
-            self.reasoning_tokens += bool(delta.reasoning)
-            update.content += delta.content
-            update.reasoning += delta.reasoning
-            update.calls = (*update.calls, *delta.calls)
+            deltas = reply.add(token.token, ended, at_limit, may_stop)
+            self.reasoning_tokens += any(delta[0] == "reasoning" for delta in deltas)
+            update.deltas = (*update.deltas, *deltas)
+            self._hold_to_budget()
             update.stop_string = reply.stop_string
             ended |= reply.stop_string is not None
         if ended:
             update.finish_reason = "tool_calls" if reply and reply.made_calls else "stop"
         elif at_limit:
             update.finish_reason = "length"
+
+    def _hold_to_budget(self) -> None:
+        budget, reply = self.request.params.thinking_token_budget, self._reply
+        if (
+            budget is not None
+            and self.reasoning_tokens >= budget
+            and reply
+            and reply.can_end_reasoning
+        ):
+            self.sampling.force(*reply.reasoning_end)

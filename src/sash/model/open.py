@@ -23,7 +23,7 @@ class OpenModel(NamedTuple):
     tensors: Tensors
     dtype: str
     byte_inputs: bool  # whether any product takes them
-    # Where only this tells `auto` from the dtype that it chose: whether float matrices are narrowed.
+    # Whether float matrices are narrowed, where only that tells `auto` from the dtype it chose.
     float_precision: str | None
 
     @property

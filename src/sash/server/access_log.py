@@ -22,6 +22,7 @@ class Record:
     tokens: Counter[str] = field(default_factory=Counter)
     prompt_tokens: int = 0  # for a request that ends before its usage is known
     first_token_seconds: float | None = None
+    left_out: str = ""
 
     def __str__(self) -> str:
         parts = [f"{self.status or '-'} {self.outcome}".rstrip()]
@@ -32,6 +33,8 @@ class Record:
         if self.first_token_seconds is not None:
             new = self.tokens["completion"]
             parts += [f"{new:,} new, the first after {self.first_token_seconds:.3f} s"]
+        if self.left_out:
+            parts += [f"without the tool {self.left_out}"]
         return " | ".join([*parts, f"{perf_counter() - self.arrived:.3f} s in all"])
 
 

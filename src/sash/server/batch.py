@@ -6,10 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from sash.engine.config import EngineConfig
 from sash.engine.core import Engine
 from sash.engine.inputs import InputProcessor
-from sash.engine.options import options_of
 from sash.engine.request import Request
 from sash.engine.scheduler import MAX_RUNNING
 from sash.errors import SashError, shown
@@ -26,16 +24,14 @@ _IN_ENGINE = 2 * MAX_RUNNING  # requests, so that those that wait can share the 
 @dataclass(frozen=True)
 class Line:
     number: int
-    id: str  # a hash of the model and the request, by which a later run knows its answer
+    meaning: str  # its JSON in one spelling
     custom_id: str | None
     text: str
-    fault: str = ""
+    fault: str
+    id: str = ""
 
 
-def read_lines(text: str, config: EngineConfig) -> list[Line]:
-    names = ["model", "revision", "chat_template", "dtype"]
-    names += [option.name for option in options_of(config, "lossy")]
-    model = [str(getattr(config, name)) for name in names]  # all that the answers depend on
+def read_lines(text: str) -> list[Line]:
     lines, first_with = [], dict[str | None, int]()
     for number, written in enumerate(text.split("\n"), 1):
         # Files that were joined have a byte-order mark at each seam.
@@ -43,12 +39,27 @@ def read_lines(text: str, config: EngineConfig) -> list[Line]:
             custom_id, meaning, fault = _checked(written)
             if not fault and (first := first_with.setdefault(custom_id, number)) != number:
                 fault = f"line {first} has the same custom_id"
-            digest = hashlib.sha256(json.dumps([model, meaning, fault and number]).encode())
-            id = ID_PREFIX + digest.hexdigest()[:32]
-            lines.append(Line(number, id, custom_id, written, fault))
+            lines.append(Line(number, meaning, custom_id, written, fault))
     if not lines:
         raise SashError("the file has no requests")
     return lines
+
+
+def with_ids(lines: Sequence[Line], engine: Engine) -> list[Line]:
+    """A later run knows a line's answer by its id, a hash of all that the answer depends on."""
+    budget = engine.config.kv_budget  # which may cut a reply short
+    setting = [
+        engine.fingerprint(),
+        engine.inputs.digest(),
+        budget,
+        budget and engine.context_length,
+    ]
+
+    def id_of(line: Line) -> str:
+        described = json.dumps([setting, line.meaning, line.fault and line.number], sort_keys=True)
+        return ID_PREFIX + hashlib.sha256(described.encode()).hexdigest()[:32]
+
+    return [replace(line, id=id_of(line)) for line in lines]
 
 
 def _checked(text: str) -> tuple[str | None, str, str]:
@@ -88,7 +99,7 @@ def answer(engine: Engine, lines: Sequence[Line], model: str) -> Iterator[Json]:
             except (SashError, ApiError) as error:
                 yield _failed(line, error)
                 continue
-            reply = reply_type(replace(prepared, stream=False), model, tokenizer, Counter())
+            reply = reply_type(prepared, model, tokenizer, Counter())
             for request in requests:
                 engine.add(request)
                 running[request.id] = line, reply, requests
@@ -115,7 +126,10 @@ def _prepared(inputs: InputProcessor, line: Line) -> tuple[Job | str, type[Reply
         raise SashError(line.fault)
     request = json.loads(line.text)
     route = ROUTES[request["url"]]
-    return read_body(route.body, request["body"]).prepare(inputs, None), route.reply
+    prepared = read_body(route.body, request["body"] | {"stream": None}).prepare(inputs, None)
+    if isinstance(prepared, Job) and prepared.overlong:
+        raise prepared.overlong
+    return prepared, route.reply
 
 
 def _answered(line: Line, body: str) -> Json:

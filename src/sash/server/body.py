@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import sys
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, TypeVar
+from itertools import chain
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, field_validator
 
@@ -22,16 +24,16 @@ MAX_TOOLS = 1024
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 MAX_BIASES = 1024
 MAX_BRACKETS = 1 << 20  # each list or object takes many times its bytes once it is parsed
-_OPENING_CHARACTERS = 256  # of each message up to the first question, which choose the replica
+MAX_DEPTH = 128
 
 # Fields of OpenAI, Anthropic, vLLM and llama.cpp that would change the output, and values under
 # which they do not. Null is as good. Any other field that is unknown is ignored.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(
-        """allowed_token_ids audio bad_words chat_template container conversation documents
-        function_call functions grammar guided_choice guided_grammar guided_json guided_regex
-        json_schema logits_processors lora mcp_servers moderation n_predict prompt_embeds
-        prompt_logprobs samplers structural_tag structured_outputs suffix thinking_token_budget
+        """allowed_token_ids audio bad_words chat_template compaction container conversation
+        documents function_call functions grammar guided_choice guided_grammar guided_json
+        guided_regex json_schema logits_processors lora mcp_servers moderation n_predict
+        prompt_embeds prompt_logprobs samplers structural_tag structured_outputs suffix thread
         truncate_prompt_tokens web_search_options""".split(),
         ([], ""),
     ),
@@ -41,21 +43,35 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
         (0,),
     ),
     **dict.fromkeys(
-        """add_generation_prompt include_reasoning length_penalty n skip_special_tokens tfs_z
+        """add_generation_prompt best_of include_reasoning length_penalty n tfs_z
         typical_p""".split(),
         (1,),
     ),
     # Each of these belongs to some endpoints, and is unknown to the others.
     **dict.fromkeys(
-        """continue_final_message echo logprobs messages prompt response_format tools
+        """continue_final_message echo input instructions logprobs messages output_config
+        output_format previous_response_id prompt response_format system text tools
         top_logprobs""".split(),
-        ([], False),
+        ([], {}, "", False),
     ),
     "add_special_tokens": (),
     "modalities": (["text"],),
+    "tool_choice": ("none", "auto"),
     "top_n_sigma": (-1,),
     "verbosity": ("medium",),
 }
+
+_OTHER_NAMES = {
+    "max_tokens": ("max_completion_tokens", "max_output_tokens"),
+    "repetition_penalty": ("repeat_penalty",),
+    "thinking_token_budget": ("reasoning_budget_tokens", "thinking_budget_tokens"),
+}
+_LLAMA_CPP_LAST_N = 64  # the tokens that its repeat_penalty covers
+_UNLIMITED_BY_MINUS_ONE = (
+    "max_tokens",
+    "seed",
+    "thinking_token_budget",
+)
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -72,6 +88,8 @@ class Strict(BaseModel):
 
 
 class Body(Strict):
+    model_config = ConfigDict(extra="allow")
+
     model: str | None = None
 
     @field_validator("*", mode="before")
@@ -85,6 +103,21 @@ class Body(Strict):
         """The job, or the answer's JSON if it needs no engine. `owner` tells API keys apart."""
 
 
+class TextPart(Strict):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Strict):
+    type: Literal["content"]
+    content: str | Items[TextPart]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
 _SAMPLING: Json = {
     option.name: (option.type | None, Field(None, description=option.help))
     for option in options_of(SamplingParams)
@@ -95,40 +128,41 @@ _SAMPLING: Json = {
 class GenerationBody(create_model("Sampling", __base__=Body, **_SAMPLING)):  # type: ignore[misc]
     """Has every field of `SamplingParams`, which checks their ranges."""
 
-    model_config = ConfigDict(extra="allow")
-
     logit_bias: Annotated[dict[_TokenId, float], Field(max_length=MAX_BIASES)] | None = None
     stop: _Stop | Stops | None = None
     stop_token_ids: Annotated[List[int], Field(max_length=MAX_BIASES)] | None = None
-    repeat_penalty: float | None = None  # llama.cpp's name for repetition_penalty
+    prediction: Prediction | None = None
     stream: bool | None = None
     cache_salt: str | None = None
+    # Other protocols' names, which every route takes.
+    max_completion_tokens: int | None = None
+    max_output_tokens: int | None = None
+    stop_sequences: Stops | None = None
+    repeat_penalty: float | None = None
+    reasoning_budget_tokens: int | None = None
+    thinking_budget_tokens: int | None = None
 
-    def _options(self, token_limit: int | None = None) -> Json:
-        """`token_limit` is the value of the protocol's other name for `max_tokens`."""
-        for key, value in (self.model_extra or {}).items():
-            if value is not None and value not in _UNSUPPORTED.get(key, (value,)):
-                raise SashError(f"{key} is not supported here")
-        max_tokens = _one_of("max_tokens", self.max_tokens, token_limit)
-        penalty = _one_of("repetition_penalty", self.repetition_penalty, self.repeat_penalty)
+    def _options(self) -> Json:
+        options = {name: getattr(self, name) for name in _SAMPLING}
+        for name, others in _OTHER_NAMES.items():
+            options[name] = one_of(name, options[name], *(getattr(self, other) for other in others))
+        if self.repeat_penalty is not None and self.repeat_last_n is None:
+            options["repeat_last_n"] = _LLAMA_CPP_LAST_N
+        if self.top_k == -1:  # clients of vLLM and llama.cpp send -1 for no limit
+            options["top_k"] = 0
+        if self.repeat_last_n == -1:  # not None, which would take the model's default
+            options["repeat_last_n"] = sys.maxsize
+        for name in _UNLIMITED_BY_MINUS_ONE:
+            options[name] = None if options[name] == -1 else options[name]
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        # Clients of vLLM and llama.cpp send -1 for none.
-        return {name: getattr(self, name) for name in _SAMPLING} | {
-            "max_tokens": None if max_tokens == -1 else max_tokens,
-            "top_k": 0 if self.top_k == -1 else self.top_k,
-            "repetition_penalty": penalty,
+        if self.stop_sequences:
+            stops = [*(stops or ()), *self.stop_sequences]
+        return options | {
             "logit_bias": {int(token): bias for token, bias in (self.logit_bias or {}).items()},
-            "seed": None if self.seed in (None, -1) else self.seed % 2**64,
+            "seed": options["seed"] and options["seed"] % 2**64,
             "stop": stops and [stop for stop in stops if stop],
+            "prediction": self.prediction and self.prediction.text,
         }
-
-    def _chat_job(
-        self, inputs: InputProcessor, messages: Sequence[Json], options: Json, owner: str | None
-    ) -> Job:
-        request = inputs.chat(messages, options)
-        question = next((i for i, m in enumerate(messages) if m["role"] == "user"), 0)
-        opening = [str(m.get("content"))[:_OPENING_CHARACTERS] for m in messages[: question + 1]]
-        return self._job([request], owner, opening)
 
     def _job(self, requests: Sequence[Request], owner: str | None, opening: object) -> Job:
         """`opening` is what related requests start with."""
@@ -139,10 +173,10 @@ class GenerationBody(create_model("Sampling", __base__=Body, **_SAMPLING)):  # t
         return Job(requests, bool(self.stream), _digest([salt, opening]))
 
 
-def _one_of(name: str, value: T | None, other: T | None) -> T | None:
-    if None not in (value, other) and value != other:
+def one_of(name: str, *values: T | None) -> T | None:
+    if len(given := set(values) - {None}) > 1:
         raise SashError(f"{name} is given under two names, which differ; give one")
-    return other if value is None else value
+    return next(iter(given), None)
 
 
 def unsupported(noun: str, part: object, where: str) -> SashError:
@@ -170,14 +204,34 @@ def prepare(
 
 
 def read_body(kind: type[Body], parsed: object) -> Body:
+    _check_depth(parsed)
     try:
-        return kind.model_validate(parsed)
+        body = kind.model_validate(parsed)
     except ValidationError as error:
         # Of a union's branches, the one that got furthest is the one that was meant.
-        fault = max(error.errors(), key=lambda fault: len(fault["loc"]))
-        steps = [str(step) for step in fault["loc"] if step not in ("str", "int")]
+        fault = max(error.errors(), key=lambda f: (len(f["loc"]), not f["type"].endswith("_type")))
+        steps = [
+            str(step)
+            for step in fault["loc"]
+            if step not in ("str", "int", "Reasoning", "Thinking")
+        ]
         param = ".".join(step for step in steps if step.replace("_", "").isalnum())[:200] or None
         raise ApiError(400, f"{param or 'the body'}: {fault['msg']}", None, param) from None
+    for key, value in (body.model_extra or {}).items():
+        if value is not None and value not in _UNSUPPORTED.get(key, (value,)):
+            raise SashError(f"{key} is not supported here")
+    return body
+
+
+def _check_depth(parsed: object) -> None:
+    level = [parsed]
+    for _ in range(MAX_DEPTH):
+        nested = (
+            x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list)
+        )
+        level = list(chain.from_iterable(nested))
+    if level:
+        raise SashError(f"the body is nested more than {MAX_DEPTH} deep")
 
 
 def check_model(asked: str | None, served: str) -> None:

@@ -1,15 +1,16 @@
 """One request's life on its connection: from the queue to the last byte, or to a hang-up."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from time import perf_counter
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from sash.engine.inputs import InputProcessor
-from sash.errors import SashError
+from sash.errors import PromptTooLong, SashError
 from sash.server.access_log import Record
 from sash.server.body import prepare
 from sash.server.errors import ApiError, Refusal, error_response, status_of
@@ -19,11 +20,12 @@ from sash.server.protocols import Route
 from sash.server.reply import Reply
 from sash.server.workers import Workers
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold the stream back
-]
+NOT_EXACT_HEADER = "sash-not-exact"
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx would hold the stream back
+}
 _OUTCOMES = {429: "overloaded", 503: "failed"}
 
 
@@ -31,11 +33,17 @@ class Service:
     """What all exchanges share. `max_queue` counts choices from preparation to their end."""
 
     def __init__(
-        self, backend: Backend, inputs: InputProcessor, model: str, max_queue: int
+        self,
+        backend: Backend,
+        inputs: InputProcessor,
+        model: str,
+        max_queue: int,
+        lossy: Sequence[str] = (),
     ) -> None:
         self.backend, self.model, self.max_queue = backend, model, max_queue
         self.tokenizer, self.metrics = inputs.require_tokenizer("serving"), Metrics()
         self.workers = Workers(inputs.with_openai_defaults())
+        self.headers = {NOT_EXACT_HEADER: ", ".join(lossy)} if lossy else {}
         self.queued, self.keep_alive_seconds = 0, 5.0
 
     def close(self) -> None:
@@ -77,6 +85,7 @@ class Exchange(Response):
             self._data = b""
             if isinstance(prepared, Job) and self._route.reply:
                 self._set_queue_slots(len(prepared.requests))
+                record.left_out = prepared.left_out
                 record.prompt_tokens = sum(len(r.prompt) for r in prepared.requests[:: prepared.n])
                 reply = self._route.reply(prepared, service.model, service.tokenizer, record.tokens)
                 async with aclosing(self._events_by_step(prepared, reply)) as steps:
@@ -87,7 +96,10 @@ class Exchange(Response):
                 whole = reply.whole()
             else:
                 whole = str(prepared)
-            response, record.outcome = Response(whole, media_type="application/json"), "completed"
+            response, record.outcome = (
+                Response(whole, 200, service.headers, "application/json"),
+                "completed",
+            )
         except (SashError, ApiError) as error:
             self._refuse(error)
             response = error_response(error, scope["path"])
@@ -109,6 +121,8 @@ class Exchange(Response):
         """Feeds the reply, and yields the events of each step."""
         metrics, record = self._service.metrics, self._record
         since = record.arrived
+        if job.overlong:
+            raise job.overlong
         async with aclosing(self._service.backend.run(job)) as steps:
             async for updates in steps:
                 events = "".join(map(reply.add, updates))
@@ -126,8 +140,15 @@ class Exchange(Response):
                 await asyncio.sleep(0)  # or a backlog of steps would keep the event loop
 
     async def _stream(self, reply: Reply, steps: AsyncGenerator[str, None], send: Send) -> None:
-        await anext(steps)  # the backend's acceptance
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        overlong = None
+        try:
+            await anext(steps)  # the backend's acceptance
+        except PromptTooLong as error:
+            if not reply.streams_overlong:
+                raise
+            overlong = error
+        headers = Headers(_STREAM_HEADERS | self._service.headers).raw
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _send(send, reply.opening())
         last_sent = perf_counter()
 
@@ -139,6 +160,8 @@ class Exchange(Response):
 
         pulse = asyncio.create_task(keep_alive())
         try:
+            if overlong:
+                raise overlong
             async for events in steps:
                 if events:
                     await _send(send, events)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from sash.engine.request import EngineStats, Request, Update
+from sash.errors import PromptTooLong
 
 
 class Echo(NamedTuple):
@@ -22,6 +23,8 @@ class Job:
     logprobs: bool = False
     stream_usage: bool = False
     repeated: Mapping[str, Any] = field(default_factory=dict)  # fields that the response repeats
+    left_out: str = ""  # for the log: a hosted tool that was offered, in Sash's own word for it
+    overlong: PromptTooLong | None = None  # in place of requests, for the reply to report
 
 
 class Backend(Protocol):

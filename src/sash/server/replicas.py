@@ -59,6 +59,9 @@ class Replica:
 class RayBackend:
     def __init__(self, handle: Any, name: str) -> None:
         self._handle, self._name = handle, name
+        self.at_start: list[EngineStats] = [
+            stats for _, stats in handle.broadcast("stats").results()
+        ]
 
     async def run(self, job: Job) -> AsyncGenerator[list[Update], None]:
         from ray.exceptions import RayError

@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
+from typing import ClassVar
 
 from sash.engine.request import Update
 from sash.server.body import Json
@@ -15,11 +16,14 @@ from sash.text.tokenizer import Tokenizer
 class Reply(ABC):
     """The methods that give strings, but for `whole`, give server-sent events."""
 
+    streams_overlong: ClassVar[bool] = False  # whether that refusal is an event, and not a status
+
     def __init__(self, job: Job, model: str, tokenizer: Tokenizer, counts: Counter[str]) -> None:
         """It adds the tokens of each kind to `counts` as they come."""
         self._job, self._model, self._tokenizer, self._counts = job, model, tokenizer, counts
         self._indices = {request.id: index for index, request in enumerate(job.requests)}
         self.unfinished = len(job.requests)
+        self._not_exact: Json = {}  # a field for the response, once a request has ended
 
     def add(self, update: Update) -> str:
         """Gives nothing unless the job streams."""
@@ -27,6 +31,8 @@ class Reply(ABC):
         self._counts["completion"] += len(update.tokens)
         if stats := update.stats:
             self.unfinished -= 1
+            if stats.lossy:
+                self._not_exact = {"system_fingerprint": f"not exact: {', '.join(stats.lossy)}"}
             self._counts.update(
                 drafted=stats.drafted_tokens,
                 accepted=stats.accepted_tokens,

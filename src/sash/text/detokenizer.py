@@ -16,8 +16,10 @@ class Detokenizer:
     with the whole of that character.
     """
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, context: Sequence[int] = (), spells_special: bool = False
+    ) -> None:
+        self._tokenizer, self._spells_special = tokenizer, spells_special
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         with_text = (token for token in reversed(context) if token not in tokenizer.special)
         tail = list(islice(with_text, _MAX_CHARACTER_BYTES))
@@ -30,7 +32,8 @@ class Detokenizer:
         if token in tokenizer.special:
             # A special token has no text, so a character may continue across it.
             self._at_start |= not self._continues and tokenizer.spaces_follow_control
-            return tokenizer.symbols.get(token, "")
+            spelling = tokenizer.special[token] if self._spells_special else ""
+            return tokenizer.symbols.get(token, spelling)
         if token in tokenizer.symbols:
             self._at_start = False
             return self.flush() + tokenizer.symbols[token]
@@ -43,6 +46,10 @@ class Detokenizer:
             ):
                 data = data[1:]
         return self._decoder.decode(data)
+
+    @property
+    def is_amid_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
 
     def flush(self) -> str:
         return self._decoder.decode(b"", final=True)

@@ -20,9 +20,9 @@ from sash.text.grammar.schema import TYPES, SchemaDocument
 from sash.text.grammar.values import ValueRules
 from sash.text.prompt.messages import plain_data
 from sash.text.reply.arguments import ArgumentTypes
-from sash.text.reply.harmony import HarmonyParser
+from sash.text.reply.harmony import CHANNEL, END, START, HarmonyParser
 from sash.text.reply.parser import ReplyParser
-from sash.text.reply.syntax import JSON, TYPE_FIELD, CallSyntax, Notation, ReplySyntax
+from sash.text.reply.syntax import JSON, TYPE_FIELD, CallSyntax, Notation, ReplySyntax, is_symbol
 from sash.text.tokenizer import Tokenizer
 from sash.text.tools import Tools, parameters_of
 
@@ -47,6 +47,19 @@ class OutputFormat:
     free_content: bool = True
     grammar: Grammar | None = None
     required_call: RequiredCall | None = None
+
+    def reasoning_end(self, tokenizer: Tokenizer) -> tuple[list[int], set[int]]:
+        """The tokens that close the reasoning, and those that would open it again right after."""
+        if self.syntax.harmony:
+            closer, openers = f"{END}{START}assistant{CHANNEL}", ["analysis", " analysis"]
+        else:
+            assert self.syntax.reasoning
+            opener, closer = map(tokenizer.expand_symbols, self.syntax.reasoning)
+            closer, openers = (
+                f"\n{closer}",
+                [opener] if is_symbol(self.syntax.reasoning.opener[0]) else [],
+            )
+        return tokenizer.encode_piece(closer), {tokenizer.encode_piece(text)[0] for text in openers}
 
     def parser(self, tokenizer: Tokenizer) -> ReplyParser:
         kind = HarmonyParser if self.syntax.harmony else ReplyParser

@@ -1,6 +1,6 @@
 """Stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sash.text.tokenizer import Tokenizer
 
@@ -8,13 +8,15 @@ from sash.text.tokenizer import Tokenizer
 class StopScanner:
     """Cuts the text before the first stop string, and holds back what may be the start of one.
 
-    Its input has control tokens as symbols (see `tokenizer.py`), and its output is plain text. A
-    special token has no text, so a stop string matches across it, unless some stop string contains
-    that token's string.
+    Its input has control tokens as symbols (see `tokenizer.py`), and `shown` makes them plain text.
+    A stop string matches across a special token that has no text, unless some stop string contains
+    that token's spelling.
     """
 
-    def __init__(self, stops: Sequence[str], tokenizer: Tokenizer) -> None:
-        self._tokenizer, all_stops = tokenizer, "\0".join(stops)
+    def __init__(
+        self, stops: Sequence[str], tokenizer: Tokenizer, shown: Callable[[str], str]
+    ) -> None:
+        self._shown, all_stops = shown, "\0".join(stops)
         named_in_stops = {
             tokenizer.symbols[token]: spelling
             for token, spelling in (tokenizer.special.items() if stops else ())
@@ -40,11 +42,10 @@ class StopScanner:
                 if any(stop[:-1].startswith(text[at:]) for stop in self._stops):
                     text, self._held = text[:at], text[at:]
                     break
-        return self._tokenizer.visible_text(text)
+        return self._shown(text)
 
     def _visible(self, text: str) -> str:
-        shown = self._tokenizer.visible_text
-        return "".join(char if char in self._kept_symbols else shown(char) for char in text)
+        return "".join(char if char in self._kept_symbols else self._shown(char) for char in text)
 
 
 def stop_tokens(stops: Sequence[str], tokenizer: Tokenizer) -> set[int]:

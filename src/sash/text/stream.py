@@ -1,10 +1,11 @@
 """One reply on its way from tokens to text: detokenizer, parser and stop strings, in that order."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from sash.text.detokenizer import Detokenizer
 from sash.text.output_format import OutputFormat
-from sash.text.reply.output import ReplyDelta
+from sash.text.reply.output import Delta, TextDelta
 from sash.text.stops import StopScanner
 from sash.text.tokenizer import Tokenizer
 
@@ -18,23 +19,36 @@ class ReplyStream:
         output_format: OutputFormat,
         stops: Sequence[str],
         context: Sequence[int],
+        spells_special: bool = False,
     ) -> None:
-        self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, context)
+        self._tokenizer, self._spells_special = tokenizer, spells_special
+        self._shown = tokenizer.expand_symbols if spells_special else tokenizer.visible_text
+        self._detokenizer = Detokenizer(tokenizer, context, spells_special)
         self._parser = output_format.parser(tokenizer)
-        self._scanner = StopScanner(stops, tokenizer)
+        self._scanner = StopScanner(stops, tokenizer, self._shown)
+        self._format = output_format
         self.content_length = 0  # with what the stop strings hold back
 
-    def add(self, token: int, is_end: bool, at_limit: bool, may_stop: bool = True) -> ReplyDelta:
+    def add(self, token: int, is_end: bool, at_limit: bool, may_stop: bool = True) -> list[Delta]:
         """An end token adds no text, though a stop string may end with its spelling."""
-        last = is_end or at_limit
+        last, scanner, deltas = is_end or at_limit, self._scanner, list[Delta]()
+
+        def release(text: str, all_held: bool) -> None:
+            if not scanner.found and (text := scanner.add(text, all_held, may_stop)):
+                deltas.append(TextDelta("content", text))
+
         text = "" if is_end else self._detokenizer.add(token)
-        delta = self._parser.add(text + (self._detokenizer.flush() if last else ""), last)
-        self.content_length += len(self._tokenizer.visible_text(delta.content))
-        if is_end and token in self._tokenizer.special:
-            delta.content += self._tokenizer.symbols.get(token, "")
-        delta.content = self._scanner.add(delta.content, last, may_stop)
-        return delta
+        for delta in self._parser.add(text + (self._detokenizer.flush() if last else ""), last):
+            if isinstance(delta, TextDelta) and delta.channel == "content":
+                self.content_length += len(self._shown(delta.text))
+                release(delta.text, all_held=False)
+            elif not scanner.found:
+                release("", all_held=True)  # it was written first
+                deltas.append(delta)
+        if last:
+            spelt = is_end and token in self._tokenizer.special and not self._spells_special
+            release(self._tokenizer.symbols.get(token, "") if spelt else "", all_held=True)
+        return deltas
 
     @property
     def stop_string(self) -> str | None:
@@ -44,3 +58,12 @@ class ReplyStream:
     @property
     def made_calls(self) -> bool:
         return self._parser.made_calls
+
+    @cached_property
+    def reasoning_end(self) -> tuple[list[int], set[int]]:
+        return self._format.reasoning_end(self._tokenizer)
+
+    @property
+    def can_end_reasoning(self) -> bool:
+        """Whether it is in its reasoning, and not inside a character or what may be a marker."""
+        return self._parser.is_amid_reasoning and not self._detokenizer.is_amid_character

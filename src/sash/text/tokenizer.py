@@ -195,7 +195,7 @@ class Tokenizer:
             counts = accumulate(len(self._encode(part)) - _TOKENS_PER_CUT for part in slices)
             for done, count in enumerate(counts, 1):
                 if count > most:
-                    cause = f"the model has {most:,} positions"
+                    cause = f"there is room for {most:,} tokens"
                     message = f"the prompt of {len(text):,} characters is too long: {cause}"
                     raise PromptTooLong(
                         message, max(count, count * len(text) // (done * _SLICE)), most

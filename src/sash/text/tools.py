@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sash.errors import SashError
+from sash.text.grammar.custom import KEYWORD
 from sash.text.prompt.messages import plain_data
 from sash.text.reply.syntax import NAME_CHARACTERS
 
@@ -48,7 +49,12 @@ def read_tools(given: object, choice: object, parallel: object) -> Tools:
         raise SashError(f"tool_choice names {min(unknown)}, which is not among the tools")
     if mode == "required" and not names:
         raise SashError("tool_choice requires a call, and there are no tools")
-    return Tools(listed, {name: functions[name] for name in names}, mode == "required", several)
+    return Tools(
+        _without_grammars(listed),
+        {name: functions[name] for name in names},
+        mode == "required",
+        several,
+    )
 
 
 def parameters_of(function: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,6 +62,13 @@ def parameters_of(function: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
         raise SashError("its parameters must be the schema of an object")
     return {**parameters, "type": "object"}
+
+
+def _without_grammars(value: Any) -> Any:
+    """A custom tool's grammar is for the sampler. The model reads it in the description."""
+    if isinstance(value, dict):
+        return {key: _without_grammars(item) for key, item in value.items() if key != KEYWORD}
+    return list(map(_without_grammars, value)) if isinstance(value, list) else value
 
 
 def _name_of(tool: object, what: str) -> str:

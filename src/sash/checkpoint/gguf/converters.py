@@ -203,7 +203,8 @@ _CORRECTIONS = (
         # Other keys, or the tensors, say the same.
         | dict.fromkeys(
             """attention.gating_type attention.layer_types attention.qk_norm dense_layers
-            rope.partial_rotary_factor rope.swa.partial_rotary_factor rope.swa.scaling.type""".split(),
+            rope.partial_rotary_factor rope.swa.partial_rotary_factor
+            rope.swa.scaling.type""".split(),
             _ANY,
         ),
         tensors={r"\.attn_g\.": ".attn_gate."},

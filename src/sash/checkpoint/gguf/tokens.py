@@ -38,7 +38,7 @@ _PADDING = re.compile(r"\[PAD\d+\]")
 _TAG = re.compile(r"<.+>|\[.+\]")
 # No training merges letters with the brackets around them, so such a token was added, whatever
 # its type. Only Gemma 4 has HTML's tags among its ordinary tokens.
-_MARKER = re.compile(r"<\|[^<>\s]*[a-z][^<>\s]*>|<\w+\|>|\[/?[A-Z_]{3,}\]|\[multimodal\]")
+_MARKER = re.compile(r"<\|[^<>\s]*[A-Za-z][^<>\s]*>|<\w+\|>|\[/?[A-Z_]{3,}\]|\[multimodal\]")
 _HTML_TAG = re.compile(r"</?[a-z]\w*>")
 
 

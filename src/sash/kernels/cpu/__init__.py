@@ -26,6 +26,7 @@ from sash.kernels.interface import (
 from sash.paging import dtype_name
 from sash.window import Window
 
+MappingGuard = _native.MappingGuard
 NATIVE_PATHS = {path.name: path for path in _native.paths()}
 
 

@@ -3,14 +3,13 @@
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from io import StringIO
-from itertools import takewhile
 from typing import Any, Literal
 
 from sash.engine.request import Update
 from sash.server.reply import Reply
-from sash.text.reply.output import merge_call_deltas
+from sash.text.reply.output import CallDelta, Channel, joined
 
-Kind = Literal["reasoning", "text", "call"]
+Kind = Channel | Literal["call"]
 
 
 @dataclass
@@ -36,18 +35,16 @@ class BlocksReply(Reply):
         self._last = Update("")
 
     def _add(self, index: int, update: Update) -> str:
-        blocks = self._blocks
-        # An update may hold many tokens. Arguments of the open call came before all else in it.
-        earlier = list(takewhile(lambda call: not call.id, update.calls))
-        events = [self._write(call.arguments) for call in earlier]
-        texts: dict[Kind, str] = {"reasoning": update.reasoning, "text": update.content}
-        for kind, text in texts.items():
-            if text and not (blocks and blocks[-1].kind == kind):
-                events += [self._close(), self._open(kind)]
-            events.append(self._write(text))
-        for call in merge_call_deltas(update.calls[len(earlier) :]):
-            events += [self._close(), self._open("call", call.id, call.name)]
-            events.append(self._write(call.arguments))
+        events = []
+        for delta in joined(update.deltas):
+            if isinstance(delta, CallDelta):
+                if delta.id:
+                    events += [self._close(), self._open("call", delta.id, delta.name)]
+                events.append(self._write(delta.arguments))
+            else:
+                if not self._blocks or self._blocks[-1].kind != delta.channel:
+                    events += [self._close(), self._open(delta.channel)]
+                events.append(self._write(delta.text))
         self._last = update
         return "".join(events)
 

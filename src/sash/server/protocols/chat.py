@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from sash.engine.inputs import InputProcessor
 from sash.engine.request import Update
@@ -10,8 +10,11 @@ from sash.errors import SashError
 from sash.server.body import Items, Json, Strict, ToolList
 from sash.server.job import Job
 from sash.server.protocols.choices import ChoicesBody, ChoicesReply, TopLogprobs
+from sash.server.protocols.conversation import Conversation, ConversationBody
 from sash.server.reply import data_events
-from sash.text.reply.output import CallDelta, ToolCall, merge_call_deltas
+from sash.text.reply.output import CallDelta, Channel, ToolCall, calls_of, text_of
+
+_CHANNELS: dict[str, Channel] = {"content": "content", "reasoning_content": "reasoning"}
 
 
 class Function(Strict):
@@ -44,60 +47,25 @@ class Message(Strict):
     audio: None = None
 
 
-class TemplateSwitches(Strict):
-    model_config = ConfigDict(extra="forbid")
-
-    enable_thinking: bool | None = None
-    reasoning_effort: str | None = None
-
-
-class TextPart(Strict):
-    type: Literal["text"]
-    text: str
-
-
-class Prediction(Strict):
-    type: Literal["content"]
-    content: str | Items[TextPart]
-
-    @property
-    def text(self) -> str:
-        parts = self.content
-        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
-
-
-class ChatBody(ChoicesBody):
+class ChatBody(ConversationBody, ChoicesBody):
     messages: Annotated[Items[Message], Field(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     tools: ToolList | None = None
     tool_choice: Literal["none", "auto", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
-    chat_template_kwargs: TemplateSwitches | None = None
-    prediction: Prediction | None = None
-    continue_final_message: bool | None = None
-    add_generation_prompt: bool | None = None
 
     def prepare(self, inputs: InputProcessor, owner: str | None) -> Job:
         if self.top_logprobs and not self.logprobs:
             raise SashError("top_logprobs needs logprobs to be true")
-        check_continuation(self.add_generation_prompt, self.continue_final_message)
         options = self._choice_options(self.top_logprobs)
-        options["continue_final_message"] = self.continue_final_message
-        for name in ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"):
-            options[name] = getattr(self, name)
-        options["prediction"] = self.prediction and self.prediction.text
-        if self.chat_template_kwargs:
-            options |= self.chat_template_kwargs.model_dump(exclude_none=True)
-        messages = [message.model_dump(exclude_none=True) for message in self.messages]
-        job = self._chat_job(inputs, messages, options, owner)
+        job = self._conversation_job(inputs, owner, options)
         return self._with_choices(job, options, bool(self.logprobs))
 
-
-def check_continuation(add_generation_prompt: bool | None, continues: bool | None) -> None:
-    if add_generation_prompt is False and not continues:
-        raise SashError("add_generation_prompt may be false only with continue_final_message")
+    def _translated(self) -> Conversation:
+        messages = [message.model_dump(exclude_none=True) for message in self.messages]
+        names = ("tools", "tool_choice", "parallel_tool_calls")
+        return Conversation(messages, {name: getattr(self, name) for name in names})
 
 
 class ChatReply(ChoicesReply):
@@ -109,15 +77,15 @@ class ChatReply(ChoicesReply):
         return data_events([self._chunk([{"index": i, **opening}]) for i in range(self._job.n)])
 
     def _content(self, index: int, update: Update) -> Json:
-        message: Json = {"content": update.content} if update.content else {}
-        if update.reasoning:
-            message["reasoning_content"] = update.reasoning
+        texts = {key: text_of(update.deltas, channel) for key, channel in _CHANNELS.items()}
+        message: Json = {key: text for key, text in texts.items() if text}
         if self._job.stream:
-            calls = [{"index": call.index, **_tool_call(call)} for call in update.calls]
+            deltas = (delta for delta in update.deltas if isinstance(delta, CallDelta))
+            calls = [{"index": call.index, **_tool_call(call)} for call in deltas]
             return {"delta": message | ({"tool_calls": calls} if calls else {})}
-        if update.calls:
-            message["tool_calls"] = [_tool_call(call) for call in merge_call_deltas(update.calls)]
-        empty = {"role": "assistant", "content": None if update.calls else "", "refusal": None}
+        if calls := list(map(_tool_call, calls_of(update.deltas))):
+            message["tool_calls"] = calls
+        empty = {"role": "assistant", "content": None if calls else "", "refusal": None}
         return {"message": empty | message}
 
     def _logprobs(self, index: int, update: Update) -> dict[str, list[Any]]:

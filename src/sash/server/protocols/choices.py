@@ -17,6 +17,7 @@ from sash.server.body import GenerationBody, Json, Strict
 from sash.server.errors import Refusal, openai_error
 from sash.server.job import Job
 from sash.server.reply import Reply, data_events
+from sash.text.reply.output import joined
 
 MAX_CHOICES = 128  # n times the prompts
 MAX_TOP_LOGPROBS = 20
@@ -53,14 +54,13 @@ class StreamOptions(Strict):
 class ChoicesBody(GenerationBody):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     best_of: int | None = None
-    max_completion_tokens: int | None = None
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions | None = None
 
     def _choice_options(self, top_logprobs: int | None) -> Json:
         if self.best_of not in (None, 1, self.n):
             raise SashError("best_of is not supported, unless it equals n")
-        return self._options(self.max_completion_tokens) | {
+        return self._options() | {
             "top_logprobs": top_logprobs,
             **(self.response_format.options() if self.response_format else {}),
         }
@@ -113,8 +113,6 @@ class ChoicesReply(Reply):
         self._logprob_lists = [defaultdict[str, list[str]](list) for _ in job.requests]
 
     def _add(self, index: int, update: Update) -> str:
-        if (stats := update.stats) and stats.lossy:
-            self._head["system_fingerprint"] = f"not exact: {', '.join(stats.lossy)}"
         logprobs = self._logprobs(index, update) if self._job.logprobs else {}
         if not self._job.stream:
             (updates := self._updates[index]).append(replace(update, tokens=(), prompt_logprobs=()))
@@ -122,9 +120,13 @@ class ChoicesReply(Reply):
                 updates[:] = [merge_updates(updates)]
             for name, items in logprobs.items():
                 self._logprob_lists[index][name] += [json.dumps(items)[1:-1]] if items else []
-        elif any((update.content, update.reasoning, update.calls, stats, *logprobs.values())):
+        elif any((update.deltas, update.stats, *logprobs.values())):
+            # A chunk's fields have no order, so each delta gets its own. The last has the rest.
+            deltas = joined(update.deltas)
+            choices = [self._choice(index, Update("", deltas=[delta])) for delta in deltas[:-1]]
             listed = {"logprobs": self.null_logprobs | logprobs if logprobs else None}
-            return data_events([self._chunk([self._choice(index, update) | listed])])
+            choices.append(self._choice(index, replace(update, deltas=deltas[-1:])) | listed)
+            return data_events([self._chunk([{"logprobs": None} | choice]) for choice in choices])
         return ""
 
     def whole(self) -> str:
@@ -135,7 +137,12 @@ class ChoicesReply(Reply):
             )
             choice = self._choice(index, merge_updates(self._updates[index]))
             choices.append(_with(choice, {"logprobs": logprobs if lists else "null"}))
-        response = {**self._head, "object": self.whole_object, "usage": self._usage()}
+        response = {
+            **self._head,
+            **self._not_exact,
+            "object": self.whole_object,
+            "usage": self._usage(),
+        }
         return _with(response, {"choices": _list(choices)})
 
     def opening(self) -> str:
@@ -152,7 +159,7 @@ class ChoicesReply(Reply):
         return data_events([openai_error(error)])
 
     def _chunk(self, choices: list[Json]) -> Json:
-        return {**self._head, "object": self.chunk_object, "choices": choices}
+        return {**self._head, **self._not_exact, "object": self.chunk_object, "choices": choices}
 
     def _usage(self) -> Json:
         return {

@@ -13,6 +13,7 @@ from sash.server.body import Json, List
 from sash.server.job import Echo, Job
 from sash.server.protocols.choices import MAX_CHOICES, ChoicesBody, ChoicesReply, TopLogprobs
 from sash.text.detokenizer import Detokenizer
+from sash.text.reply.output import text_of
 from sash.text.tokenizer import Tokenizer
 
 MAX_ECHO = 8 << 20  # characters, over all choices
@@ -26,7 +27,10 @@ class CompletionBody(ChoicesBody):
 
     def prepare(self, inputs: InputProcessor, owner: str | None) -> Job:
         options, logprobs = self._choice_options(self.logprobs), self.logprobs is not None
-        if "max_tokens" not in self.model_fields_set and self.max_completion_tokens is None:
+        if "max_tokens" not in self.model_fields_set and (
+            self.max_completion_tokens,
+            self.max_output_tokens,
+        ) == (None, None):
             options["max_tokens"] = max(16, self.min_tokens or 0)
         if only_echo := options["max_tokens"] == 0:
             if not self.echo:
@@ -51,7 +55,7 @@ class CompletionBody(ChoicesBody):
 def _echo(tokenizer: Tokenizer, prompt: str | list[int], only_echo: bool) -> Echo:
     if isinstance(prompt, str):
         return Echo(prompt, tokenizer.offsets(prompt))
-    detokenizer = Detokenizer(tokenizer)
+    detokenizer = Detokenizer(tokenizer, spells_special=True)
     pieces = [tokenizer.expand_symbols(detokenizer.add(token)) for token in prompt]
     # A reply begins with the whole of a character that the prompt ends inside.
     text = "".join(pieces) + (detokenizer.flush() if only_echo else "")
@@ -69,7 +73,7 @@ class CompletionReply(ChoicesReply):
     def _content(self, index: int, update: Update) -> Json:
         echo = "" if index in self._echoed else self._job.echoes[index // self._job.n].text
         self._echoed.add(index)
-        return {"text": echo + update.content}
+        return {"text": echo + text_of(update.deltas, "content")}
 
     def _logprobs(self, index: int, update: Update) -> dict[str, list[Any]]:
         request, echo = self._job.requests[index], self._job.echoes[index // self._job.n]

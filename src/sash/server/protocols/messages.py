@@ -3,14 +3,16 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from sash.engine.inputs import InputProcessor
 from sash.errors import SashError
-from sash.server.body import GenerationBody, Items, Json, Stops, Strict, ToolList, unsupported
+from sash.server.body import Items, Json, Strict, ToolList, unsupported
 from sash.server.job import Job
+from sash.server.protocols.conversation import Conversation, ConversationBody
 
 # Claude Code starts its system prompt with this. It means nothing to a model, and it changes with
 # each request, so that no prefix would ever match.
@@ -23,21 +25,14 @@ class InputMessage(Strict):
     content: str | Items[Json]
 
 
-class Thinking(Strict):
-    type: str
-
-
 class AnthropicToolChoice(Strict):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
-    def options(self) -> Json:
+    def for_chat(self) -> object:
         named = {"type": "function", "function": {"name": self.name}}
-        return {
-            "tool_choice": {"any": "required", "tool": named}.get(self.type, self.type),
-            "parallel_tool_calls": not self.disable_parallel_tool_use,
-        }
+        return {"any": "required", "tool": named}.get(self.type, self.type)
 
 
 class JsonFormat(Strict):
@@ -50,25 +45,28 @@ class OutputConfig(Strict):
     format: JsonFormat | None = None
 
 
-class MessagesBody(GenerationBody):
+class MessagesBody(ConversationBody):
     messages: Annotated[Items[InputMessage], Field(min_length=1)]
     system: str | Items[Json] | None = None
-    stop_sequences: Stops | None = None
     tools: ToolList | None = None
     tool_choice: AnthropicToolChoice | None = None
-    thinking: Thinking | None = None
+    parallel_tool_calls: bool | None = None
     output_config: OutputConfig | None = None
     output_format: JsonFormat | None = None  # its place while it was in beta
 
     def prepare(self, inputs: InputProcessor, owner: str | None) -> Job | str:
-        return self._chat_job(inputs, *self._as_chat(), owner)
+        if (options := self._options())["max_tokens"] != 0:
+            return self._conversation_job(inputs, owner, options)
+        # It only reads the prompt, for later requests to reuse.
+        job = self._conversation_job(inputs, owner, options | {"max_tokens": None})
+        return replace(job, requests=[replace(job.requests[0], max_tokens=0)])
 
-    def _as_chat(self) -> tuple[list[Json], Json]:
+    def _translated(self) -> Conversation:
         *earlier, last = messages = self._chat_messages()
         continues = last["role"] == "assistant" and not last["tool_calls"]
         if continues and earlier and not (last["content"] or last["reasoning_content"]):
             messages, continues = earlier, False
-        return messages, self._chat_options() | {"continue_final_message": continues}
+        return Conversation(messages, self._chat_options() | {"continue_final_message": continues})
 
     def _chat_messages(self) -> list[Json]:
         texts = [_STAMP.sub("", _text(block, "system")) for block in _blocks(self.system or [])]
@@ -83,22 +81,47 @@ class MessagesBody(GenerationBody):
         return messages
 
     def _chat_options(self) -> Json:
-        config, options = self.output_config or OutputConfig(), self._options()
-        if self.stop_sequences:
-            options["stop"] = [stop for stop in self.stop_sequences if stop]
-        if form := config.format or self.output_format:
-            options["json_schema"] = form.definition
-        return options | {
-            "tools": [_function(tool, f"tools.{i}") for i, tool in enumerate(self.tools or ())],
-            **(self.tool_choice.options() if self.tool_choice else {}),
-            "enable_thinking": bool(self.thinking and self.thinking.type != "disabled"),
+        config, choice = self.output_config or OutputConfig(), self.tool_choice
+        form = config.format or self.output_format
+        is_single = self.parallel_tool_calls is False or (
+            choice and choice.disable_parallel_tool_use
+        )
+        return {
+            "json_schema": form and form.definition,
+            "tools": self._tools(),
+            "tool_choice": choice and choice.for_chat(),
+            "parallel_tool_calls": not is_single,
+            "enable_thinking": False,
             "reasoning_effort": _EFFORTS.get(config.effort or "", config.effort),
         }
+
+    def _tools(self) -> list[Json]:
+        """With those that the conversation has added, and without those that it has withdrawn."""
+        tools = [_function(tool, f"tools.{i}") for i, tool in enumerate(self.tools or ())]
+        added, is_offered = {}, {}
+        for index, message in enumerate(self.messages):
+            for block in _blocks(message.content):
+                match block:
+                    case {
+                        "type": "tool_addition",
+                        "tool": {"definition": {"name": str(name)} as tool},
+                    }:
+                        added[name], is_offered[name] = (
+                            _function(dict(tool), f"messages.{index}"),
+                            True,
+                        )
+                    case {
+                        "type": "tool_addition" | "tool_removal" as kind,
+                        "tool": {"name": str(name)},
+                    }:
+                        is_offered[name] = kind == "tool_addition"
+        tools = [tool for tool in tools if _name(tool) not in added] + list(added.values())
+        return [tool for tool in tools if is_offered.get(_name(tool), True)]
 
 
 class CountTokensBody(MessagesBody):
     def prepare(self, inputs: InputProcessor, owner: str | None) -> str:
-        tokens = inputs.chat_tokens(*self._as_chat())
+        tokens = inputs.chat_tokens(*self.conversation())
         return json.dumps({"input_tokens": len(tokens)})
 
 
@@ -110,6 +133,14 @@ def _text(block: object, where: str) -> str:
     match block:
         case {"type": "text", "text": str(text)}:
             return text
+        case (
+            {"type": "tool_reference", "tool_name": str(name)}
+            | {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}
+            | {"type": "tool_addition", "tool": {"definition": {"name": str(name)}}}
+        ):
+            return f"The tool {name} is available."
+        case {"type": "tool_removal", "tool": {"type": "tool_reference", "name": str(name)}}:
+            return f"The tool {name} is no longer available."
     raise unsupported("a block", block, where)
 
 
@@ -147,6 +178,10 @@ def _other_messages(role: str, blocks: list[object], where: str) -> Iterator[Jso
                 texts.append(_text(block, where))
     if texts or not blocks:
         yield {"role": role, "content": "\n".join(texts)}
+
+
+def _name(function: Json) -> str:
+    return str(function["function"].get("name"))
 
 
 def _function(tool: Json, where: str) -> Json:

@@ -12,7 +12,7 @@ from sash.server.reply import named_event
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
-    "text": ("text_delta", "text"),
+    "content": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
 _SIGNATURE = "sash"  # nothing checks it, but clients send back only thinking that has one
@@ -21,7 +21,7 @@ _SIGNATURE = "sash"  # nothing checks it, but clients send back only thinking th
 class MessagesReply(BlocksReply):
     def whole(self) -> str:
         content = [_content(block, block.text) for block in self._blocks]
-        return json.dumps(self._message(content, self._usage()) | self._stop())
+        return json.dumps(self._message(content, self._usage()) | self._stop() | self._not_exact)
 
     def opening(self) -> str:
         # How much of the prompt was cached is known only at the end.
@@ -70,6 +70,8 @@ class MessagesReply(BlocksReply):
         reason = self._last.finish_reason or "stop"
         if reason == "stop" and self._last.stop_string:
             return {"stop_reason": "stop_sequence", "stop_sequence": self._last.stop_string}
+        if reason == "length" and self._counts["completion"] < self._job.requests[0].max_tokens:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": _STOP_REASONS[reason], "stop_sequence": None}
 
     def _usage(self) -> Json:
@@ -82,7 +84,7 @@ class MessagesReply(BlocksReply):
 
 
 def _content(block: Block, text: str) -> Json:
-    if block.kind == "text":
+    if block.kind == "content":
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": text and _SIGNATURE}

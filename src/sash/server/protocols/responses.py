@@ -7,14 +7,25 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from sash.engine.inputs import InputProcessor
-from sash.errors import SashError
-from sash.server.body import GenerationBody, Items, Json, List, Strict, ToolList, unsupported
+from sash.errors import PromptTooLong, SashError
+from sash.server.body import (
+    MAX_TOOLS,
+    Items,
+    Json,
+    List,
+    Strict,
+    ToolList,
+    unsupported,
+)
 from sash.server.errors import ApiError
 from sash.server.job import Job
+from sash.server.protocols.conversation import Conversation, ConversationBody
+from sash.text.grammar.custom import KEYWORD
 
 _STATELESS = "since this server stores no responses; send the whole conversation as input"
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text")
 _ROLES = ("system", "developer", "user")
+_WEB_SEARCH = "web_search"  # and its dated forms. Codex offers it by default, and can do without
 
 
 class TextFormat(Strict):
@@ -34,18 +45,12 @@ class TextConfig(Strict):
     format: TextFormat | None = None
 
 
-class ReasoningConfig(Strict):
-    effort: str | int | None = None  # Codex may send a number, which no template reads
-
-
-class ResponsesBody(GenerationBody):
+class ResponsesBody(ConversationBody):
     input: str | Annotated[Items[Json], Field(min_length=1)]
     instructions: str | None = None
-    max_output_tokens: int | None = None
     tools: ToolList | None = None
     tool_choice: Literal["none", "auto", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
-    reasoning: ReasoningConfig | None = None
     text: TextConfig | None = None
     include: List[str] | None = None
     metadata: dict[str, str] | None = None
@@ -57,32 +62,35 @@ class ResponsesBody(GenerationBody):
             raise ApiError(400, message, "unsupported_parameter", "previous_response_id")
         if "message.output_text.logprobs" in (self.include or ()):
             raise SashError("message.output_text.logprobs is not supported here; chat has logprobs")
-        effort = self.reasoning and self.reasoning.effort
-        options = self._options(self.max_output_tokens) | {
-            "tools": [_function(*named) for named in named_tools(self.tools or ())],
-            "tool_choice": _tool_choice(self.tool_choice),
-            "parallel_tool_calls": self.parallel_tool_calls,
-            "reasoning_effort": effort if isinstance(effort, str) else None,
-            **(self.text.format.options() if self.text and self.text.format else {}),
-        }
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        given = self.input
-        messages += _messages(
-            [{"role": "user", "content": given}] if isinstance(given, str) else given
-        )
-        job = self._chat_job(inputs, messages, options, owner)
-        params = job.requests[0].params
-        repeated = {
+        repeated: Json = {
             "instructions": self.instructions,
             "max_output_tokens": self.max_output_tokens,
             "metadata": self.metadata or {},
             "parallel_tool_calls": self.parallel_tool_calls is not False,
-            "temperature": params.temperature,
             "tool_choice": self.tool_choice or "auto",
             "tools": self.tools or [],
-            "top_p": params.top_p,
         }
-        return replace(job, repeated=repeated)
+        try:
+            job = self._conversation_job(inputs, owner, self._options())
+        except PromptTooLong as error:
+            return Job([], bool(self.stream), "", repeated=repeated, overlong=error)
+        params = job.requests[0].params
+        repeated |= {"temperature": params.temperature, "top_p": params.top_p}
+        left_out = _WEB_SEARCH if any(map(_is_web_search, self.tools or ())) else ""
+        return replace(job, repeated=repeated, left_out=left_out)
+
+    def _translated(self) -> Conversation:
+        options = {
+            "tools": [_function(*named) for named in named_tools(self.tools or ())],
+            "tool_choice": _tool_choice(self.tool_choice),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            **(self.text.format.options() if self.text and self.text.format else {}),
+        }
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        items = (
+            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        )
+        return Conversation(system + _messages(items), options)
 
 
 def named_tools(tools: Sequence[Json]) -> Iterator[tuple[str, Json]]:
@@ -90,7 +98,13 @@ def named_tools(tools: Sequence[Json]) -> Iterator[tuple[str, Json]]:
     for index, tool in enumerate(tools):
         match tool:
             case {"type": "namespace", "name": str(namespace), "tools": [*members]}:
+                if len(members) > MAX_TOOLS:
+                    raise SashError(
+                        f"tools.{index} has {len(members):,} tools; the limit is {MAX_TOOLS:,}"
+                    )
                 flat = [m | {"namespace": namespace} if isinstance(m, dict) else m for m in members]
+            case _ if _is_web_search(tool):
+                continue
             case _:
                 flat = [tool]
         for member in flat:
@@ -99,6 +113,10 @@ def named_tools(tools: Sequence[Json]) -> Iterator[tuple[str, Json]]:
                     yield _full_name(member), member
                 case _:
                     raise unsupported("a tool", member, f"tools.{index}")
+
+
+def _is_web_search(tool: Json) -> bool:
+    return str(tool.get("type")).startswith(_WEB_SEARCH)
 
 
 def _full_name(named: Json) -> str:
@@ -110,10 +128,17 @@ def _function(name: str, tool: Json) -> Json:
     """A custom tool takes free text. The model writes that as the one argument of a function."""
     function = {key: tool[key] for key in ("description", "parameters", "strict") if tool.get(key)}
     if tool["type"] == "custom":
-        text = {"type": "string"}
+        text: Json = {"type": "string"}
         match tool.get("format"):
             case {"syntax": str(syntax), "definition": str(grammar)}:
                 text["description"] = f"Text that follows this {syntax} grammar:\n{grammar}"
+                text[KEYWORD] = {"syntax": syntax, "definition": grammar}
+            case None | {"type": "text"}:
+                pass
+            case _:
+                raise SashError(
+                    f"the format of the tool {name[:80]} needs a syntax and a definition"
+                )
         function["parameters"] = {
             "type": "object",
             "properties": {"input": text},

@@ -22,6 +22,8 @@ _ITEMS = {
 
 
 class ResponsesReply(BlocksReply):
+    streams_overlong = True  # Codex shortens its conversation only on that event
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._id, self._created = secrets.token_hex(16), int(time.time())
@@ -43,8 +45,9 @@ class ResponsesReply(BlocksReply):
         return self._close() + self._event(response["status"], response=response)
 
     def failure(self, error: Refusal) -> str:
-        code = "server_error" if status_of(error) >= 500 else "invalid_prompt"
-        cause = {"code": code, "message": openai_error(error)["error"]["message"]}
+        stated = openai_error(error)["error"]
+        code = "server_error" if status_of(error) >= 500 else stated["code"] or "invalid_prompt"
+        cause = {"code": code, "message": stated["message"]}
         return self._event("failed", response=self._response("failed") | {"error": cause})
 
     def _started(self, block: Block) -> str:
@@ -77,7 +80,7 @@ class ResponsesReply(BlocksReply):
         return named_event(f"response.{name}", sequence_number=number, **fields)
 
     def _text_event(self, block: Block, stage: str, **fields: object) -> str:
-        fields |= self._place(block) | ({"logprobs": []} if block.kind == "text" else {})
+        fields |= self._place(block) | ({"logprobs": []} if block.kind == "content" else {})
         return self._event(f"{_ITEMS[self._type(block)][1]}.{stage}", **fields)
 
     def _place(self, block: Block) -> Json:
@@ -86,7 +89,7 @@ class ResponsesReply(BlocksReply):
 
     def _type(self, block: Block) -> str:
         if block.kind != "call":
-            return "message" if block.kind == "text" else "reasoning"
+            return "message" if block.kind == "content" else "reasoning"
         is_custom = self._tools[block.name]["type"] == "custom"
         return "custom_tool_call" if is_custom else "function_call"
 
@@ -121,6 +124,7 @@ class ResponsesReply(BlocksReply):
             "usage": None,
             "store": False,
             **self._job.repeated,
+            **self._not_exact,
         }
 
     def _finished(self) -> Json:

@@ -8,12 +8,13 @@ from pydantic import Field
 from sash.engine.inputs import InputProcessor
 from sash.errors import SashError
 from sash.server.body import Body, Items, Json, List, ToolList
-from sash.server.protocols.chat import Message, TemplateSwitches, check_continuation
+from sash.server.protocols.chat import Message
+from sash.server.protocols.conversation import Conversation, TemplateBody
 from sash.text.detokenizer import Detokenizer
 from sash.text.tokenizer import Tokenizer
 
 
-class TokenizeBody(Body):
+class TokenizeBody(TemplateBody):
     # llama.cpp's, which by default adds no start token.
     content: str | None = None
     add_special: bool | None = None
@@ -24,32 +25,27 @@ class TokenizeBody(Body):
     add_special_tokens: bool | None = None
     messages: Annotated[Items[Message], Field(min_length=1)] | None = None
     tools: ToolList | None = None
-    chat_template_kwargs: TemplateSwitches | None = None
-    continue_final_message: bool | None = None
-    add_generation_prompt: bool | None = None
+    tool_choice: str | Json | None = None
 
     def prepare(self, inputs: InputProcessor, owner: str | None) -> str:
         tokenizer = inputs.require_tokenizer("tokenizing")
         if self.parse_special is False:
             raise SashError("parse_special is not supported here, unless it is true")
-        check_continuation(self.add_generation_prompt, self.continue_final_message)
         match self.content, self.prompt, self.messages:
             case str(text), None, None:
                 tokens = tokenizer.encode(text, with_start=bool(self.add_special))
             case None, str(text), None:
                 tokens = tokenizer.encode(text, with_start=self.add_special_tokens is not False)
-            case None, None, list(messages):
-                options = {
-                    "tools": self.tools,
-                    "continue_final_message": self.continue_final_message,
-                }
-                options |= dict(self.chat_template_kwargs or {})
-                plain = [message.model_dump(exclude_none=True) for message in messages]
-                tokens = inputs.chat_tokens(plain, options)
+            case None, None, list():
+                tokens = inputs.chat_tokens(*self.conversation())
             case _:
                 raise SashError("give one of content, prompt and messages")
         listed = [_with_piece(tokenizer, t) for t in tokens] if self.with_pieces else tokens
         return json.dumps({"tokens": listed, "count": len(tokens)})
+
+    def _translated(self) -> Conversation:
+        messages = [message.model_dump(exclude_none=True) for message in self.messages or ()]
+        return Conversation(messages, {"tools": self.tools, "tool_choice": self.tool_choice})
 
 
 def _with_piece(tokenizer: Tokenizer, token: int) -> Json:
@@ -65,7 +61,7 @@ class DetokenizeBody(Body):
 
     def prepare(self, inputs: InputProcessor, owner: str | None) -> str:
         tokenizer = inputs.require_tokenizer("detokenizing")
-        detokenizer = Detokenizer(tokenizer)
+        detokenizer = Detokenizer(tokenizer, spells_special=True)
         pieces = map(detokenizer.add, inputs.tokens(self.tokens) if self.tokens else ())
         text = tokenizer.expand_symbols("".join(pieces) + detokenizer.flush())
         return json.dumps({"content": text, "prompt": text})

@@ -15,7 +15,8 @@ def harmony_reply(lark: Lark, demands: ReplyConstraints) -> str:
     """Returns the body of the start rule."""
     markers = map(lark.tokenizer.with_symbols, (CHANNEL, MESSAGE, CONSTRAIN, START, END))
     text = lark.rule(f"{lark.text_piece(markers)}*")
-    next_message = f"{_token(lark, END)} {_token(lark, START)} / ?assistant/"
+    # A model that skips these goes straight on to the next header.
+    next_message = f"({_token(lark, END)}? {_token(lark, START)} / ?assistant/)?"
 
     # `leading` holds messages that another may follow; `endings`, those that may end the reply.
     leading = [f"{_header(lark, 'analysis')} {text}"] if demands.may_reason else []

@@ -49,6 +49,9 @@ class ReplyGrammar:
         opener = "" if demands.in_reasoning else self._reasoning_opener(tags)
         unclosed, closed = self._reasoning_text(tags)
         replies = [f"{opener} {closed} {body}"]
+        if calls and calls.after_text and demands.arguments:  # a call ends the reasoning too
+            call_list = self._call_list(calls, calls.after_text, self._first_match)
+            replies.append(f"{opener} {unclosed} {call_list} {self._after_calls(calls)}")
         if not demands.in_reasoning:
             replies.append(body)
         if not (demands.call_required or demands.content):
@@ -64,9 +67,12 @@ class ReplyGrammar:
         first = f"{OPTIONAL_SPACE} {self._call_list(calls, lead, head)}"
         if not calls.after_text and (control := self._lark.free_control_tokens([])):
             first = f"{control}? {first}"  # such as Llama's <|python_tag|>
+        return f"{first} {self._after_calls(calls)}"
+
+    def _after_calls(self, calls: CallSyntax) -> str:
         if self._demands.several_calls and calls.after_text and not self._demands.content:
-            return f"{first} {self._text_and_calls()}"
-        return f"{first} {OPTIONAL_SPACE}"
+            return self._text_and_calls()
+        return OPTIONAL_SPACE
 
     def _call_list(self, calls: CallSyntax, lead: str, head: Callable[[str], str]) -> str:
         lark = self._lark
@@ -92,16 +98,18 @@ class ReplyGrammar:
 
     def _text_and_calls(self) -> str:
         lark, tags, calls = self._lark, self._syntax.reasoning, self._syntax.calls
-        markers, pieces = [calls.after_text or ""] if calls else [], []
+        markers, pieces, open_thought = [calls.after_text or ""] if calls else [], [], ""
         # A special token may open reasoning anywhere.
         if tags and lark.tokenizer.is_special(tags.opener[0]):
             markers.append(tags.opener)
-            pieces.append(f"{lark.literal(tags.opener)} {self._reasoning_text(tags)[1]}")
+            unclosed, closed = self._reasoning_text(tags)
+            pieces.append(f"{lark.literal(tags.opener)} {closed}")
+            open_thought = f"({lark.literal(tags.opener)} {unclosed})?"
         pieces.append(lark.text_piece(markers))
         text = lark.rule(f"{either(pieces)}*")
         if not (calls and calls.after_text and self._demands.arguments):
             return text
-        call_list = self._call_list(calls, calls.after_text, self._first_match)
+        call_list = f"{open_thought} {self._call_list(calls, calls.after_text, self._first_match)}"
         if self._demands.several_calls:
             return lark.rule(f"{text} ({call_list} {text})*")
         return lark.rule(f"{text} ({call_list} {OPTIONAL_SPACE})?")
@@ -113,7 +121,9 @@ class ReplyGrammar:
 
     def _reasoning_text(self, tags: Tags) -> tuple[str, str]:
         """Rules for the reasoning text without its closing tag, and with it."""
-        text = self._lark.rule(f"{self._lark.text_piece([tags.closer])}*")
+        calls = self._syntax.calls if self._demands.arguments else None
+        markers = [tags.closer, (calls and calls.after_text) or ""]
+        text = self._lark.rule(f"{self._lark.text_piece(markers)}*")
         return text, f"{text} {self._first_match(tags.closer)}"
 
     def _first_match(self, literal: str, before: str = ANY) -> str:

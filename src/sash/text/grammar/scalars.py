@@ -7,9 +7,10 @@ from decimal import Decimal
 from typing import Any
 
 from sash.errors import SashError
+from sash.text.grammar.custom import KEYWORD, text_rule
 from sash.text.grammar.lark import ANY, COMMA, OPTIONAL_SPACE, Lark, either
 from sash.text.grammar.schema import NUMBER_KEYWORDS, STRING_KEYWORDS, Conjunction, SchemaDocument
-from sash.text.reply.arguments import CDATA, PYTHON_WORDS
+from sash.text.reply.arguments import CDATA, KEY_QUOTES, PYTHON_WORDS
 from sash.text.reply.syntax import JSON, KeyValueSyntax, Notation, escape, is_symbol
 
 MAX_DIVISOR = 100_000  # the automaton for multipleOf has a state for each remainder
@@ -42,6 +43,7 @@ class ScalarRules:
 
     def __init__(self, lark: Lark, document: SchemaDocument, notation: Notation) -> None:
         self._lark, self._document, self._notation = lark, document, notation
+        self._key_quotes = KEY_QUOTES.replace(notation.quote, "")
 
     def words(self, *words: str) -> str:
         """Any of `words` (true, false, null). Outside JSON, Python's spellings are allowed too."""
@@ -66,6 +68,8 @@ class ScalarRules:
         return rule
 
     def string(self, schema: Conjunction) -> str | None:
+        if grammars := schema.all_of(KEYWORD):
+            return self._in_grammar(grammars[0])
         least, most = schema.bounds("Length")
         if most is not None and least > most:
             return None
@@ -107,8 +111,11 @@ class ScalarRules:
         """An object key, followed by its colon."""
         forms = [self.strings([key])]
         is_plain = key and key == key.strip() and ":" not in key and key[0] not in _NOT_IN_BARE_KEY
-        if self._notation.bare_keys and is_plain and key[0] not in "[]":
-            forms.append(f"/{escape(key)}/")
+        if self._notation.bare_keys:
+            forms += [f"/{escape(key)}/"] if is_plain and key[0] not in "[]'" else []
+            forms += [
+                f"/{escape(quote + key + quote)}/" for quote in self._key_quotes if quote not in key
+            ]
         return f'{either(forms)} {OPTIONAL_SPACE} ":" {OPTIONAL_SPACE}'
 
     def other_key(self, named: list[str], conditions: list[str]) -> str:
@@ -122,15 +129,18 @@ class ScalarRules:
             forms = [self._lark.terminal(rf'"\"" ({text}) "\""')]
         if self._notation.bare_keys:
             forms.append(self.bare_key(_NOT_IN_BARE_KEY, named, conditions))
+            for quote in map(escape, self._key_quotes):
+                text = _key_text(f"/[^{quote}]*/", named, conditions)
+                forms.append(self._lark.terminal(f"/{quote}/ ({text}) /{quote}/"))
         return f'{either(forms)} {OPTIONAL_SPACE} ":" {OPTIONAL_SPACE}'
 
     def bare_key(self, banned: str, named: list[str], conditions: list[str]) -> str:
         """An unquoted key.
 
-        It has no outer spaces, or `last ` could pass as a key other than `last`.
+        It has no outer spaces or quotes, or `last ` could pass as a key other than `last`.
         """
         inner, edge = f"[^{escape(banned)}]", rf"[^{escape(banned)}\s]"
-        text = rf"/[^{escape(banned + '[]')}\s]({inner}*{edge})?/"
+        text = rf"/[^{escape(banned + '[]' + KEY_QUOTES)}\s]({inner}*{edge})?/"
         return self._lark.terminal(_key_text(text, named, conditions))
 
     def search(self, pattern: str) -> str | None:
@@ -156,6 +166,17 @@ class ScalarRules:
         if isinstance(value, list | dict) or not any(map(schema.all_of, keywords)):
             return True
         return "Unsatisfiable" not in self._validate({"const": value}, schema, keywords)[1]
+
+    def _in_grammar(self, grammar: Mapping[str, Any]) -> str:
+        lark, quote, entries = self._lark, self._notation.quote, self._notation.entries
+        if quote:
+            text = lark.rule(text_rule(grammar, escaped=quote == '"'))
+            return f"{lark.literal(quote)} {text} {lark.literal(quote)}"
+        assert entries
+        before, closer = r'"\n"' if entries.key_closer.endswith("\n") else "", entries.value_closer
+        if is_symbol(closer):
+            return f"{before} {lark.rule(text_rule(grammar, False))} {lark.literal(closer)}"
+        return f"{before} {lark.rule(text_rule(grammar, False, escape(closer)))}"
 
     def _bracketed(self, opener: str, items: Iterable[str], closer: str) -> str:
         inside = f" {COMMA} ".join(items)

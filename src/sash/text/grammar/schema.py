@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import regex
 
 from sash.errors import SashError
+from sash.text.grammar.custom import KEYWORD
 
 Schema = Mapping[str, Any] | bool
 
@@ -31,7 +32,7 @@ _KEYWORD_TYPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(NUMBER_KEYWORDS, (int, float)),
     **dict.fromkeys(("pattern", "format"), str),
     **dict.fromkeys(("enum", "required", "prefixItems"), list),
-    **dict.fromkeys(("properties", "patternProperties"), dict),
+    **dict.fromkeys(("properties", "patternProperties", KEYWORD), dict),
     **dict.fromkeys(("additionalProperties", "additionalItems"), (dict, bool)),
     "items": (dict, bool, list),
     "type": (str, list),

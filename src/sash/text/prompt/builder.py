@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -76,8 +76,10 @@ class PromptBuilder:
             return spellings.sub(lambda found: found[0][0] + mark + found[0][1:], text)
 
         def escaped(turn: Turn) -> Turn:
-            fields = _map_text(asdict(turn), escape)
-            fields["calls"] = tuple(Call(**call) for call in fields["calls"])
+            fields = {k: v if k == "role" else _map_text(v, escape) for k, v in vars(turn).items()}
+            fields["calls"] = tuple(
+                Call(*_map_text([*vars(c).values()], escape)) for c in turn.calls
+            )
             if turn.role == "assistant":
                 # An assistant turn may start with reasoning tags, and may contain tool-call tags.
                 reasoning, rest = self._split_reasoning(turn.content)

@@ -95,6 +95,7 @@ class Probe:
         turns: Sequence[Turn],
         tools: Sequence[Mapping[str, Any]],
         message_format: MessageFormat | None = None,
+        /,
         **variables: Any,
     ) -> str:
         """Also used for real conversations, so that they get the message format that was probed."""

@@ -29,13 +29,13 @@ class ChatTemplate:
         # The variables that the template reads and never sets.
         self._variables = {name for name, _ in names} - {n for n, use in names if use != "load"}
 
-    def render(self, messages: list[Any], tools: list[Any] | None, **variables: Any) -> str:
+    def render(self, messages: list[Any], tools: list[Any] | None, /, **variables: Any) -> str:
         variables = {"add_generation_prompt": True, "documents": None, **variables}
         if {"functions", "datetime"} <= self._variables:  # FireFunction's template
             variables["functions"] = _to_json([tool["function"] for tool in tools or ()], indent=4)
             variables["datetime"] = _format_now("%b %d %Y")
         try:
-            return self._compiled.render(messages=messages, tools=tools, **variables)
+            return self._compiled.render(variables | {"messages": messages, "tools": tools})
         except MemoryError:
             raise
         except Exception as error:  # a template is a program, and may fail in any way

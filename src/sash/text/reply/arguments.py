@@ -12,6 +12,7 @@ ArgumentTypes = Callable[[str], Collection[str]]
 
 # Templates print values with Python's str, so models learn these.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+KEY_QUOTES = "\"'"  # which a model may put around a key that should be bare
 CDATA = "<![CDATA[", "]]>"
 
 _JSON_TYPES = {
@@ -76,6 +77,7 @@ class ArgumentReader:
         open_brackets: list[str] = []
         previous = ""
         while True:
+            is_key = open_brackets[-1:] == ["{"] and previous in ("{", ",")
             if (yield from scanner.accept(escape(quote))):
                 if not (yield from self._string()):
                     return False
@@ -87,8 +89,11 @@ class ArgumentReader:
                     open_brackets.append(found[0])
                 elif found[0] in "]}" and open_brackets:
                     open_brackets.pop()
+            elif is_key and (found := (yield from scanner.accept(f"[{KEY_QUOTES}]"))):
+                if not (yield from self._raw_string(found[0])):
+                    return False
+                previous = quote
             else:
-                is_key = open_brackets[-1:] == ["{"] and previous in ("{", ",")
                 previous = yield from scanner.before(":" if is_key else r"[^\w.+-]")
                 previous = self._tokenizer.expand_symbols(previous).rstrip()
                 self._write(_json(previous) if is_key else PYTHON_WORDS.get(previous, previous))

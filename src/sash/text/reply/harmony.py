@@ -39,9 +39,12 @@ class HarmonyParser(ReplyParser):
                     self._writer.marker()
                 yield from scanner.skip_space()
             channels = re.findall(rf"{re.escape(CHANNEL)}\s*(\w+)", header)
-            write = self._write_reasoning if channels[-1:] == ["analysis"] else self._write_content
             # A model that skips <|end|> goes straight on to the next header.
-            yield from scanner.until(f"{end}|(?={start}|{channel})", write)
+            body_end = f"{end}|(?={start}|{channel})"
+            if channels[-1:] == ["analysis"]:
+                yield from self._reasoning_until(body_end)
+            else:
+                yield from scanner.until(body_end, self._write_content)
 
 
 def _stray_body(header: str) -> str:

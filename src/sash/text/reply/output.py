@@ -1,8 +1,9 @@
-"""The output of a reply parser: deltas of content, reasoning and tool calls."""
+"""The output of a reply parser: reasoning, content and tool calls, in the order written."""
 
 import secrets
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 Channel = Literal["content", "reasoning"]
@@ -24,43 +25,45 @@ class CallDelta(NamedTuple):
     arguments: str = ""
 
 
-@dataclass(slots=True)
-class ReplyDelta:
-    content: str = ""
-    reasoning: str = ""
-    calls: list[CallDelta] = field(default_factory=list)
+class TextDelta(NamedTuple):
+    channel: Channel
+    text: str
 
 
-def joined_deltas(deltas: Sequence[ReplyDelta]) -> ReplyDelta:
-    return ReplyDelta(
-        "".join(delta.content for delta in deltas),
-        "".join(delta.reasoning for delta in deltas),
-        [call for delta in deltas for call in delta.calls],
-    )
+Delta = TextDelta | CallDelta
 
 
-def merge_call_deltas(deltas: Iterable[CallDelta]) -> list[ToolCall]:
-    by_index: dict[int, list[CallDelta]] = {}
-    for delta in deltas:
-        by_index.setdefault(delta.index, []).append(delta)
-    return [
-        ToolCall(parts[0].id, parts[0].name, "".join(part.arguments for part in parts))
-        for parts in by_index.values()
-    ]
+def joined(deltas: Iterable[Delta]) -> list[Delta]:
+    """Makes one delta of each run that adds to one channel, or to one call."""
+    merged: list[Delta] = []
+    for _, group in groupby(deltas, lambda delta: delta[0]):
+        first, text = (run := list(group))[0], "".join(str(delta[-1]) for delta in run)
+        is_text = isinstance(first, TextDelta)
+        merged.append(first._replace(**{"text" if is_text else "arguments": text}))  # type: ignore[arg-type]
+    return merged
+
+
+def text_of(deltas: Iterable[Delta], channel: Channel) -> str:
+    return "".join(d.text for d in deltas if isinstance(d, TextDelta) and d.channel == channel)
+
+
+def calls_of(deltas: Iterable[Delta]) -> list[ToolCall]:
+    calls = (delta for delta in joined(deltas) if isinstance(delta, CallDelta))
+    return [ToolCall(call.id, call.name, call.arguments) for call in calls]
 
 
 class ReplyWriter:
-    """Accumulates a parser's output into a delta, until `take` is called."""
+    """Accumulates a parser's output, until `take` is called."""
 
     def __init__(self) -> None:
-        self._delta = ReplyDelta()
+        self._deltas: list[Delta] = []
         self._written: set[Channel] = set()
         self._after_marker: set[Channel] = set()
         self.calls = self.finished_calls = 0
 
-    def take(self) -> ReplyDelta:
-        delta, self._delta = self._delta, ReplyDelta()
-        return delta
+    def take(self) -> list[Delta]:
+        deltas, self._deltas = self._deltas, []
+        return joined(deltas) if len(deltas) > 1 else deltas
 
     def marker(self) -> None:
         """Records that a marker, such as a reasoning tag, was parsed.
@@ -76,19 +79,16 @@ class ReplyWriter:
             text = f"\n{text}" if channel in self._written else text
         if text:
             self._written.add(channel)
-            setattr(self._delta, channel, getattr(self._delta, channel) + text)
+            self._deltas.append(TextDelta(channel, text))
 
     def start_call(self, name: str) -> None:
         # Nine letters and digits: an id that every template accepts in a later request.
-        self._delta.calls.append(CallDelta(self.calls, secrets.token_hex(5)[:9], name))
+        self._deltas.append(CallDelta(self.calls, secrets.token_hex(5)[:9], name))
         self.calls += 1
 
     def write_arguments(self, text: str) -> None:
-        calls = self._delta.calls
-        if calls and calls[-1].index == self.calls - 1:
-            calls[-1] = calls[-1]._replace(arguments=calls[-1].arguments + text)
-        elif text:
-            calls.append(CallDelta(self.calls - 1, arguments=text))
+        if text:
+            self._deltas.append(CallDelta(self.calls - 1, arguments=text))
 
     def finish_call(self) -> None:
         self.finished_calls += 1

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from sash.text.reply.arguments import ArgumentReader, ArgumentTypes
-from sash.text.reply.output import ReplyDelta, ReplyWriter
+from sash.text.reply.output import Delta, ReplyWriter
 from sash.text.reply.scanner import Match, Parsing, Scanner
 from sash.text.reply.syntax import (
     JSON,
@@ -45,9 +45,10 @@ class ReplyParser:
         self._in_reasoning, self._calls_follow_text = in_reasoning, calls_follow_text
         self._calls = syntax.calls if tools else None
         self._scanner, self._writer = Scanner(), ReplyWriter()
+        self._late_closers: list[str] = []  # a model may yet close the reasoning that a call ended
         self._parsing = self._reply()
 
-    def add(self, text: str, last: bool) -> ReplyDelta:
+    def add(self, text: str, last: bool) -> list[Delta]:
         self._scanner.text += text
         self._scanner.ended = last
         next(self._parsing, None)
@@ -58,18 +59,23 @@ class ReplyParser:
         """Whether the reply has tool calls, and all of them are complete."""
         return 0 < self._writer.calls == self._writer.finished_calls
 
+    @property
+    def is_amid_reasoning(self) -> bool:
+        """Whether it is in the reasoning, with no text pending that may begin a marker."""
+        return self._in_reasoning and not self._scanner.text.strip("\n")
+
     def _reply(self) -> Parsing[None]:
-        scanner, calls = self._scanner, self._calls
+        scanner, calls, head = self._scanner, self._calls, None
         reasoning, content = self._syntax.reasoning, self._syntax.content
         if reasoning and (
             self._in_reasoning or (yield from scanner.accept(_LEADING + pattern(reasoning.opener)))
         ):
-            yield from self._reasoning()
+            head = yield from self._reasoning()
         elif reasoning and (yield from scanner.accept(_LEADING + pattern(reasoning.closer))):
             self._writer.marker()  # the model has declined to reason
         # Llama may put <|python_tag|> before its bare JSON, though its template never does.
         lead = _LEADING if calls and calls.after_text else f"{_LEADING}(?:{SYMBOL}{_LEADING})?"
-        if calls and (head := (yield from scanner.accept(lead + self._head(calls.before)))):
+        if calls and (head := head or (yield from scanner.accept(lead + self._head(calls.before)))):
             yield from self._call_list(calls, head)
         elif content:
             yield from scanner.accept(_LEADING + pattern(content.opener))
@@ -81,19 +87,35 @@ class ReplyParser:
         if reasoning and self._tokenizer.is_special(reasoning.opener[0]):
             markers.append(f"(?P<reasoning>{pattern(reasoning.opener)})")
         markers += filter(is_symbol, map(str.strip, content or ()))
-        marker = f"{_LINE_BREAKS}(?:{'|'.join(markers)})" if markers else "(?!)"
-        while found := (yield from scanner.until(marker, self._write_content)):
+        while found := (yield from scanner.until(self._any_of(markers), self._write_content)):
             self._writer.marker()
             if found.groupdict().get("reasoning"):
-                yield from self._reasoning()
-            elif calls and found.groupdict().get("name"):
+                found = yield from self._reasoning()
+            if calls and found and found.groupdict().get("name"):
                 yield from self._call_list(calls, found)
 
-    def _reasoning(self) -> Parsing[None]:
+    def _reasoning(self) -> Parsing[Match | None]:
+        """It ends at its closing tag or at a call, whose head is then given."""
         assert self._syntax.reasoning
         self._writer.marker()
-        closer = _LINE_BREAKS + pattern(self._syntax.reasoning.closer)
-        yield from self._scanner.until(closer, self._write_reasoning)
+        ends = [pattern(self._syntax.reasoning.closer)]
+        if self._calls and self._calls.after_text:
+            ends.append(self._head(self._calls.after_text))
+        found = yield from self._reasoning_until(f"{_LINE_BREAKS}(?:{'|'.join(ends)})")
+        if not (found and found.groupdict().get("name")):
+            return None
+        self._late_closers = ends[:1]
+        return found
+
+    def _any_of(self, markers: list[str]) -> str:
+        markers = markers + self._late_closers
+        return f"{_LINE_BREAKS}(?:{'|'.join(markers)})" if markers else "(?!)"
+
+    def _reasoning_until(self, end: str) -> Parsing[Match | None]:
+        self._in_reasoning = True
+        found = yield from self._scanner.until(end, self._write_reasoning)
+        self._in_reasoning = False
+        return found
 
     def _head(self, lead: str) -> str:
         """A regex for the part of a call before its arguments."""
