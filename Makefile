@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/release
 NATIVE := $(shell find csrc tests/kernels/native -type f)
 
-.PHONY: setup demo wheel test lint format sanitize sanitize-quick bench bench-quick gpu-check
+.PHONY: setup demo wheel test oldest lint format sanitize sanitize-quick bench bench-quick gpu-check
 
 setup: .venv/built
 
@@ -35,6 +35,12 @@ demo: .venv/core
 # Two at a time, so idle threads must sleep and not spin.
 test: setup
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+
+oldest: setup
+	$(PYTHON) -m venv build/oldest
+	build/oldest/bin/pip install --quiet $$($(PYTHON) tests/oldest.py --pins)
+	$(INSTALL) --config-settings=cmake.define.SASH_MODELS=ON --no-deps --upgrade --target build/oldest/site .
+	PYTHONPATH=build/oldest/site build/oldest/bin/python tests/oldest.py
 
 # Python runs with -S, or the editable install would come before the instrumented one.
 # libstdc++ is preloaded so that the sanitizer can follow C++ exceptions.
