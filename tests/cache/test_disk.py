@@ -337,6 +337,17 @@ def test_a_prefix_is_read_in_rounds_and_only_its_request_waits(model, tmp_path, 
     assert len(reads) == len(set(reads)) == 12  # ten global pages and a window, for all four
 
 
+def test_requests_that_wait_together_do_not_evict_each_others_prefixes(
+    model, tmp_path, monkeypatch
+):
+    documents = [token_ids(700, seed) for seed in range(5)]
+    for document in documents:
+        peak = in_new_engine(model, tmp_path, document).stats.kv_bytes
+    monkeypatch.setattr("sash.cache.disk._ROUND_BYTES", 1)
+    llm = sash.LLM(model, cache_dir=tmp_path, kv_budget=3 * peak // 2)
+    assert [out.stats.reused_tokens for out in llm.generate_many(documents, **OPTIONS)] == [640] * 5
+
+
 LIVES = """
 import atexit, multiprocessing, os, sys, threading, sash
 model, folder, life = sys.argv[1:]

@@ -257,7 +257,7 @@ def test_a_cached_mixture_does_not_stand_in_for_the_file_that_was_named(reposito
 
 
 @pytest.mark.parametrize("format", ["gguf", "safetensors"])
-@pytest.mark.parametrize("gap", [(0.5, 1), (0.9, 1), (0.3, 0.4), (0.6, 0.65)])
+@pytest.mark.parametrize("gap", [(0.05, 1), (0.5, 1), (0.9, 1), (0.3, 0.4), (0.6, 0.65)])
 def test_an_unfinished_download_is_refused(tiny, file, tmp_path, format, gap):
     model = file if format == "gguf" else edited(tiny("mistral"), tmp_path / "folder")
     weights = file if format == "gguf" else model / "model.safetensors"

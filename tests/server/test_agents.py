@@ -107,7 +107,9 @@ def test_a_tool_loop_through_responses(servers, say, name, stream):
         assert [(call.name, json.loads(call.arguments)) for call in made] == calls
         usage = response.usage
         assert usage.input_tokens_details.cached_tokens >= last_prompt - 128
-        assert usage.output_tokens_details.reasoning_tokens == len("Hm.")
+        assert usage.output_tokens_details.reasoning_tokens == len(
+            "\nHm.\n" if name == "qwen" else "Hm."
+        )
         assert usage.input_tokens > last_prompt + 200 * bool(calls)
         last_prompt, history = usage.input_tokens, history + response.output
         history += [

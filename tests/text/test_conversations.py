@@ -211,6 +211,18 @@ def test_content_as_parts_for_a_template_that_wants_them(load):
     assert prompt_text(llm, [user([{"type": "text", "text": "a", "language": "fr"}])]) == "fr:a"
 
 
+def test_switches_reach_a_template_in_its_own_words(load):
+    template = (
+        "{% if reasoning_effort | default('low') not in ('low', 'xhigh') %}"
+        "{{ raise_exception('no') }}{% endif %}"
+        "{{ messages[0].content }} {{ reasoning_effort }} {{ thinking }}"
+    )
+    llm = load("phi", chat_template=template)
+    for asked, given in {"minimal": "low", "high": "xhigh", "max": "xhigh"}.items():
+        assert prompt_text(llm, [user("a")], reasoning_effort=asked) == f"a {given} True"
+    assert "Reasoning: high" in prompt_text(load("harmony"), [user("a")], reasoning_effort="max")
+
+
 def test_switches_are_harmless_where_they_cannot_matter(load):
     llm, switches = load("phi"), {"enable_thinking": False, "reasoning_effort": "low"}
     assert prompt_text(llm, [user("a")], **switches) == prompt_text(llm, [user("a")])

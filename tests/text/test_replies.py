@@ -363,10 +363,17 @@ def test_a_call_ends_a_later_thought_and_a_late_closing_tag_is_no_text(load):
 @pytest.mark.parametrize("budget", [0, 5])
 def test_reasoning_is_closed_at_its_budget(load, monkeypatch, style, options, budget):
     llm, opened = load(style), written(style, reasoning="€" * 9).partition("€")[0]
-    script(monkeypatch, llm, opened + "€" * budget + "x€" * 3, insist=False)
+    script(monkeypatch, llm, opened + "x" * budget + "y€" * 3, insist=False)
     out = llm.chat(USER, thinking_token_budget=budget, max_tokens=150, **options)
-    assert (out.reasoning, out.stats.reasoning_tokens) == ("€" * budget, budget)
+    opening = budget > 0 and style in ("qwen", "gemma4")  # their line break is a token too
+    assert (out.reasoning, out.stats.reasoning_tokens) == ("x" * (budget - opening), budget)
     assert out.text or out.tool_calls or out.finish_reason == "stop"
+
+
+def test_tokens_without_text_count_towards_the_budget(load, monkeypatch):
+    script(monkeypatch, llm := load("qwen"), "<think>a" + "<turn>" * 40, insist=False)
+    out = llm.chat(USER, thinking_token_budget=5, max_tokens=30)
+    assert (out.reasoning, out.stats.reasoning_tokens) == ("a", 5)
 
 
 def test_chat_has_no_default_limit(load, monkeypatch):

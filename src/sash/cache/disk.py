@@ -8,9 +8,9 @@ import hashlib
 import json
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary, WeakValueDictionary, proxy
+from weakref import WeakKeyDictionary, proxy
 
 from sash.cache.folder import CacheFolder
 from sash.cache.paged import PagedCache
@@ -21,6 +21,7 @@ from sash.paging import PAGE_SIZE
 
 # A prefix is read in rounds of this size. Copying one into the cache delays a step by milliseconds.
 _ROUND_BYTES = 32 << 20
+_MAX_SETBACKS = 3
 _WAIT_SECONDS = 0.01  # the most that an idle engine's next request waits for another's read
 
 
@@ -59,7 +60,6 @@ class DiskCache:
         self._model = hashlib.sha256(json.dumps(fingerprint, sort_keys=True).encode()).digest()
         self._saved: WeakKeyDictionary[CachedPrefix, _Saved] = WeakKeyDictionary()
         self._restoring: WeakKeyDictionary[object, Iterator[None]] = WeakKeyDictionary()
-        self._reads: WeakValueDictionary[object, Future[list[bytes]]] = WeakValueDictionary()
 
     def save(self, sequence: SequencePages, boundaries: Iterable[int]) -> None:
         cache, groups, prefix = self._cache, self._cache.groups, sequence.prefix
@@ -93,7 +93,7 @@ class DiskCache:
         return True
 
     def wait(self) -> None:
-        unfinished = [read for read in self._reads.values() if not read.done()]
+        unfinished = [read for read in self._folder.reads.values() if not read.done()]
         wait(unfinished, _WAIT_SECONDS, FIRST_COMPLETED)
 
     def _restore(self, keys: PageKeys, salt: str) -> Iterator[None]:
@@ -129,21 +129,20 @@ class DiskCache:
         cache, groups = self._cache, self._cache.groups
         wanted = [(group, number) for number in range(len(keys)) for group in groups.globals]
         wanted += groups.checkpoint_pages(boundary)
-        reached, length = 0, None
+        reached, length, setbacks = 0, None, 0
         while True:
             held = self._in_memory(keys, salt, wanted)
             missing = [index for index, at in enumerate(wanted) if at not in held]
             if not missing:
                 return True
             first = chain.key(*wanted[missing[0]])
-            if missing[0] < reached or not self._folder.has(first):  # evicted, or never written
+            setbacks += missing[0] < reached  # what an earlier round added was evicted meanwhile
+            if setbacks > _MAX_SETBACKS or not self._folder.has(first):
                 return False
             count = max(1, _ROUND_BYTES // max(groups.page_bytes))
             pages = [wanted[index] for index in missing[:count]]
             entries = tuple((chain.key(*at), groups.page_bytes[at[0]]) for at in pages)
-            # Requests with one prefix share its reads.
-            read = self._reads[entries] = self._reads.get(entries) or self._folder.fetch(entries)
-            while not read.done():
+            while not (read := self._folder.fetch(entries)).done():
                 yield
             if not (payloads := dict(zip(pages, read.result(), strict=False))):
                 return False

@@ -14,13 +14,13 @@ import shutil
 import struct
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -74,6 +74,7 @@ class CacheFolder:
         # Python waits for its queue before it exits.
         self._writer = ThreadPoolExecutor(1, "cache folder")
         self._readers = ThreadPoolExecutor(_READERS, "cache folder")
+        self.reads = WeakValueDictionary[object, Future[list[bytes]]]()
 
     def has(self, key: bytes) -> bool:
         # The queue first, since the entry may be renamed into place meanwhile.
@@ -86,15 +87,19 @@ class CacheFolder:
             return True
         return key in self._queued
 
-    def fetch(self, entries: Sequence[tuple[bytes, int]]) -> Future[list[bytes]]:
-        """Reads entries by key and size in the background, up to the first that is missing."""
+    def fetch(self, entries: tuple[tuple[bytes, int], ...]) -> Future[list[bytes]]:
+        """Reads entries by key and size in the background, up to the first that is missing.
+
+        While anyone holds the result, asking again gives the same one.
+        """
 
         def read_all() -> list[bytes]:
             # All are on their way before the first is read.
             found = list(takewhile(lambda entry: self._prefetch(entry[0]), entries))
             return list(filter(None, takewhile(bool, (self.read(*entry) for entry in found))))
 
-        return _run_on(self._readers, read_all)
+        read = self.reads[entries] = self.reads.get(entries) or _run_on(self._readers, read_all)
+        return read
 
     def read(self, key: bytes, size: int) -> bytes | None:
         """None unless the entry is there, intact and of that size."""

@@ -58,6 +58,9 @@ class CacheManager:
         self.disk: Tier | None = None
         # With each, the most bytes that it may yet hold. None until that is next worked out.
         self.running: dict[SequencePages, int | None] = {}
+        # Bytes kept free for requests whose prefixes the disk is reading. `match` adds to it, and
+        # the scheduler clears it after each pass over those that wait.
+        self.restoring_bytes = 0
 
     @property
     def used_bytes(self) -> int:
@@ -95,6 +98,7 @@ class CacheManager:
         cold = self.cold(prefill_length)
         # Only once it fits, or its pages could be evicted while it waits.
         if self.disk and self.fits(cold, length) and not self.disk.restore(owner, usable, salt):
+            self.restoring_bytes += self.bytes_needed(cold, length)
             return None
         plan = plan_reuse(self.topology, self.prefixes, keys, prefill_length, upcoming, salt)
         warm = SequencePages(self.groups, plan, prefill_length)
@@ -111,7 +115,8 @@ class CacheManager:
     ) -> bool:
         """Whether it can grow to that length beside the running sequences, all eviction done."""
         others = [s for s in self.running if s is not sequence and s not in without]
-        excess = sum(map(self._claim, others)) + self.bytes_needed(sequence, length) - self.budget
+        claimed = sum(map(self._claim, others)) + self.restoring_bytes
+        excess = claimed + self.bytes_needed(sequence, length) - self.budget
         return excess <= 0 or excess <= self._shared_bytes([*others, sequence])
 
     def reserve(self, sequence: SequencePages, length: int) -> bool:
@@ -191,6 +196,7 @@ class CacheManager:
     def reset(self) -> None:
         """Forgets every page, whoever holds it."""
         self.running.clear()
+        self.restoring_bytes = 0
         self.prefixes.clear()
         self.pool.reset()
 

@@ -6,7 +6,6 @@ model may hold zeros too, but those fill whole rows or tensors, or lie among oth
 
 import math
 import os
-import re
 from bisect import bisect_right
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from sash.formats import FORMATS
 
 _PROBES, _SHORTEST_GAP, _CHUNK = 1024, 4096, 1 << 20
 _FEW_ZEROS = bytes(16)  # which no row of trained weights has
-_GGUF_GAIN = re.compile(r"(attn|ffn|output)_norm\.weight$")
 
 
 def check_written(path: Path, tensors: TensorIndex) -> None:
@@ -33,7 +31,8 @@ def check_written(path: Path, tensors: TensorIndex) -> None:
                 return False
             row = FORMATS[format].bytes_of(shape[-1])
             index, place = divmod(edge - offset, row)
-            is_inside = 0 <= index < math.prod(shape[:-1]) and 4 <= place <= row - 4
+            zeros = place if side > 0 else row - place
+            is_inside = 0 <= index < math.prod(shape[:-1]) and len(_FEW_ZEROS) <= zeros <= row - 4
             beside = os.pread(descriptor, row, edge if side > 0 else max(0, edge - row))
             return is_inside and _FEW_ZEROS not in beside
 
@@ -46,7 +45,8 @@ def check_written(path: Path, tensors: TensorIndex) -> None:
                 continue
             # A gap may also begin between rows. But no file ends in layers that can do nothing.
             to_end = names[bisect_right(offsets, start - 1) :] if stop == size else []
-            is_void = len(to_end) > 2 and any(map(_GGUF_GAIN.search, to_end))
+            has_matrix = any(len(tensors[name].shape) > 1 for name in to_end)
+            is_void = has_matrix and any(name.endswith("norm.weight") for name in to_end)
             if is_void or cuts_a_row(start, -1) or cuts_a_row(stop, 1):
                 raise SashError(
                     f"{path} is incomplete: it has only zeros from byte {start:,} to {stop:,}, "

@@ -59,6 +59,7 @@ class Scheduler:
                     self.preempt(state)
         if self._retry_admission:
             self._admit()
+            self._cache.restoring_bytes = 0
         uncomputed = {state: s.uncomputed for state, s in self.running.items() if s.uncomputed}
         counts = dict.fromkeys(self.running, 1) | _shares(uncomputed, self._cache.chunk_size)
         batch = {}

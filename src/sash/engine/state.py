@@ -35,7 +35,7 @@ class RequestState:
         # For its stats.
         self.added_at = perf_counter()
         self.reused_tokens = self.peak_bytes = self.drafted_tokens = self.accepted_tokens = 0
-        self.reasoning_tokens = 0
+        self.reasoning_tokens, self._budget_spent = 0, False
         self.prefill_seconds = self.decode_seconds = 0.0
         self._hold_to_budget()
 
@@ -73,7 +73,8 @@ class RequestState:
             update.text_offsets = (*update.text_offsets, reply.content_length)
             may_stop = self.new_tokens > self.request.params.min_tokens
             deltas = reply.add(token.token, ended, at_limit, may_stop)
-            self.reasoning_tokens += any(delta[0] == "reasoning" for delta in deltas)
+            if not self._budget_spent:  # the tokens that close it are not the model's
+                self.reasoning_tokens = reply.reasoning_tokens
             update.deltas = (*update.deltas, *deltas)
             self._hold_to_budget()
             update.stop_string = reply.stop_string
@@ -91,4 +92,5 @@ class RequestState:
             and reply
             and reply.can_end_reasoning
         ):
+            self._budget_spent = True
             self.sampling.force(*reply.reasoning_end)

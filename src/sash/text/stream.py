@@ -28,6 +28,7 @@ class ReplyStream:
         self._scanner = StopScanner(stops, tokenizer, self._shown)
         self._format = output_format
         self.content_length = 0  # with what the stop strings hold back
+        self.reasoning_tokens = 0
 
     def add(self, token: int, is_end: bool, at_limit: bool, may_stop: bool = True) -> list[Delta]:
         """An end token adds no text, though a stop string may end with its spelling."""
@@ -38,7 +39,12 @@ class ReplyStream:
                 deltas.append(TextDelta("content", text))
 
         text = "" if is_end else self._detokenizer.add(token)
-        for delta in self._parser.add(text + (self._detokenizer.flush() if last else ""), last):
+        was_reasoning = self._parser.is_amid_reasoning
+        parsed = self._parser.add(text + (self._detokenizer.flush() if last else ""), last)
+        # A token of the reasoning may have no text, or text that is held back.
+        is_inside = was_reasoning and self._parser.is_amid_reasoning
+        self.reasoning_tokens += is_inside or any(delta[0] == "reasoning" for delta in parsed)
+        for delta in parsed:
             if isinstance(delta, TextDelta) and delta.channel == "content":
                 self.content_length += len(self._shown(delta.text))
                 release(delta.text, all_held=False)

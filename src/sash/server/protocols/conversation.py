@@ -75,7 +75,8 @@ class TemplateBody(Body):
         named = reasoning.effort if isinstance(reasoning.effort, str) else None
         effort = one_of("reasoning_effort", self.reasoning_effort, named)
         thinks = one_of("enable_thinking", self.enable_thinking, reasoning.enabled, thinking)
-        if thinks is None and (asked := effort or reasoning.effort or reasoning.max_tokens):
+        asked = (self.chat_template_kwargs or {}).get("reasoning_effort") or effort
+        if thinks is None and (asked := asked or reasoning.effort or reasoning.max_tokens):
             thinks = asked != "none"
         return {
             "reasoning_effort": effort,

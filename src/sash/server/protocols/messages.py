@@ -17,7 +17,6 @@ from sash.server.protocols.conversation import Conversation, ConversationBody
 # Claude Code starts its system prompt with this. It means nothing to a model, and it changes with
 # each request, so that no prefix would ever match.
 _STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: ?[\w-]+=[^;\n]*;)*\s*")
-_EFFORTS = {"xhigh": "high", "max": "high"}  # which no template knows
 
 
 class InputMessage(Strict):
@@ -92,7 +91,7 @@ class MessagesBody(ConversationBody):
             "tool_choice": choice and choice.for_chat(),
             "parallel_tool_calls": not is_single,
             "enable_thinking": False,
-            "reasoning_effort": _EFFORTS.get(config.effort or "", config.effort),
+            "reasoning_effort": config.effort,
         }
 
     def _tools(self) -> list[Json]:

@@ -27,7 +27,7 @@ _REGEX_PART = regex.compile(
 )
 _STRING = r'"(?:\\.|[^"\\])*"'
 _LARK_PART = regex.compile(
-    r"(?<inert>(?://|#).*|->\s*\w+|^[ \t]*[?!]+)"
+    r"(?<inert>(?://|#).*|->\s*\w+|^[ \t]*[?!]+|%llguidance\s*\{\s*\})"
     r"|%import\s+common\s*(?<imported>\.\w+(?: *-> *\w+)?|\([^)]*\))"
     rf"|(?<low>{_STRING})\s*\.\.\s*(?<high>{_STRING})|(?<string>{_STRING})(?<flags>i?)"
     r"|/(?<regex>(?:\\.|[^/\\])+)/(?<flags>[a-z]*)|(?<ignore>%ignore)|(?<rule>\b_?[a-z][\w-]*)"
@@ -71,8 +71,15 @@ def text_rule(grammar: Mapping[str, Any], escaped: bool, closer: str = "") -> st
     whole = f"start: WHOLE_TEXT\nWHOLE_TEXT: (RULE_START{end}\n{rewriter.lark(lark, 'RULE_')}"
     if rewriter.ignores or LLMatcher.validate_grammar(whole):
         open_ends, starts = rewriter.open_ends, rewriter.starts
+        # A terminal would swallow the closer's first character, unless it is an ignored one.
+        closing = (
+            set()
+            if rewriter.ignores
+            else _needing_escapes(next(_REGEX_PART.finditer(closer or " "))[0])
+        )
         if any(
-            (escaped and starts - end) or (closer and '"' in end) for end in filter(None, open_ends)
+            (escaped and starts - end) or (closer and end & {'"', *closing})
+            for end in filter(None, open_ends)
         ):
             raise SashError(
                 "its grammar has recursion or %ignore, beside a terminal whose end cannot be found "
@@ -154,4 +161,4 @@ def _needing_escapes(atom: str) -> set[str]:
 def _escaped_atom(atom: str, special: set[str]) -> str:
     escapes = (json.dumps(character)[1:-1].replace("\\", "\\\\") for character in sorted(special))
     plain = "" if len(atom) == 1 else rf'[{atom}&&[^"\\\x00-\x1f]]|'
-    return f"(?:{plain}{'|'.join(escapes)})"
+    return f"(?:{plain}(?-i:{'|'.join(escapes)}))"

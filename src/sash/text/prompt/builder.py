@@ -43,7 +43,7 @@ class PromptBuilder:
         Only the template itself produces control tokens. A control token's string inside a message,
         a tool or a template variable is encoded as ordinary text.
         """
-        tools = fit_tools(tools, self._can)
+        tools, template_kwargs = fit_tools(tools, self._can), self._can.switches(template_kwargs)
         mark = _unused_character(
             repr((turns, tools, template_kwargs)) + self._probe.template.source
         )

@@ -1,5 +1,6 @@
 """What a chat template supports. Each property is probed the first time that it is needed."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,8 @@ from sash.errors import SashError
 from sash.text.prompt.messages import Turn
 from sash.text.prompt.probe import KEY, TOOL_NAME, Probe, common_prefix, conversation, sentinel
 from sash.text.reply.syntax import Tags
+
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class Capabilities:
@@ -90,6 +93,33 @@ class Capabilities:
         text = self._text(turns)
         stripped = sentinel("content", 1) in text and sentinel("reasoning", 1) not in text
         return "dropped" if stripped else "content"
+
+    def switches(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """The variables, with the reasoning switches as this template knows them."""
+        fitted, thinks = dict(variables), variables.get("enable_thinking")
+        if thinks is not None and self._has_thinking_switch:
+            fitted.setdefault("thinking", thinks)
+        if (effort := variables.get("reasoning_effort")) in _EFFORTS and self._efforts:
+            fitted["reasoning_effort"] = min(
+                reversed(self._efforts),  # of two as near, the higher
+                key=lambda known: abs(_EFFORTS.index(known) - _EFFORTS.index(effort)),
+            )
+        return fitted
+
+    @cached_property
+    def _has_thinking_switch(self) -> bool:
+        """Granite and DeepSeek have that name for `enable_thinking`."""
+        return self._text("user", thinking=True) != self._text("user", thinking=False)
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        """Many templates print any effort that they are given, and their models know three."""
+        named = {"low", "medium", "high", *re.findall(r"['\"](\w+)", self._probe.template.source)}
+        return [
+            effort
+            for effort in _EFFORTS
+            if effort in named and self._text("user", reasoning_effort=effort, enable_thinking=True)
+        ]
 
     def tagged(self, reasoning: str) -> str:
         """Formats reasoning as a prefix for a turn's content."""
