@@ -19,7 +19,7 @@ setup: .venv/built
 	touch $@
 
 .venv/built: .venv/ready CMakeLists.txt $(NATIVE)
-	$(INSTALL) --config-settings=cmake.define.SASH_MODELS=ON --editable '.[dev,hf,ray]'
+	$(INSTALL) --config-settings=cmake.define.SASH_MODELS=ON --editable '.[dev,hf,plot,ray]'
 	touch $@ .venv/core
 
 # For this machine's Python and glibc. cibuildwheel makes the set that runs on older systems too.

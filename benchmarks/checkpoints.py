@@ -27,26 +27,12 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"num_hidden_layers": 18, "hidden_size": 640, "intermediate_size": 2048},
     "gemma-3-1b": _GEMMA3
     | {"num_hidden_layers": 26, "hidden_size": 1152, "intermediate_size": 6912},
-    "mistral-7b": {
-        "architectures": ["MistralForCausalLM"],
-        "model_type": "mistral",
-        "dtype": "bfloat16",
-        "vocab_size": 32_000,
-        "num_hidden_layers": 32,
-        "hidden_size": 4096,
-        "intermediate_size": 14_336,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "sliding_window": 4096,
-        "max_position_embeddings": 32_768,
-    },
-    "gpt-oss-20b": {
+    "gpt-oss-4-layers": {  # of the 20b's 24
         "model_type": "gpt_oss",
         "dtype": "bfloat16",
         "quantization_config": {"quant_method": "mxfp4"},
         "vocab_size": 201_088,
-        "num_hidden_layers": 24,
+        "num_hidden_layers": 4,
         "hidden_size": 2880,
         "intermediate_size": 2880,
         "num_attention_heads": 64,
@@ -67,63 +53,26 @@ SHAPES["gemma-3-4b-12-layers"] = _GEMMA3 | {
     "num_key_value_heads": 4,
     "sliding_window": 1024,
 }
-SHAPES["gpt-oss-4-layers"] = SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 4}
-_SHARD_ELEMENTS = 1 << 30
 
 
 def checkpoint(name: str) -> Path:
-    return _saved(name, SHAPES[name])
-
-
-def hollow(name: str) -> Path:
-    """The same layers and kernel calls with tiny weights, to measure the overhead of a step."""
-    sizes = {"hidden_size": 4, "intermediate_size": 16, "head_dim": 16, "vocab_size": 256}
-    return _saved(f"{name}-hollow", SHAPES[name] | sizes)
-
-
-def _saved(name: str, config: dict[str, Any]) -> Path:
     folder = HOME / "models" / name
     if not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
         # Every tensor is cut from one stretch of noise, since billions of draws take minutes.
-        shapes, generator = _tensor_shapes(config), torch.Generator().manual_seed(0)
+        shapes, generator = _tensor_shapes(SHAPES[name]), torch.Generator().manual_seed(0)
         longest = max(map(math.prod, shapes.values()))
         noise = (0.02 * torch.randn(longest + len(shapes), generator=generator)).bfloat16()
-        shards: list[list[str]] = [[]]
-        for key in shapes:
-            if sum(math.prod(shapes[member]) for member in shards[-1]) > _SHARD_ELEMENTS:
-                shards.append([])
-            shards[-1].append(key)
 
-        def tensor(key: str) -> torch.Tensor:
+        def tensor(start: int, key: str) -> torch.Tensor:
             if key.endswith("_scales"):
                 return torch.full(shapes[key], 120, dtype=torch.uint8)
             source = noise.view(torch.uint8) if key.endswith("_blocks") else noise
-            start = list(shapes).index(key)
             return source[start : start + math.prod(shapes[key])].view(shapes[key]).clone()
 
-        files = {}
-        for index, keys in enumerate(shards):
-            file = f"model-{index}.safetensors" if shards[1:] else "model.safetensors"
-            save_file({key: tensor(key) for key in keys}, folder / file, {"format": "pt"})
-            files |= dict.fromkeys(keys, file)
-        if shards[1:]:
-            listing = json.dumps({"metadata": {}, "weight_map": files})
-            (folder / "model.safetensors.index.json").write_text(listing)
-        (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-def with_layout(name: str, pattern: str) -> Path:
-    """The same weights, with the layers local (L) and global (G) in a repeating pattern."""
-    source, folder = checkpoint(name), HOME / "models" / f"{name}-{pattern}"
-    if not folder.exists():
-        folder.mkdir()
-        (folder / "model.safetensors").symlink_to(source / "model.safetensors")
-        kinds = {"L": "sliding_attention", "G": "full_attention"}
-        layers = range(SHAPES[name]["num_hidden_layers"])
-        layer_types = [kinds[pattern[layer % len(pattern)]] for layer in layers]
-        (folder / "config.json").write_text(json.dumps(SHAPES[name] | {"layer_types": layer_types}))
+        tensors = {key: tensor(start, key) for start, key in enumerate(shapes)}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        (folder / "config.json").write_text(json.dumps(SHAPES[name]))
     return folder
 
 

@@ -38,7 +38,7 @@ def main() -> None:
     if options.small:
         os.environ.update(SASH_KERNEL="triton", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     else:
-        probe = "import sash.kernels.paths as p; p.engine_kernels(p.choose_device('cuda'))"
+        probe = "import sash.kernels.devices as p; p.engine_kernels(p.choose_device('cuda'))"
         if (done := subprocess.run([sys.executable, "-c", probe], capture_output=True)).returncode:
             sys.exit(done.stderr.decode().splitlines()[-1])
     options.results.mkdir(parents=True, exist_ok=True)

@@ -80,6 +80,13 @@ class Race:
             file.write(text)
 
 
+def with_spread(values: Sequence[float]) -> str:
+    """The median, and half the range."""
+    middle = statistics.median(values)
+    text = f"{middle:,.{int(middle < 100)}f}"
+    return f"{text} ±{(max(values) - min(values)) / 2 / middle:.0%}" if values[1:] else text
+
+
 def _medians(turns: Turns) -> Medians:
     return {
         name: {key: statistics.median(answer[key] for answer in samples) for key in samples[0]}

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _DOCUMENT = (Path(__file__).parent.parent / "examples" / "sash-windows.txt").read_text()
-PROSE = ("Explain", "Story")
 
 # Asked for a plain summary, a small model copies the text, which would flatter lookup.
 _SUMMARISE = "Say in your own words what this text is about, for a child of ten."

@@ -6,6 +6,7 @@ NB_MODULE(_native, m) {
   nanobind::set_leak_warnings(false);
   sash::bind_records(m);
   sash::bind_paths(m);
+  sash::bind_program(m);
   using sash::MappingGuard;
   nanobind::class_<MappingGuard>(m, "MappingGuard")
       .def_static(

@@ -8,8 +8,8 @@
 
 namespace sash {
 
-// One path's operations for one stored type. sash/kernels/interface.py states their contracts, and
-// the bindings have checked every shape.
+// One path's operations for one stored type. interface.py and program.py in sash/kernels state
+// their contracts, and the bindings have checked every shape.
 struct Operations {
   virtual void write(const Threads&, const Pages&, const Batch&, Heads keys,
                      Heads values) const = 0;
@@ -27,6 +27,7 @@ struct Operations {
                                 Rows factors) const = 0;
   virtual void add_experts(const Threads&, const MixtureWeights&, Rows x, Rows into) const = 0;
   virtual void linear(const Threads&, const Matrix&, Rows x, Rows out) const = 0;
+  virtual void scale(const Threads&, float factor, Rows x) const = 0;
   virtual void add_normalized(const Threads&, const Norm&, Rows x, Rows into) const = 0;
   virtual void head(const Threads&, const HeadWeights&, Rows x, Rows logits,
                     float* log_sum_exp) const = 0;

@@ -195,7 +195,7 @@ struct KeyWeights {
 
 enum class GateFunction { kSigmoid, kSoftplus };
 
-// The records below have the fields of those in kernels/interface.py, which says what they mean.
+// The records below have the fields of those in kernels/program.py, which says what they mean.
 struct QueryGrowth {
   double rate;  // 0 for none
   Index period;
@@ -234,7 +234,7 @@ struct MixtureWeights {
   Routing routing;
   std::vector<float> gains, selection_bias;  // one for each expert, or none
   Norm before;
-  std::vector<const FeedForwardWeights*> experts;  // whose own norms are not used
+  std::vector<FeedForwardWeights> experts;  // whose own norms are not used
   Norm after;
 };
 

@@ -34,6 +34,8 @@ void* push_scratch(std::size_t bytes) {
   return block.data.get();
 }
 
+void release_scratch() { blocks.resize(blocks_in_use); }
+
 void pop_scratch() {
   --blocks_in_use;
 #ifdef SASH_SANITIZE

@@ -7,6 +7,8 @@ namespace sash {
 
 void* push_scratch(std::size_t bytes);
 void pop_scratch();
+// Frees what the calling thread has kept.
+void release_scratch();
 
 // Uninitialised, cache-line aligned memory. The calling thread keeps it for its next operation,
 // which saves the page faults of a fresh allocation. Make it outside parallel_for.

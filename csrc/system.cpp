@@ -6,6 +6,8 @@
 #include <unistd.h>
 
 #include <cstdint>
+#include <cstdlib>
+#include <new>
 
 #ifdef __linux__
 #include <sys/auxv.h>
@@ -32,6 +34,15 @@ void drop_file_pages(const void* data, std::size_t bytes) {
   const auto start = reinterpret_cast<std::uintptr_t>(data);
   const std::size_t before = start % sysconf(_SC_PAGESIZE);
   madvise(reinterpret_cast<void*>(start - before), before + bytes, MADV_DONTNEED);
+}
+
+void* allocate(std::size_t bytes) {
+  constexpr std::size_t kCacheLine = 64, kHugePage = 2 << 20;
+  const bool is_large = bytes >= 2 * kHugePage;
+  void* data = nullptr;
+  if (posix_memalign(&data, is_large ? kHugePage : kCacheLine, bytes)) throw std::bad_alloc();
+  if (is_large) madvise(data, bytes, MADV_HUGEPAGE);
+  return data;
 }
 
 bool request_amx() {

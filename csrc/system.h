@@ -15,6 +15,9 @@ int fork_count();
 // readable, and in the system's page cache.
 void drop_file_pages(const void* data, std::size_t bytes);
 
+// Memory for std::free. A large block asks for huge pages, whose faults cost far less.
+void* allocate(std::size_t bytes);
+
 // A process may use the AMX tiles only once it has asked, and the system may refuse.
 bool request_amx();
 

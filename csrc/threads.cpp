@@ -63,8 +63,12 @@ Threads::Threads(int count, OpenMpParallel openmp) : count(count), openmp_(openm
   if (count < 1) throw std::invalid_argument("there must be at least one thread");
 }
 
-Threads::~Threads() {
+Threads::~Threads() { stop(); }
+
+void Threads::stop() const {
+  const std::unique_lock in_use(in_use_, std::try_to_lock);
   if (pool_ && pool_->lost_in_fork()) pool_.release();
+  if (in_use) pool_.reset();
 }
 
 void Threads::run(Index tasks, void (*task)(const void*, Index, int), const void* closure) const {

@@ -23,6 +23,9 @@ class Threads {
 
   void run(Index tasks, void (*task)(const void*, Index, int), const void* closure) const;
 
+  // Ends the pool's threads. A later `run` starts them again.
+  void stop() const;
+
   // For simulating more cores than there are. Work is still cut for `count` threads, but the caller
   // does it all, and appends the seconds of each loop's tasks here.
   mutable std::optional<std::vector<std::vector<double>>> task_times;

@@ -89,19 +89,6 @@ def number(cell: str) -> float:
     return float(cell.split()[0].replace(",", ""))
 
 
-def race() -> Figure:
-    heading, *rows = table("gemma-3-1b")
-    names, fig = heading[1:5], figure(9, 2.4)
-    for axes, case in zip(fig.subplots(1, 2, sharey=True), ("Prefill", "Decode"), strict=True):
-        (row,) = (row for row in rows if row[0] == f"{case}, 2,048")
-        bars = axes.barh(names, list(map(number, row[1:5])), color=[DARK] + [LIGHT] * 3)
-        axes.bar_label(bars, padding=3)
-        axes.set(xticks=[], frame_on=False, ylim=(3.5, -0.5), xmargin=0.12)
-        axes.set_title(f"{case} at 2,048, tokens a second", fontsize=10)
-        axes.tick_params(length=0)
-    return fig
-
-
 def layouts() -> Figure:
     (heading, *rows), fig = table(r"Tokens \| Layout"), figure(9, 2.9)
     for column, axes in enumerate(fig.subplots(1, 3), 2):
@@ -123,5 +110,5 @@ def layouts() -> Figure:
 
 
 if __name__ == "__main__":
-    for draw in (band, ring, cone, race, layouts):
+    for draw in (band, ring, cone, layouts):
         draw().savefig(DOCS / "pictures" / f"{draw.__name__}.png")

@@ -88,7 +88,7 @@ def script(monkeypatch, llm, text, insist=True):
     otherwise gives way to the likeliest, as do all after the text."""
     if not insist:
         llm.generate([1], max_tokens=1)  # the sampler checks itself on its first use
-    tokens, kernels = iter(llm.tokenizer.encode_piece(text)), llm.engine.runner.decoder.kernels
+    tokens, kernels = iter(llm.tokenizer.encode_piece(text)), llm.engine.runner.kernels
 
     def sample(logits, draws):
         if not draws:

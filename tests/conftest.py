@@ -48,7 +48,9 @@ def _on_paths(*names):
         monkeypatch.setenv("SASH_KERNEL", request.param)
         on_gpu = request.param == "triton" and HAS_GPU
         if on_gpu:  # many engines may be alive at once, and each reserves its cache
-            monkeypatch.setattr("sash.kernels.tensors.TorchArrays.free_bytes", lambda _: 1 << 28)
+            monkeypatch.setattr(
+                "sash.kernels.torch_arrays.TorchArrays.free_bytes", lambda _: 1 << 28
+            )
         elif request.param == "triton":
             if request.node.get_closest_marker("long"):
                 pytest.skip("too long for the interpreter")

@@ -22,7 +22,10 @@ BODY = {"messages": [{"role": "user", "content": "a"}], "response_format": SCHEM
 
 def pins():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    return [line.partition(",")[0].replace(">=", "==") for line in project["dependencies"]]
+    return [
+        line.partition(",")[0].replace(">=", "==")
+        for line in [*project["dependencies"], *project["optional-dependencies"]["plot"]]
+    ]
 
 
 def run(*arguments, status=0):

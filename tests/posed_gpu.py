@@ -195,7 +195,7 @@ def posed_gpu(monkeypatch, computes=True, processors=4):
     }.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", object, raising=False)
-    monkeypatch.setattr("sash.kernels.tensors.TorchArrays.free_bytes", lambda _: 1 << 27)
+    monkeypatch.setattr("sash.kernels.torch_arrays.TorchArrays.free_bytes", lambda _: 1 << 27)
     monkeypatch.setattr(gpu, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(gpu.Gpu, "launch", lambda _, *a, **o: posed.launch(*a, **o))
     monkeypatch.setattr("sash.model.selfcheck._passed", set())
@@ -211,7 +211,7 @@ def posed_gpu(monkeypatch, computes=True, processors=4):
 
 
 def pretend_gpu(monkeypatch, cuda="13.0", count=1, capability=(9, 0)):
-    monkeypatch.setattr("sash.machine.has_nvidia_driver", lambda: True)
+    monkeypatch.setattr("sash.system.machine.has_nvidia_driver", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)

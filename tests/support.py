@@ -15,6 +15,8 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 import sash
+from sash.kernels.program import Embed
+from sash.kernels.step import Step
 from sash.kernels.tensor_paths import choose_kernels
 
 GPT_NEO = "EleutherAI/gpt-neo-125m"
@@ -281,6 +283,10 @@ def load_transformers(model, dtype=torch.float32):
 def current_kernels():
     """Those of the path that the test runs on."""
     return choose_kernels(torch.get_default_device())
+
+
+def matrix_rows(matrix, count):
+    return current_kernels().compile([Embed(matrix)])(Step(range(count)), ["x"])[0]
 
 
 def with_float64_angles(model):

@@ -81,7 +81,7 @@ def test_a_gpu_that_cannot_be_used_is_mentioned_once(
         raise sash.SashError(f"the cause, in {tmp_path}")
 
     monkeypatch.delenv("SASH_KERNEL")
-    monkeypatch.setattr("sash.machine.has_nvidia_driver", lambda: has_driver)
+    monkeypatch.setattr("sash.system.machine.has_nvidia_driver", lambda: has_driver)
     monkeypatch.setattr("sash.kernels.tensor_paths.usable_gpu", unusable)
     assert [sash.LLM(model).device for _ in range(2)] == ["cpu", "cpu"]
     assert caplog.text.count(f"has a GPU driver: the cause, in {tmp_path}") == has_driver

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sash import machine
+from sash.system import machine
 
 GB = 10**9
 VERSION_2 = {
@@ -34,7 +34,7 @@ def system(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr("sash.machine._ROOT", tmp_path)
+    monkeypatch.setattr("sash.system.machine._ROOT", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(16)))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=64 * GB))
     return make

@@ -111,39 +111,3 @@ PREPARE: dict[str, Prepare] = {
     "sdpa": _sdpa,
     "vllm": _vllm,
 }
-
-
-def decode(sequences: int) -> Callable[..., Figures]:
-    """One query a sequence and layer, over so many layers that every key comes from memory."""
-    from sash import Window
-    from sash.kernels.interface import Scoring, Span
-    from sash.kernels.tensor_paths import choose_kernels
-    from sash.paging import page_shape, pages_of
-
-    kernels, elements = choose_kernels(), 1 << 29
-    memory = kernels.arrays.reserve((elements,), "bfloat16").array
-    memory.view(-1, 1 << 20)[:] = torch.randn(1 << 20)
-
-    def measure(tokens: int, heads: int, key_heads: int, size: int, window: int | None) -> Figures:
-        rule = Window.of(window)
-        visible = rule.visible(tokens - 1)
-        numbers = pages_of(visible.start, tokens)
-        shape = torch.Size(page_shape(key_heads, size, memory.dtype))
-        count = sequences * len(numbers)
-        layers = len(memory) // (count * shape.numel())
-        # As in the engine, a page has all the layers, so one layer's pages lie far apart.
-        storage = memory[: layers * count * shape.numel()].view(-1, layers, *shape)
-        pages = [kernels.pages(storage[:, layer], size) for layer in range(layers)]
-        tables = torch.arange(count).view(sequences, -1).tolist()
-        batch = kernels.batch([Span(tokens - 1, 1, numbers.start, t) for t in tables], rule)
-        query, scoring = memory.new_empty(sequences, heads, size).normal_(), Scoring(size**-0.5)
-
-        def step() -> Tensor:
-            for layer in pages:
-                out = kernels.attend(layer, batch, scoring, query)
-            return out
-
-        read = sequences * layers * len(visible) * key_heads * size * 2 * memory.itemsize
-        return {"bytes_per_second": read / seconds(step)}
-
-    return measure

@@ -17,84 +17,50 @@ class Timing(NamedTuple):
     prefill: float  # seconds to the first token
     decode: float  # for the others
     kv_bytes: int = 0  # the most that a request held, if the engine tells
-    retained_bytes: int = 0  # afterwards, likewise
 
 
-# Takes prompts of one length, and the count of new tokens for each.
-Generate = Callable[[list[list[int]], int], Timing]
+Generate = Callable[[list[int], int], Timing]  # takes the prompt, and the count of new tokens
 
-_IMPORTS = {
-    "sash": ["sash.llm"],
-    "transformers": ["transformers.models.auto.modeling_auto", "transformers.modeling_utils"],
-    "vllm": ["vllm.entrypoints.llm"],
-    "llama": [],
-}
+_POSITIONS = 4096  # that llama.cpp and vLLM make room for
 
 
 def engine(kind: str, **options: Any) -> Callable[..., Figures]:
-    for module in _IMPORTS[kind]:
-        importlib.import_module(module)
-    imported = peak_bytes()
     loaders: dict[str, Callable[..., Generate]] = {
         "sash": _sash,
         "transformers": _transformers,
         "vllm": _vllm,
         "llama": _llama,
     }
-    generate = loaders[kind](**options)
-    rng = random.Random(0)
+    generate, rng = loaders[kind](**options), random.Random(0)
 
-    def prompts(count: int, length: int) -> list[list[int]]:
-        return [rng.choices(range(10, 256), k=length) for _ in range(count)]
-
-    generate(prompts(1, 600), 8)
-
-    def measure(prompt_tokens: int, new_tokens: int, sequences: int = 1, edit: int = 0) -> Figures:
-        """With `edit`, the prompts go again with the token that far from their end changed."""
-        batch = prompts(sequences, prompt_tokens)
-        timing, edited = generate(batch, new_tokens), {}
-        if edit:
-            for prompt in batch:
-                prompt[-edit] = 9
-            edited["edit_seconds"] = generate(batch, 1).prefill
-        return edited | {
-            "prefill": sequences * prompt_tokens / timing.prefill,
-            "decode": sequences * (new_tokens - 1) / timing.decode,
+    def measure(prompt_tokens: int, new_tokens: int) -> Figures:
+        timing = generate(rng.choices(range(10, 256), k=prompt_tokens), new_tokens)
+        return {
+            "prefill": prompt_tokens / timing.prefill,
+            "decode": (new_tokens - 1) / timing.decode,
             "kv_bytes": timing.kv_bytes,
-            "retained_bytes": timing.retained_bytes,
-            "peak_bytes": peak_bytes() - imported,
+            "peak_bytes": peak_bytes(),
         }
 
+    measure(600, 8)
     return measure
 
 
-def _sash(
-    model: str,
-    positions: int,
-    reuse: bool = False,
-    quantize: str | None = None,
-) -> Generate:
+def _sash(model: str, **options: Any) -> Generate:
     import sash
 
-    llm = sash.LLM(model, device="cpu", reuse=reuse, quantize=quantize, speculate=False)
+    llm = sash.LLM(model, device="cpu", reuse=False, speculate=False, **options)
 
-    def generate(batch: list[list[int]], count: int) -> Timing:
-        before, started = llm.cache.used_bytes, perf_counter()
-        outputs = llm.generate_many(batch, max_tokens=count, temperature=0, ignore_eos=True)
-        elapsed, stats = perf_counter() - started, outputs[0].stats
-        decode = elapsed - stats.prefill_seconds if count > 1 else 0
-        return Timing(elapsed - decode, decode, stats.kv_bytes, llm.cache.used_bytes - before)
+    def generate(prompt: list[int], count: int) -> Timing:
+        started = perf_counter()
+        stats = llm.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True).stats
+        decode = perf_counter() - started - stats.prefill_seconds
+        return Timing(stats.prefill_seconds, decode, stats.kv_bytes)
 
     return generate
 
 
-def _transformers(
-    model: str,
-    positions: int,
-    dtype: str = "auto",
-    chunked: bool = True,
-    drop_in: bool = False,
-) -> Generate:
+def _transformers(model: str, dtype: str, chunked: bool = True, drop_in: bool = False) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -102,7 +68,7 @@ def _transformers(
     if drop_in:
         importlib.import_module("sash.hf").enable(loaded)
 
-    def generate(batch: list[list[int]], count: int) -> Timing:
+    def generate(prompt: list[int], count: int) -> Timing:
         times = [perf_counter()]
 
         def clock(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -110,7 +76,7 @@ def _transformers(
             return scores
 
         loaded.generate(
-            torch.tensor(batch),
+            torch.tensor([prompt]),
             max_new_tokens=count,
             min_new_tokens=count,
             do_sample=False,
@@ -122,46 +88,38 @@ def _transformers(
     return generate
 
 
-def _vllm(model: str, positions: int, reuse: bool = False, sequences: int = 1) -> Generate:
+def _vllm(model: str, dtype: str) -> Generate:
     from vllm import LLM, SamplingParams
 
     llm = LLM(
         model,
+        dtype=dtype,
         skip_tokenizer_init=True,
-        enable_prefix_caching=reuse,
-        max_model_len=positions,
-        max_num_seqs=sequences,
+        enable_prefix_caching=False,
+        max_model_len=_POSITIONS,
+        max_num_seqs=1,
     ).llm_engine
 
-    def generate(batch: list[list[int]], count: int) -> Timing:
-        started, lengths = perf_counter(), dict[str, int]()
+    def generate(prompt: list[int], count: int) -> Timing:
+        times = [perf_counter()]
         options = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False)
-        for index, prompt in enumerate(batch):
-            llm.add_request(f"{started}-{index}", {"prompt_token_ids": prompt}, options)
-        while len(lengths) < len(batch):
-            lengths |= {out.request_id: len(out.outputs[0].token_ids) for out in llm.step()}
-        prefilled = perf_counter()
+        llm.add_request(str(times[0]), {"prompt_token_ids": prompt}, options)
         while llm.has_unfinished_requests():
-            llm.step()
-        # Some requests start a step or two early, and what they had by then was not timed.
-        timed = max(1, len(batch) * count - sum(lengths.values()))
-        decode = (perf_counter() - prefilled) * len(batch) * (count - 1) / timed
-        return Timing(prefilled - started, decode)
+            times += [perf_counter() for _ in llm.step()]
+        return Timing(times[1] - times[0], times[-1] - times[1])
 
     return generate
 
 
-def _llama(model: str, positions: int, build: str, sequences: int = 1) -> Generate:
-    threads = len(os.sched_getaffinity(0))
-    file = model if model.endswith(".gguf") else f"{model}-BF16.gguf"
-    command = [HOME / "llama" / build / "driver", file, positions, threads, sequences]
+def _llama(model: str) -> Generate:
+    command = [HOME / "llama/native/driver", model, _POSITIONS, len(os.sched_getaffinity(0))]
     driver = subprocess.Popen(
         list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )
 
-    def generate(batch: list[list[int]], count: int) -> Timing:
+    def generate(prompt: list[int], count: int) -> Timing:
         assert driver.stdout
-        print(len(batch), len(batch[0]), count, file=driver.stdin, flush=True)
+        print(len(prompt), count, file=driver.stdin, flush=True)
         prefill, decode = map(float, driver.stdout.readline().split())
         return Timing(prefill, decode)
 

@@ -13,8 +13,6 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 import httpx
-import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.worker import Figures
 
@@ -41,35 +39,24 @@ class _Tally:
     gaps: list[float] = field(default_factory=list)
     tokens: int = 0
     lost: int = 0
-    silent: int = 0
     prompt: int = 0
     cached: int = 0
 
 
-def conversations(command: list[str], sash: bool) -> Callable[..., Figures]:
-    process, url = start(command)
+def conversations(command: list[str]) -> Callable[..., Figures]:
+    _, url = start(command)
 
     def measure(seed: int, **load: int) -> Figures:
         started, tally = time.perf_counter(), _Tally()
         asyncio.run(_wave(url, tally, seed, **load))
-        seconds, server = time.perf_counter() - started, psutil.Process(process.pid)
         figures = {
-            "throughput": tally.tokens / seconds,
+            "throughput": tally.tokens / (time.perf_counter() - started),
             "lost": tally.lost,
-            "silent": tally.silent,
             "cached": tally.cached / tally.prompt,
-            "resident": sum(p.memory_info().rss for p in (server, *server.children(True))),
         }
         for name, times in (("first", tally.first), ("gap", tally.gaps)):
             percentiles = statistics.quantiles(times, n=100, method="inclusive")
             figures |= {f"{name}_median": percentiles[49], f"{name}_p99": percentiles[98]}
-        if sash:
-            time.sleep(1)  # for the last hang-up
-            families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
-            gauges = {family.name: family.samples[0].value for family in families if family.samples}
-            figures["cache"] = gauges["sash_cache_used_bytes"]
-            figures["unaccounted"] = figures["cache"] - gauges["sash_cache_retained_bytes"]
-            figures["open"] = gauges["sash_running_sequences"] + gauges["sash_waiting_sequences"]
         return figures
 
     measure(seed=-1, clients=2, documents=1, document_tokens=200, turns=2, reply_tokens=8)
@@ -136,5 +123,4 @@ async def _ask(
         tally.cached += (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
     hung_up = hang_up_after is not None and len(words) >= hang_up_after
     tally.lost += not hung_up and (not usage or usage["completion_tokens"] != count)
-    tally.silent += bool(usage) and len(words) < count  # random weights may choose special tokens
     return " ".join(words)

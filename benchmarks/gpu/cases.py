@@ -10,9 +10,10 @@ from torch import Tensor
 
 from benchmarks.suites.attention import Shape
 from sash import Window
-from sash.kernels.interface import Scoring, Span
+from sash.kernels.interface import Span
+from sash.kernels.paging import page_shape, pages_of
+from sash.kernels.program import Scoring
 from sash.kernels.tensor_paths import choose_kernels
-from sash.paging import page_shape, pages_of
 
 SMALL = "--small" in sys.argv
 DEVICE = "cpu" if SMALL else "cuda"

@@ -3,6 +3,7 @@
 import json
 import random
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -16,11 +17,13 @@ import sash
 from benchmarks.checkpoints import SHAPES
 from benchmarks.gpu import cases
 from benchmarks.gpu.cases import DEVICE, DTYPE, SMALL
-from sash.kernels.tensors import TorchArrays
+from sash.kernels.torch_arrays import TorchArrays
 
 _TINY = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "vocab_size": 64}
 _TINY |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-MODELS = {"Small": SHAPES["mistral-7b"] | _TINY} if SMALL else SHAPES
+_MISTRAL = {"model_type": "mistral"}  # whose defaults are the 7B's
+MODELS = {"mistral-7b": _MISTRAL, "gemma-3-1b": SHAPES["gemma-3-1b"]}
+MODELS = {"Small": _MISTRAL | _TINY} if SMALL else MODELS
 NEW_TOKENS = 3 if SMALL else 64
 # The batch, and each prompt's tokens.
 CASES = [(2, 9)] if SMALL else [(1, 32_700), (1, 512), (16, 512), (64, 512)]
@@ -31,12 +34,12 @@ _ALLOWED_ERROR = 0.15
 
 
 def race() -> None:
-    for name in MODELS if SMALL else ("mistral-7b", "gemma-3-1b"):
+    for name in MODELS:
         with torch.device(DEVICE):
             config = transformers.AutoConfig.for_model(**MODELS[name])
             torch.manual_seed(0)
             peer = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE).eval()
-        llm = _with_weights_of(peer, MODELS[name])
+        llm = _with_weights_of(peer, config.to_dict())
         columns = [
             f"{part}, {who}" for part in ("Prefill", "Decode") for who in ("Sash", "transformers")
         ]
@@ -62,7 +65,7 @@ def _with_weights_of(peer: torch.nn.Module, config: dict[str, Any]) -> sash.LLM:
         """In place of a checkpoint's tensors."""
 
         def __init__(self, *_: object) -> None:
-            self.finish, self.format = lambda: None, lambda _: str(DTYPE).removeprefix("torch.")
+            self.reading, self.format = nullcontext, lambda _: str(DTYPE).removeprefix("torch.")
 
         def __contains__(self, name: str) -> bool:
             return name in weights

@@ -16,9 +16,9 @@ from benchmarks.gpu import cases
 from benchmarks.gpu.cases import SMALL
 from benchmarks.suites.attention import Shape
 from sash.kernels.bands import bands_of
-from sash.kernels.interface import Scoring
-from sash.kernels.packed import Packed
+from sash.kernels.program import Scoring
 from sash.kernels.tensor_paths import choose_kernels
+from sash.kernels.tensors import Packed
 from sash.kernels.triton.tiles import LARGE_SHARED_BYTES, TILES, Regime, Tile
 
 Row = tuple[Regime, int]

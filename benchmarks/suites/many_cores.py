@@ -6,6 +6,7 @@ It leaves out memory bandwidth and the caches, so it shows only how finely the w
 import heapq
 import random
 from collections.abc import Callable
+from statistics import median
 from time import perf_counter
 from unittest.mock import patch
 
@@ -14,7 +15,7 @@ from benchmarks.gguf_files import ensure_gguf
 from benchmarks.race import Race
 from sash.kernels.cpu._native import Threads
 
-FILES = (("gemma-3-1b", "Q4_0"), ("gemma-3-1b", "BF16"), ("gpt-oss-4-layers", "MXFP4_MOE"))
+FILES = (("gemma-3-1b", "Q4_0"), ("gpt-oss-4-layers", "MXFP4_MOE"))
 WORKERS = (8, 16, 64)
 LOOP_SECONDS = 2e-6  # assumed, for starting and ending a parallel loop
 PROMPT, NEW_TOKENS = 1024, 24
@@ -22,7 +23,7 @@ PROMPT, NEW_TOKENS = 1024, 24
 
 def run(race: Race) -> None:
     rows: list[dict[str, object]] = []
-    for name, kind in FILES:
+    for name, kind in race.chosen(FILES):
         for workers in WORKERS:
             threads = Threads(workers)
             threads.task_times = []
@@ -42,20 +43,22 @@ def _phases(llm: sash.LLM, threads: Threads) -> dict[str, object]:
     def steps(count: int) -> Callable[[], object]:
         return lambda: [engine.step() for _ in range(count)]
 
-    return {
-        "Prefill": f"{_efficiency(steps(PROMPT // 512), threads):.0%}",
-        "Decode": f"{_efficiency(steps(NEW_TOKENS - 1), threads):.0%}",
-    }
+    prefill, _ = _simulate(steps(PROMPT // 512), threads)
+    decode, serial = map(
+        median, zip(*(_simulate(engine.step, threads) for _ in range(NEW_TOKENS - 2)), strict=True)
+    )
+    return {"Prefill": f"{prefill:.0%}", "Decode": f"{decode:.0%}", "Serial, ms": 1e3 * serial}
 
 
-def _efficiency(work: Callable[[], object], threads: Threads) -> float:
+def _simulate(work: Callable[[], object], threads: Threads) -> tuple[float, float]:
+    """The efficiency, and the seconds that are spent outside the loops of several tasks."""
     threads.task_times, started = [], perf_counter()
     work()
     alone = perf_counter() - started
-    loops = threads.task_times or []
+    loops = [tasks for tasks in threads.task_times or () if len(tasks) > 1]
     serial = alone - sum(map(sum, loops))
     together = serial + sum(_loop_seconds(tasks, threads.count) for tasks in loops)
-    return alone / (threads.count * together)
+    return alone / (threads.count * together), serial
 
 
 def _loop_seconds(tasks: list[float], workers: int) -> float:
@@ -63,4 +66,4 @@ def _loop_seconds(tasks: list[float], workers: int) -> float:
     ends = [0.0] * workers
     for seconds in tasks:
         heapq.heapreplace(ends, ends[0] + seconds)
-    return max(ends) + (LOOP_SECONDS if len(tasks) > 1 else 0)
+    return max(ends) + LOOP_SECONDS

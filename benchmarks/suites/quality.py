@@ -8,15 +8,14 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-import psutil
 import torch
 from safetensors.torch import load_file, save_file
 
 import sash
 from benchmarks.race import Race
 from sash.checkpoint.open import open_checkpoint
-from sash.formats import QUANTIZE_FORMATS
-from sash.model.step import Chunk
+from sash.kernels.formats import QUANTIZE_FORMATS
+from sash.kernels.step import Chunk
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PASSAGE = 512
@@ -40,25 +39,6 @@ def streaming(race: Race) -> None:
     tokens = prose(engines["Full"], 2048)
     row: dict[str, object] = {n: _perplexity(llm.score(tokens)) for n, llm in engines.items()}
     race.table("Perplexity on 2,048 tokens", [row])
-
-    # The same passage again and again, so that any drift comes from the position alone.
-    llm = engines["4+252"]
-    length, memory = llm.spec.positions, {}
-
-    def watch(done: int, _: int) -> None:
-        memory[done // length] = psutil.Process().memory_info().rss, llm.cache.used_bytes
-
-    scores = [0.0, *llm.score(prose(llm, length) * 10 + [0], progress=watch)]
-    rows: list[dict[str, object]] = [
-        {
-            "Up to": (index + 1) * length,
-            "Perplexity": f"{_perplexity(scores[index * length + 1 : (index + 1) * length]):.3f}",
-            "Resident, MB": memory[index][0] / 1e6,
-            "Cache, MB": memory[index][1] / 1e6,
-        }
-        for index in range(10)
-    ]
-    race.table("Streaming 4+252 to ten times the trained length", rows)
 
 
 def rounding(race: Race) -> None:
@@ -97,9 +77,11 @@ def _log_probs(llm: sash.LLM, tokens: list[int]) -> torch.Tensor:
     cache, runner = llm.cache, llm.engine.runner
     sequence = cache.cold(len(tokens), all_rows=True)
     cache.allocate(sequence, len(tokens))
-    rows = runner.forward([Chunk(tokens, 0, sequence.plan.cone, sequence.tables)])
+    chunk = Chunk(tokens, 0, sequence.plan.cone, sequence.tables, logit_rows=len(tokens))
+    logits = runner.submit([chunk])().logits
     cache.free(sequence)
-    return runner.decoder.head(rows)[0].log_softmax(1)
+    assert logits
+    return torch.as_tensor(logits.values).log_softmax(1)
 
 
 def _save_rounded(folder: Path, kind: str) -> None:

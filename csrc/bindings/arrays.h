@@ -45,5 +45,6 @@ struct OwnedMatrix : Matrix {
 
 void bind_records(nb::module_& m);
 void bind_paths(nb::module_& m);
+void bind_program(nb::module_& m);
 
 }  // namespace sash

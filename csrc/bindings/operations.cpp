@@ -1,14 +1,14 @@
-// Binds each operation. Shapes are validated here, because the kernels do not check them.
+// Binds the operations outside a program: attention alone, packing and sampling.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
-#include <nanobind/stl/variant.h>
 
-#include "bindings/arrays.h"
+#include "bindings/checks.h"
 #include "pack_queue.h"
 #include "paths.h"
+#include "scratch.h"
 
 namespace sash {
 namespace {
@@ -37,34 +37,6 @@ Heads heads_of(const HeadArray& x, const Pages& pages, Index rows, Index heads) 
               (x.stride(last) == 1 || pages.head_size == 1),
           "the heads do not match the batch and the pages");
   return {x.data(), size(x, last - 2), heads, x.stride(0), x.stride(last - 2), x.stride(last - 1)};
-}
-
-void check_norm(const Norm& norm, Index width) {
-  require((norm.gain.empty() || std::ssize(norm.gain) == width) &&
-              (norm.bias.empty() || std::ssize(norm.bias) == width),
-          "a norm has the wrong width");
-}
-
-// A QK norm may cover one head, or all heads together.
-void check_head_norm(const Norm& norm, Index heads, Index size) {
-  check_norm(norm, std::ssize(norm.gain) == size ? size : heads * size);
-}
-
-void check_pages(const Pages& pages, const Matrix& matrix) {
-  require(pages.dtype == matrix.dtype || pages.dtype == DType::kInt8,
-          "the pages have another type");
-}
-
-void check_matrix(const Matrix& matrix, const Matrix& like, Index outputs, Index inputs) {
-  require(matrix.dtype == like.dtype && matrix.outputs == outputs && matrix.inputs == inputs,
-          "a matrix has the wrong shape or type");
-}
-
-void check_queries(const Pages& pages, const Batch& batch, const Scoring& scoring, Index heads) {
-  require(heads > 0 && heads % pages.heads == 0, "the query heads do not form groups");
-  require(scoring.sinks.empty() || std::ssize(scoring.sinks) == heads, "one sink for each head");
-  require(batch.rows * heads <= UINT32_MAX, "too many queries for one call");
-  batch.check(pages, true);
 }
 
 void write(const Path& path, const Threads& threads, const OwnedPages& pages, const Batch& batch,
@@ -143,142 +115,6 @@ void add_slab(PackQueue& queue, const OwnedMatrix& matrix, Index first, const Sl
   queue.add(matrix, slab_of(matrix, first, rows));
 }
 
-void embed(const Path& path, const OwnedMatrix& matrix, const std::vector<Index>& tokens,
-           const Floats<2>& out) {
-  require(size(out, 0) == std::ssize(tokens), "one row for each token");
-  for (const Index token : tokens) require(token >= 0 && token < matrix.outputs, "no such row");
-  path.operations(matrix.dtype).embed(matrix, tokens, rows_of(out, matrix.inputs));
-}
-
-void store_keys(const Path& path, const KeyWeights& weights, const Threads& threads,
-                const Floats<2>& x, const OwnedPages& pages, const Batch& batch) {
-  const Index width = size(x, 1);
-  require(size(x, 0) == batch.rows, "the rows do not match the batch");
-  check_norm(weights.before, width);
-  check_pages(pages, *weights.key);
-  check_matrix(*weights.key, *weights.key, pages.heads * pages.head_size, width);
-  check_matrix(*weights.value, *weights.key, pages.heads * pages.head_size, width);
-  check_head_norm(weights.key_norm, pages.heads, pages.head_size);
-  check_norm(weights.value_norm, pages.head_size);
-  batch.check(pages, false);
-  path.operations(weights.key->dtype).store_keys(threads, weights, rows_of(x, width), pages, batch);
-}
-
-void add_attention(const Path& path, const AttentionWeights& weights, const Threads& threads,
-                   const Floats<2>& x, const OwnedPages& pages, const Batch& batch) {
-  const Index width = size(x, 1), heads = weights.query->outputs / pages.head_size;
-  require(size(x, 0) == batch.rows, "the rows do not match the batch");
-  check_norm(weights.before, width);
-  check_pages(pages, *weights.query);
-  check_matrix(*weights.query, *weights.query, heads * pages.head_size, width);
-  check_head_norm(weights.query_norm, heads, pages.head_size);
-  check_matrix(*weights.output, *weights.query, width, heads * pages.head_size);
-  check_norm(weights.after, width);
-  if (const Matrix* gate = weights.gate) {
-    check_matrix(*gate, *weights.query, gate->outputs == heads ? heads : heads * pages.head_size,
-                 width);
-  }
-  require(!weights.growth.rate || weights.growth.period > 0, "the growth has no period");
-  check_queries(pages, batch, weights.scoring, heads);
-  path.operations(weights.query->dtype)
-      .add_attention(threads, weights, rows_of(x, width), pages, batch);
-}
-
-Rows rows_like(const Floats<2>& x, const Floats<2>& other, Index width) {
-  require(size(x, 0) == size(other, 0), "the rows differ in number");
-  return rows_of(x, width);
-}
-
-void check_feed_forward(const FeedForwardWeights& weights, const Matrix& like) {
-  check_matrix(*weights.up, like, like.outputs, like.inputs);
-  if (weights.gate) check_matrix(*weights.gate, like, like.outputs, like.inputs);
-  check_matrix(*weights.down, like, like.inputs, like.outputs);
-  check_norm(weights.before, like.inputs);
-  check_norm(weights.after, like.inputs);
-}
-
-void add_feed_forward(const Path& path, const FeedForwardWeights& weights, const Threads& threads,
-                      const Floats<2>& x, const Floats<2>& into,
-                      const std::optional<Floats<2>>& factors) {
-  const Matrix& up = *weights.up;
-  check_feed_forward(weights, up);
-  path.operations(up.dtype).add_feed_forward(threads, weights, rows_of(x, up.inputs),
-                                             rows_like(into, x, up.inputs),
-                                             factors ? rows_like(*factors, x, up.outputs) : Rows{});
-}
-
-void add_experts(const Path& path, const MixtureWeights& weights, const Threads& threads,
-                 const Floats<2>& x, const Floats<2>& into) {
-  const Index count = std::ssize(weights.experts), width = size(x, 1);
-  require(0 < weights.routing.top && weights.routing.top <= count, "too few experts");
-  for (const std::vector<float>* values : {&weights.gains, &weights.selection_bias}) {
-    require(values->empty() || std::ssize(*values) == count, "one gain or bias for each expert");
-  }
-  const Matrix& up = *weights.experts[0]->up;
-  const FeedForwardWeights& any = *weights.experts[0];
-  for (const FeedForwardWeights* expert : weights.experts) {
-    check_feed_forward(*expert, up);
-    require(same_format(*expert->up, up) && same_format(*expert->down, *any.down) &&
-                !expert->gate == !any.gate && (!any.gate || same_format(*expert->gate, *any.gate)),
-            "the experts differ in format");
-  }
-  check_matrix(*weights.router, *weights.router, count, width);
-  require(weights.router->dtype == up.dtype, "the router has another type");
-  for (const Norm* norm : {&weights.before_router, &weights.before, &weights.after}) {
-    check_norm(*norm, width);
-  }
-  path.operations(up.dtype).add_experts(threads, weights, rows_of(x, up.inputs),
-                                        rows_like(into, x, width));
-}
-
-// The weights of whole layers. Python keeps them alive.
-struct Stack {
-  using Layer = std::tuple<const KeyWeights*, const AttentionWeights*,
-                           std::variant<const FeedForwardWeights*, const MixtureWeights*>>;
-  std::vector<Layer> layers;
-};
-
-void run_stack(const Path& path, const Stack& stack, const Threads& threads, const Floats<2>& x,
-               const std::vector<const OwnedPages*>& pages,
-               const std::vector<const Batch*>& batches) {
-  require(pages.size() == stack.layers.size() && batches.size() == pages.size(),
-          "each layer needs its pages and its batch");
-  for (std::size_t i = 0; i < pages.size(); ++i) {
-    const auto& [keys, attention, feed_forward] = stack.layers[i];
-    store_keys(path, *keys, threads, x, *pages[i], *batches[i]);
-    add_attention(path, *attention, threads, x, *pages[i], *batches[i]);
-    if (const auto* mlp = std::get_if<const FeedForwardWeights*>(&feed_forward)) {
-      add_feed_forward(path, **mlp, threads, x, x, std::nullopt);
-    } else {
-      add_experts(path, *std::get<const MixtureWeights*>(feed_forward), threads, x, x);
-    }
-  }
-}
-
-void linear(const Path& path, const OwnedMatrix& matrix, const Threads& threads, const Floats<2>& x,
-            const Floats<2>& out) {
-  path.operations(matrix.dtype)
-      .linear(threads, matrix, rows_of(x, matrix.inputs), rows_like(out, x, matrix.outputs));
-}
-
-void add_normalized(const Path& path, const Norm& norm, const Threads& threads, const Floats<2>& x,
-                    const Floats<2>& into) {
-  const Index width = size(x, 1);
-  check_norm(norm, width);
-  path.operations(DType::kFloat32)
-      .add_normalized(threads, norm, rows_of(x, width), rows_like(into, x, width));
-}
-
-void head(const Path& path, const HeadWeights& weights, const Threads& threads, const Floats<2>& x,
-          const Floats<2>& logits, const Floats<1>& log_sum_exp) {
-  const Matrix& matrix = *weights.output;
-  require(size(logits, 0) == size(x, 0) && size(log_sum_exp, 0) == size(x, 0), "one result a row");
-  check_norm(weights.before, matrix.inputs);
-  path.operations(matrix.dtype)
-      .head(threads, weights, rows_of(x, matrix.inputs), rows_of(logits, matrix.outputs),
-            log_sum_exp.data());
-}
-
 template <class T>
 using List = Array<1, const T, nb::c_contig>;
 using Tokens = List<std::int32_t>;
@@ -322,6 +158,7 @@ void bind_paths(nb::module_& m) {
             new (self) Threads(count, reinterpret_cast<OpenMpParallel>(openmp));
           },
           "count"_a, "openmp"_a = 0)
+      .def("stop", &Threads::stop)
       .def_ro("count", &Threads::count)
       .def_rw("task_times", &Threads::task_times);
   nb::class_<PackQueue>(m, "PackQueue")
@@ -329,7 +166,6 @@ void bind_paths(nb::module_& m) {
       .def("add", add_slab, "matrix"_a, "first"_a, "rows"_a.noconvert())
       .def("pack_next", &PackQueue::pack_next, release_gil)
       .def("stop", &PackQueue::stop, release_gil);
-  nb::class_<Stack>(m, "Stack").def(nb::init<std::vector<Stack::Layer>>(), nb::keep_alive<1, 2>());
   nb::class_<Path>(m, "Path")
       .def_ro("name", &Path::name)
       .def("runs_here", [](const Path& path) { return path.runs_here(); })
@@ -338,17 +174,8 @@ void bind_paths(nb::module_& m) {
            "log_sum_exp"_a.none(), release_gil)
       .def("attend_backward", attend_backward, release_gil)
       .def("pack", pack, release_gil)
-      .def("embed", embed, release_gil)
-      .def("store_keys", store_keys, release_gil)
-      .def("add_attention", add_attention, release_gil)
-      .def("add_feed_forward", add_feed_forward, "weights"_a, "threads"_a, "x"_a, "into"_a,
-           "factors"_a.none(), release_gil)
-      .def("add_experts", add_experts, release_gil)
-      .def("run_stack", run_stack, release_gil)
-      .def("linear", linear, release_gil)
-      .def("add_normalized", add_normalized, release_gil)
-      .def("head", head, release_gil)
       .def("sample", sample, release_gil);
+  m.def("release_scratch", release_scratch);
   m.def("paths", paths, nb::rv_policy::copy);
 }
 

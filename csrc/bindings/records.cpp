@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "bindings/arrays.h"
+#include "bindings/weights.h"
 
 namespace sash {
 namespace {
@@ -55,20 +55,18 @@ void bind_storage(nb::module_& m) {
            })
       .def_ro("dtype", &OwnedPages::dtype);
   nb::class_<OwnedMatrix>(m, "Matrix")
-      .def("__init__",
-           [](OwnedMatrix* self, Array<1, std::uint8_t, nb::c_contig> storage, Index outputs,
-              Index inputs, DType dtype, Format format, bool byte_inputs, std::vector<float> bias) {
-             require(outputs > 0 && inputs > 0 &&
-                         size(storage, 0) == matrix_bytes(outputs, inputs, format) &&
-                         (bias.empty() || std::ssize(bias) == outputs),
-                     "the storage does not match the matrix");
-             const Index depth = depth_of(inputs, format);
-             new (self) OwnedMatrix{{storage.data(), dtype, format, byte_inputs, outputs, inputs,
-                                     depth, std::move(bias)},
-                                    storage};
-           })
-      .def_ro("outputs", &OwnedMatrix::outputs)
-      .def_ro("inputs", &OwnedMatrix::inputs);
+      .def("__init__", [](OwnedMatrix* self, Array<1, std::uint8_t, nb::c_contig> storage,
+                          Index outputs, Index inputs, DType dtype, Format format, bool byte_inputs,
+                          std::vector<float> bias) {
+        require(outputs > 0 && inputs > 0 &&
+                    size(storage, 0) == matrix_bytes(outputs, inputs, format) &&
+                    (bias.empty() || std::ssize(bias) == outputs),
+                "the storage does not match the matrix");
+        const Index depth = depth_of(inputs, format);
+        new (self) OwnedMatrix{
+            {storage.data(), dtype, format, byte_inputs, outputs, inputs, depth, std::move(bias)},
+            storage};
+      });
 }
 
 // Position, row count, first page, page table and anchor page table.
@@ -105,46 +103,14 @@ void bind_batch(nb::module_& m) {
            });
 }
 
-void bind_weights(nb::module_& m) {
-  using MatrixPtr = const OwnedMatrix*;
-  nb::class_<Scoring>(m, "Scoring").def(nb::init<float, float, std::vector<float>>());
-  nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float, bool>());
-  nb::enum_<Activation>(m, "Activation")
-      .value("silu", Activation::kSilu)
-      .value("gelu_tanh", Activation::kGeluTanh)
-      .value("clamped_swiglu", Activation::kClampedSwiglu);
-  nb::class_<KeyWeights>(m, "KeyWeights")
-      .def(nb::init<Norm, MatrixPtr, MatrixPtr, Norm, Norm>(), nb::keep_alive<1, 3>(),
-           nb::keep_alive<1, 4>());
-  nb::enum_<GateFunction>(m, "GateFunction")
-      .value("sigmoid", GateFunction::kSigmoid)
-      .value("softplus", GateFunction::kSoftplus);
-  nb::class_<QueryGrowth>(m, "QueryGrowth").def(nb::init<double, Index>());
-  nb::class_<Routing>(m, "Routing").def(nb::init<Index, bool, bool, float>());
-  nb::class_<AttentionWeights>(m, "AttentionWeights")
-      .def(nb::init<Norm, MatrixPtr, Norm, Scoring, MatrixPtr, Norm, MatrixPtr, GateFunction,
-                    QueryGrowth>(),
-           "before"_a, "query"_a, "query_norm"_a, "scoring"_a, "output"_a, "after"_a,
-           "gate"_a.none(), "gate_function"_a, "growth"_a, nb::keep_alive<1, 3>(),
-           nb::keep_alive<1, 6>(), nb::keep_alive<1, 8>());
-  nb::class_<FeedForwardWeights>(m, "FeedForwardWeights")
-      .def(nb::init<Norm, MatrixPtr, MatrixPtr, Activation, MatrixPtr, Norm>(), "before"_a, "up"_a,
-           "gate"_a.none(), "activation"_a, "down"_a, "after"_a, nb::keep_alive<1, 3>(),
-           nb::keep_alive<1, 4>(), nb::keep_alive<1, 6>());
-  nb::class_<MixtureWeights>(m, "MixtureWeights")
-      .def(nb::init<Norm, MatrixPtr, Routing, std::vector<float>, std::vector<float>, Norm,
-                    std::vector<const FeedForwardWeights*>, Norm>(),
-           nb::keep_alive<1, 3>(), nb::keep_alive<1, 8>());
-  nb::class_<HeadWeights>(m, "HeadWeights")
-      .def(nb::init<Norm, MatrixPtr, float>(), nb::keep_alive<1, 3>());
-}
-
 }  // namespace
 
 void bind_records(nb::module_& m) {
   bind_storage(m);
   bind_batch(m);
-  bind_weights(m);
+  nb::class_<Scoring>(m, "Scoring").def("__init__", [](Scoring* self, nb::handle scoring) {
+    new (self) Scoring(scoring_of(scoring));
+  });
 }
 
 }  // namespace sash

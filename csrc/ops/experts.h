@@ -64,13 +64,13 @@ void project_up(const Threads& threads, const MixtureWeights& weights, const Rou
   for_rows(threads, inputs.rows, [&](Index r) {
     std::copy_n(normalized[routes.choices[r] / weights.routing.top], x.width, inputs[r]);
   });
-  const FeedForwardWeights& any = *weights.experts[0];
+  const FeedForwardWeights& any = weights.experts[0];
   const Projector<T> projector(threads, inputs, *any.up, any.gate);
   const Grid grid(1, any.up->outputs, ceil_div(threads.count, std::ssize(routes.experts)));
   parallel_for(threads, std::ssize(routes.experts) * grid.tasks(), [&](Index task, int worker) {
     const auto [index, first, count] = routes.experts[task / grid.tasks()];
     const Region columns = grid[task % grid.tasks()];
-    const FeedForwardWeights& expert = *weights.experts[index];
+    const FeedForwardWeights& expert = weights.experts[index];
     projector.run(worker, *expert.up, expert.gate,
                   {first, count, columns.first_output, columns.outputs},
                   activator(expert, hidden, {}));
@@ -89,7 +89,7 @@ void run_experts(const Threads& threads, const MixtureWeights& weights, Rows x, 
     std::fill_n(totals.at(row * x.width), x.width, 0.0f);
   });
   const Routes routes({choices.at(0), choices.at(x.count * top)}, experts);
-  const Matrix& any_down = *weights.experts[0]->down;
+  const Matrix& any_down = *weights.experts[0].down;
   const Inputs<T> hidden(x.count * top, any_down.inputs);
   project_up(threads, weights, routes, x, hidden);
 
@@ -105,7 +105,7 @@ void run_experts(const Threads& threads, const MixtureWeights& weights, Rows x, 
         float* total = totals.at(choice / top * x.width + i);
         store(total, fma(y, splat(choices.at(choice)->weight * gain), load(total, n)), n);
       };
-      projector.run(worker, *weights.experts[index]->down, nullptr,
+      projector.run(worker, *weights.experts[index].down, nullptr,
                     {first, count, columns.first_output, columns.outputs}, add);
     }
   });

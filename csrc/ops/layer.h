@@ -66,12 +66,18 @@ void run_keys(const Threads& threads, const KeyWeights& weights, Rows x, const P
   write_pages<T>(threads, pages, batch, fill);
 }
 
-inline void grow_queries(const Threads& threads, QueryGrowth growth, const Batch& batch, Rows x) {
+void scale_rows(const Threads& threads, Rows x, const auto& factor_of) {
   for_rows(threads, x.count, [&](Index row) {
-    const Index periods = (batch.bounds[row].end - 1) / growth.period;
-    const float factor = static_cast<float>(1 + growth.rate * std::log1p(periods));
+    const float factor = factor_of(row);
     for_vectors(x.width,
                 [&](Index i, auto n) { store(x[row] + i, load(x[row] + i, n) * factor, n); });
+  });
+}
+
+inline void grow_queries(const Threads& threads, QueryGrowth growth, const Batch& batch, Rows x) {
+  scale_rows(threads, x, [&](Index row) {
+    return static_cast<float>(1 + growth.rate *
+                                      std::log1p((batch.bounds[row].end - 1) / growth.period));
   });
 }
 

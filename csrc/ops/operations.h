@@ -68,6 +68,9 @@ struct OperationsFor final : Operations {
   void linear(const Threads& threads, const Matrix& matrix, Rows x, Rows out) const override {
     project_into(threads, Inputs<T>(threads, x, {}), matrix, out);
   }
+  void scale(const Threads& threads, float factor, Rows x) const override {
+    scale_rows(threads, x, [=](Index) { return factor; });
+  }
   void add_normalized(const Threads& threads, const Norm& norm, Rows x, Rows into) const override {
     add_rows(threads, x, norm, into);
   }

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from sash.errors import SashError
-from sash.extras import require
 from sash.patterns import Chunked, Fixed, Longformer, Strided
+from sash.system.extras import require
 from sash.window import Window
 
 if TYPE_CHECKING:

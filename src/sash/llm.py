@@ -6,21 +6,23 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from sash.blocking import BlockingDriver
 from sash.cache.file import StaleCache
+from sash.cache.paged import PagedCache
+from sash.engine.blocking import BlockingDriver
 from sash.engine.config import EngineConfig
 from sash.engine.core import Engine
-from sash.engine.inputs import Prompt
+from sash.engine.inputs import InputProcessor, Prompt
+from sash.engine.loading import open_engine
 from sash.engine.options import check_names, options_of
 from sash.engine.request import Request, Update
 from sash.errors import SashError, prefixed_errors
 from sash.output import Output, Transcript
 from sash.text.prompt.messages import Message
 from sash.text.reply.output import CallDelta, Delta, joined
+from sash.text.tokenizer import Tokenizer
 
 Progress = Callable[[int, int], None]  # takes the prompt tokens computed so far, and in all
 
@@ -77,11 +79,35 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         check_names(options, [option.name for option in options_of(EngineConfig)])
-        engine = self.engine = Engine(EngineConfig(model, **options))
-        self.spec, self.device, self.dtype = engine.spec, engine.device, engine.dtype
-        self.inputs, self.cache = engine.inputs, engine.cache
-        self.tokenizer = engine.inputs.tokenizer
-        self._driver = BlockingDriver(engine)
+        engine = open_engine(EngineConfig(model, **options))
+        self.spec, self.dtype = engine.spec, engine.provenance.model.dtype
+        self.device, self._driver = engine.runner.kernels.arrays.device, BlockingDriver(engine)
+
+    @property
+    def engine(self) -> Engine:
+        return self._driver.engine
+
+    @property
+    def inputs(self) -> InputProcessor:
+        return self.engine.inputs
+
+    @property
+    def cache(self) -> PagedCache:
+        return self.engine.cache
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.inputs.tokenizer
+
+    def close(self) -> None:
+        """Gives back the model's memory, threads and files. Any later call is refused."""
+        self._driver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def generate(
         self, prompt: Prompt, *, progress: Progress | None = None, **options: Any
@@ -141,7 +167,7 @@ class LLM:
     ) -> None:
         """Writes the prefix cache, or `only` one prompt's part, with its tokens and a note."""
         tokens = None if only is None else self.inputs.tokens(only)
-        self.engine.origin()  # slow the first time, and other threads need not wait for it
+        self.engine.provenance.origin()  # slow at first, and other threads need not wait
         self._driver.between_steps(
             lambda: self.engine.save_cache(Path(path).expanduser(), note, tokens)
         )
@@ -151,21 +177,21 @@ class LLM:
 
         Keys that an earlier release computed otherwise are computed again, with `progress`.
         """
-        self.engine.origin()
+        self.engine.provenance.origin()
         try:
             return self._driver.between_steps(
-                partial(self.engine.load_cache, Path(path).expanduser())
+                lambda: self.engine.load_cache(Path(path).expanduser())
             )
         except StaleCache as stale:
             logging.getLogger(__name__).warning("%s; they are computed again", stale)
-            longest = self.engine.context_length
+            longest = self.engine.capacity.context_length
             prompts = [tokens[:longest] for tokens in stale.sequences]
             self.generate_many(prompts, max_tokens=1, progress=progress)
             return stale.note
 
     def clear_cache(self) -> None:
         """Empties the prefix cache."""
-        self._driver.between_steps(self.engine.clear_cache)
+        self._driver.between_steps(lambda: self.engine.clear_cache())
 
     def _outputs(
         self, requests: Sequence[Request], progress: Progress | None, noun: str
@@ -184,10 +210,11 @@ class LLM:
         With a `noun`, an error gives that and the request's index.
         """
         prefixes = {r.id: noun and f"{noun} {index}: " for index, r in enumerate(requests)}
+        valid = []
         for request in requests:
             with prefixed_errors(prefixes[request.id]):
-                self.engine.validated(request)
-        return _checked(self._driver.run(requests), prefixes, _ProgressSum(requests, progress))
+                valid.append(self.engine.validated(request))
+        return _checked(self._driver.run(valid), prefixes, _ProgressSum(requests, progress))
 
 
 def _checked(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from io import BytesIO
 
 from sash.engine.request import FinishReason, Stats, Update, merge_updates
-from sash.spool import Spool
+from sash.files.spool import Spool
 from sash.text.reply.output import ToolCall, calls_of, text_of
 
 _BATCH = 1024  # updates that are packed together

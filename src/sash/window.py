@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from sash.errors import whole_number
-from sash.extras import require
+from sash.system.extras import require
 
 if TYPE_CHECKING:
     import torch

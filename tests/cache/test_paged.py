@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from sash import Window
 from sash.cache.paged import PagedCache
 from sash.cache.prefix import page_keys
-from sash.kernels.paths import engine_kernels
-from sash.paging import PAGE_SIZE
+from sash.kernels.devices import engine_kernels
+from sash.kernels.paging import PAGE_SIZE
 from sash.topology import KeyShape, Topology
 from support import assert_pages_conserved
 
@@ -152,7 +152,7 @@ def test_the_example_that_explains_the_plan():
         cache, tokens = make([129] * 10 + [None]), [*range(6500)]
         run(cache, tokens)
         (prefix,) = cache.prefixes.all()
-        assert {*prefix.end_checkpoints, *prefix.extra_checkpoints} == {94, 99, 100, 101}
+        assert {*prefix.end_snapshots, *prefix.extra_snapshots} == {94, 99, 100, 101}
         tokens[changed] -= 1
         assert run(cache, tokens) == start
 

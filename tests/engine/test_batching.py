@@ -26,13 +26,13 @@ def results(outputs):
 @pytest.fixture
 def steps(monkeypatch):
     """The lengths of each step's chunks."""
-    seen, forward = [], ModelRunner.forward
+    seen, submit = [], ModelRunner.submit
 
-    def watching(runner, chunks):
+    def watching(runner, chunks, draws=()):
         seen.append([len(chunk.tokens) for chunk in chunks])
-        return forward(runner, chunks)
+        return submit(runner, chunks, draws)
 
-    monkeypatch.setattr(ModelRunner, "forward", watching)
+    monkeypatch.setattr(ModelRunner, "submit", watching)
     return seen
 
 

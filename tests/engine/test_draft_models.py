@@ -33,7 +33,7 @@ def always_asked(monkeypatch):
 
 
 def draft_cache(llm):
-    return llm.engine.speculator.sources[-1].cache
+    return llm.engine.speculator.sources[-1].args[0].cache
 
 
 @pytest.mark.parametrize("reuse", [True, False])

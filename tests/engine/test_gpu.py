@@ -11,18 +11,18 @@ import sash
 from posed_gpu import pretend_gpu
 from sash import Window
 from sash.cache.paged import PagedCache
-from sash.engine.pipeline import Pipeline
+from sash.engine.core import Engine
 from sash.engine.speculation.drafter import ModelDrafter
 from sash.engine.speculation.speculator import Speculator
-from sash.kernels.paths import choose_device
+from sash.kernels.devices import choose_device
+from sash.kernels.paging import dtype_name
+from sash.kernels.step import Chunk
 from sash.kernels.triton import TritonKernels
+from sash.kernels.triton.device_tables import DeviceTables
 from sash.kernels.triton.experts import Groups
 from sash.kernels.triton.gpu import Gpu
+from sash.kernels.triton.graphs import CudaGraphs
 from sash.model import selfcheck
-from sash.model.device_tables import DeviceTables
-from sash.model.graphs import DecodeGraphs
-from sash.model.step import Chunk
-from sash.paging import dtype_name
 from support import (
     DTYPES,
     assert_matches,
@@ -89,10 +89,13 @@ def test_device_tables_follow_pages_that_move_or_are_exchanged(triton_path, tiny
     llm = sash.LLM(tiny("gemma2", layout="LG", sliding_window=100))
     size = llm.cache.groups.page_bytes[0]
     cache = PagedCache(current_kernels(), llm.spec.topology, "float32", 7 * size, 64)
-    tables, tokens = DeviceTables(cache, 2, 4096, torch.get_default_device()), token_ids(200)
+    capacities, tokens = [cache.pool.capacity(group) for group in range(2)], token_ids(200)
+    tables = DeviceTables(cache.groups.windows, capacities, 2, 4096, torch.get_default_device())
 
     def assert_sent(sequence):
-        (seat,) = tables.seat([Chunk([5], sequence.position, sequence.plan.cone, sequence.tables)])
+        (seat,) = tables.seat(
+            [Chunk([5], sequence.position, sequence.plan.cone, sequence.tables)], cache.pool.moves
+        )
         for offset, table in zip(tables.offsets, sequence.tables, strict=True):
             sent = tables.entries[seat.start + offset :][: len(table.pages)]
             assert sent.tolist() == [page.slot for page in table.pages]
@@ -131,13 +134,9 @@ def test_a_draft_model_s_rows_may_cross_a_page_before_they_are_committed(
     assert out.stats.accepted_tokens == out.stats.drafted_tokens > 7
 
 
-def test_no_weight_moves_once_a_graph_may_exist(triton_path, tiny, monkeypatch):
-    llm = sash.LLM(tiny("gemma2", layout="LGL"))
-    monkeypatch.setattr(TritonKernels, "stack", lambda *_: pytest.fail("it fuses weights"))
-    llm.generate(token_ids(20), max_tokens=2)
-
-
-@pytest.mark.parametrize(("owner", "name"), [(Pipeline, "wait"), (DecodeGraphs, "_step")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Engine, "_finish"), (CudaGraphs, "_step"), (CudaGraphs, "launch")]
+)
 def test_an_interrupted_wait_or_capture_loses_nothing(triton_path, tiny, monkeypatch, owner, name):
     llm, options = sash.LLM(tiny("gemma2", layout="LG")), {"max_tokens": 6, "seed": 1, "top_k": 9}
     expected = sash.LLM(tiny("gemma2", layout="LG")).generate([5, 6], **options).tokens
@@ -187,15 +186,15 @@ def stale(gpu):
     return lambda run: cache(run)
 
 
-def one_table(tables, chunks, seat=DeviceTables.seat):
-    return seat(tables, chunks)[:1] * len(chunks)
+def one_table(tables, chunks, moves, seat=DeviceTables.seat):
+    return seat(tables, chunks, moves)[:1] * len(chunks)
 
 
 @pytest.mark.parametrize(
     ("target", "fault"),
     [
         ("kernels.triton.TritonKernels.batch", wider),
-        ("model.device_tables.DeviceTables.seat", one_table),
+        ("kernels.triton.device_tables.DeviceTables.seat", one_table),
         ("kernels.triton.gpu.Interpreter.graph_capture", stale),
         ("kernels.triton.layer.Groups.of", lambda chosen, n, of=Groups.of: of(chosen * 0, n)),
         ("kernels.triton.TritonKernels.sample", lambda _, logits, draws: [0] * len(draws)),
@@ -247,10 +246,10 @@ def test_what_does_not_fit_is_refused_at_load_with_the_bytes(tiny, monkeypatch):
     weights = 4 * sum(
         w.numel() for w in load_transformers(tiny("mistral")).parameters() if w.ndim > 1
     )
-    monkeypatch.setattr("sash.machine.free_memory", lambda: weights - 1)
+    monkeypatch.setattr("sash.system.machine.free_memory", lambda: weights - 1)
     with pytest.raises(sash.SashError, match=f"need {weights:,} bytes, .* {weights - 1:,} free"):
         sash.LLM(tiny("mistral"))
-    monkeypatch.setattr("sash.machine.free_memory", lambda: weights + 99_999)
+    monkeypatch.setattr("sash.system.machine.free_memory", lambda: weights + 99_999)
     with pytest.raises(sash.SashError, match=f"kv_budget of 100,000 need {weights + 100_000:,}"):
         sash.LLM(tiny("mistral"), kv_budget=100_000)
     assert sash.LLM(tiny("mistral"), kv_budget=99_999).cache.budget == 99_999

@@ -67,7 +67,7 @@ def test_a_penalty_costs_each_token_the_same(folder):
 
 def test_an_endless_stream_does_not_grow(tiny, tmp_path, monkeypatch):
     # Each of these bounds is reached early here.
-    monkeypatch.setattr("sash.spool.MEMORY_BYTES", 1000)
+    monkeypatch.setattr("sash.files.spool.MEMORY_BYTES", 1000)
     monkeypatch.setattr("sash.cache.manager.MAX_CACHED_REPLY", 256)
     monkeypatch.setattr("sash.output._BATCH", 64)
     monkeypatch.setattr("sash.engine.speculation.lookup.MAX_TEXT", 128)

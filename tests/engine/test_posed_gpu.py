@@ -7,7 +7,7 @@ import torch
 
 import sash
 from posed_gpu import posed_gpu
-from sash.kernels.tensors import upload_array
+from sash.kernels.torch_arrays import upload_array
 from sash.kernels.triton.tiles import TILES
 from support import assert_exact, heads, load_transformers, log_probs, token_ids
 
@@ -114,7 +114,7 @@ def test_only_a_table_that_has_changed_is_sent(monkeypatch, tiny):
     with posed_gpu(monkeypatch, computes=False):
         engine = decoding(sash.LLM(folder), 3, max_tokens=99, **GREEDY)
         monkeypatch.setattr(
-            "sash.model.device_tables.upload_array",
+            "sash.kernels.triton.device_tables.upload_array",
             lambda changes, device: sent.append(changes.shape[1]) or upload_array(changes, device),
         )
         for _ in range(80):

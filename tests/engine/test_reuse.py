@@ -23,13 +23,13 @@ LAYOUTS = ["LLL", "LGLG", "LLLLLGLL"]
 @pytest.fixture
 def fed(monkeypatch):
     """The number of tokens in each step."""
-    counts, forward = [], ModelRunner.forward
+    counts, submit = [], ModelRunner.submit
 
-    def counting(runner, chunks):
+    def counting(runner, chunks, draws=()):
         counts.append(sum(len(chunk.tokens) for chunk in chunks))
-        return forward(runner, chunks)
+        return submit(runner, chunks, draws)
 
-    monkeypatch.setattr(ModelRunner, "forward", counting)
+    monkeypatch.setattr(ModelRunner, "submit", counting)
     return counts
 
 

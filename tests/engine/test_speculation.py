@@ -6,6 +6,7 @@ from itertools import count
 from unittest.mock import Mock
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import sash
 from drafting import Scripted, same, script
@@ -85,7 +86,7 @@ def test_no_rejected_key_is_retained_or_saved(folder, tmp_path):
         engine.clear_cache()
         assert len(engine.generate(prompt, **options).tokens) == 155
         engine.save_cache(tmp_path / name)
-    tensors = [sash.tensor_file.TensorFile(tmp_path / name) for name in ("plain", "drafted")]
+    tensors = [sash.files.tensor_file.TensorFile(tmp_path / name) for name in ("plain", "drafted")]
     contents = [{name: file.read(name).tobytes() for name in file.tensors} for file in tensors]
     assert contents[0] == contents[1]
 
@@ -118,19 +119,16 @@ def test_requests_that_take_turns_go_on_drafting(folder, monkeypatch, reuse):
     assert_pages_conserved(llm.cache)
 
 
-def test_a_wrong_token_that_overflows_does_not_fail_the_request(folder, monkeypatch):
-    plain, llm, prompt = sash.LLM(folder, speculate=False), sash.LLM(folder), [5, 6, 7]
+def test_a_wrong_token_that_overflows_does_not_fail_the_request(folder):
+    plain, prompt = sash.LLM(folder, speculate=False), [5, 6, 7]
     expected = plain.generate(prompt, max_tokens=20, **GREEDY)
     poison = min({*range(300)} - {*prompt, *expected.tokens})
-    kernels = llm.engine.runner.decoder.kernels
-    embed = kernels.embed
-
-    def overflowing(matrix, tokens):
-        rows = embed(matrix, tokens)
-        rows[tokens == poison] = float("inf")
-        return rows
-
-    monkeypatch.setattr(kernels, "embed", overflowing)
+    weights = load_file(file := folder / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights["model.embed_tokens.weight"][poison] = float("inf")
+    save_file(weights, folder / "poisoned")
+    (folder / "poisoned").replace(file)
+    llm = sash.LLM(folder)
     script(llm, {tuple(prompt): [*expected.tokens[:5], poison, *expected.tokens[6:]]})
     out = llm.generate(prompt, max_tokens=20, **GREEDY)
     assert same(out, expected)

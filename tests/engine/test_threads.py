@@ -25,7 +25,7 @@ def reply(llm):
 
 @pytest.mark.parametrize(("option", "torch_s", "expected"), [(1, 3, 1), (5, 1, 5), (None, 3, 3)])
 def test_the_option_sets_the_count_or_else_torch_does(tiny, monkeypatch, option, torch_s, expected):
-    monkeypatch.setattr("sash.machine.cpu_quota", lambda: None)
+    monkeypatch.setattr("sash.system.machine.cpu_quota", lambda: None)
     folder = tiny("mistral")
     torch.set_num_threads(torch_s)
     before, llm = thread_ids(), sash.LLM(folder, threads=option)
@@ -40,8 +40,8 @@ def test_the_option_sets_the_count_or_else_torch_does(tiny, monkeypatch, option,
 @pytest.mark.parametrize(("variable", "expected"), [("", 4), ("3", 3), ("2,1", 2), ("0", 4)])
 def test_without_torch_there_is_one_a_core_or_as_the_variable_says(tiny, variable, expected):
     code = """
-import sys, psutil, sash, sash.llm, sash.machine
-sash.machine.usable_cores = lambda: 4
+import sys, psutil, sash, sash.llm, sash.system.machine
+sash.system.machine.usable_cores = lambda: 4
 before = psutil.Process().num_threads()
 llm = sash.LLM(sys.argv[1], device="cpu")
 llm.generate([*range(150)], max_tokens=2)
@@ -55,7 +55,7 @@ print(1 + psutil.Process().num_threads() - before)
 
 
 def test_torch_s_count_is_held_to_a_quota(tiny, monkeypatch):
-    monkeypatch.setattr("sash.machine.cpu_quota", lambda: 2)
+    monkeypatch.setattr("sash.system.machine.cpu_quota", lambda: 2)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     folder = tiny("mistral")
     torch.set_num_threads(6)

@@ -18,13 +18,15 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from sash import Window
-from sash.kernels import interface as ops
+from sash.kernels import program as ops
+from sash.kernels.interface import Span
+from sash.kernels.paging import page_shape
+from sash.kernels.step import LayerWork, Selection, Step
 from sash.kernels.tensors import SavedForBackward
 from sash.kernels.triton import TritonKernels
 from sash.kernels.triton.gpu import Interpreter
 from sash.kernels.triton.sampling import choose
 from sash.kernels.triton.tiles import TILES
-from sash.paging import page_shape
 
 
 class Compiler(Interpreter):
@@ -58,7 +60,7 @@ def stack_bytes(cubin):
 
 def prepare(kernels, dtype, size, window, rows, frequencies=()):
     storage = torch.zeros(8, *page_shape(1, size, dtype), dtype=dtype)
-    batch = kernels.batch([ops.Span(300, rows, 0, range(8), [0])], Window.of(window), frequencies)
+    batch = kernels.batch([Span(300, rows, 0, range(8), [0])], Window.of(window), frequencies)
     return kernels.pages(storage, size), batch
 
 
@@ -96,16 +98,16 @@ def compile_layer(gpu, kernels, dtype, size, extras):
     window, frequencies = (Window(400, first=4), [1.0] * (size // 2)) if extras else (None, ())
     pages, batch = prepare(kernels, dtype, size, window, 1, frequencies)
     x, scoring = torch.zeros(1, 640), ops.Scoring(1.0)
-    keys = ops.KeyWeights(norm(640), matrix(size, 640), matrix(size, 640), norm(size))
+    keys = ops.StoreKeys(norm(640), matrix(size, 640), matrix(size, 640), norm(size))
     query, output = matrix(size, 640), matrix(640, size)
-    attention = ops.AttentionWeights(keys.before, query, norm(size), scoring, output, norm(640))
+    attention = ops.Attend(keys.before, query, norm(size), scoring, output, norm(640))
     gate, activation = (query, "clamped_swiglu") if extras else (None, "gelu_tanh")
-    mlp = ops.FeedForwardWeights(None, query, gate, activation, output, None)
-    mixture = ops.MixtureWeights(None, matrix(3, 640), ops.Routing(2), None, None, [mlp] * 3, None)
-    operations = kernels.key_writer(keys), kernels.attention(attention), kernels.feed_forward(mlp)
-    kernels.stack([ops.PlainLayer(*operations)])(x, [pages], [batch])
+    mlp = ops.FeedForward(None, query, gate, activation, output, None)
+    mixture = ops.Mixture(None, matrix(3, 640), ops.Routing(2), None, None, [mlp] * 3, None)
+    step = Step(layers=[LayerWork(every := Selection(None, batch), every)], pages=[pages])
+    kernels.compile([keys, attention, mlp])(step, ["x"], x=x)
     for rows in (x, x.repeat(99, 1)) if extras else ():
-        kernels.mixture(mixture)(rows, rows)
+        kernels.compile([mixture])(step, ["x"], x=rows)
     kernels.attend(pages, batch, scoring, torch.zeros(1, 1, size, dtype=dtype), torch.zeros(1, 1))
 
 

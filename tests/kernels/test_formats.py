@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gguf_files import QUANTIZED, TYPES, random_blocks
-from sash.formats import FORMATS
 from sash.kernels.cpu import _native
-from sash.kernels.interface import FeedForwardWeights
+from sash.kernels.formats import FORMATS
+from sash.kernels.program import FeedForward
 from sash.kernels.reference import ReferenceKernels
 from sash.kernels.reference.quantize import to_byte_precision
-from support import DTYPES, current_kernels
+from sash.kernels.step import Step
+from support import DTYPES, current_kernels, matrix_rows
 
 each_format = pytest.mark.parametrize("kind", QUANTIZED)
 seeds = st.integers(0, 2**32).map(np.random.default_rng)
@@ -34,7 +35,7 @@ def packed(blocks, kind, dtype=torch.float32, byte_inputs=False, kernels=None):
 def test_any_bytes_have_exactly_the_package_s_values(path, kind, rng, rows, blocks):
     stored = rng.integers(256, size=(rows, blocks * FORMATS[kind].block_bytes), dtype=np.uint8)
     matrix, values = packed(stored, kind)
-    found = current_kernels().embed(matrix, torch.arange(rows))
+    found = matrix_rows(matrix, rows)
     torch.testing.assert_close(found, values, rtol=0, atol=0, equal_nan=True)
 
 
@@ -113,9 +114,8 @@ def test_the_matrices_of_one_operation_may_differ_in_format(native_path, dtype, 
             else kernels.matrix((256, 256), dtype, [floats / 16], None, kind)
             for kind in kinds
         )
-        weights = FeedForwardWeights(None, up, gate, "silu", down, None)
-        kernels.feed_forward(weights)(x, out := torch.zeros_like(x))
-        return out
+        weights = FeedForward(None, up, gate, "silu", down, None, into="out")
+        return kernels.compile([weights])(Step(), ["out"], x=x, out=torch.zeros_like(x))[0]
 
     expected = run(ReferenceKernels())
     unit = 2 * torch.finfo(torch.bfloat16 if "bfloat16" in kinds else dtype).eps

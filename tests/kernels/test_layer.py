@@ -6,19 +6,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sash import Window
-from sash.kernels.interface import (
-    AttentionWeights,
-    FeedForwardWeights,
-    HeadWeights,
-    KeyWeights,
-    MixtureWeights,
+from sash.kernels.interface import Span
+from sash.kernels.paging import page_shape, pages_of
+from sash.kernels.program import (
+    HEAD_BUFFERS,
+    Add,
+    Attend,
+    Copy,
+    Embed,
+    FeedForward,
+    Head,
+    Mixture,
     Norm,
+    Project,
     Routing,
+    Scale,
     Scoring,
-    Span,
+    StoreKeys,
+    Zero,
 )
 from sash.kernels.reference import ReferenceKernels
-from sash.paging import page_shape, pages_of
+from sash.kernels.step import LayerWork, Selection, Step
 from support import DTYPES, current_kernels
 
 
@@ -42,6 +50,10 @@ class SeededWeights:
     def norm(self, size):
         bias = self.random(size) if self.extras else None
         return Norm(1 + self.random(size) / 4, bias, 1e-2, centered=self.extras)
+
+
+def run_records(kernels, records, x, step=None):
+    return kernels.compile(records)(step or Step(), ["x"], x=x)[0]
 
 
 def assert_agrees(run, dtype, extras):
@@ -71,10 +83,8 @@ def test_feed_forward(fast_path, dtype, rows, hidden, inner, activation, extras)
         gate = None if extras else seeded.matrix(inner, hidden)
         up, down = seeded.matrix(inner, hidden), seeded.matrix(hidden, inner)
         after = None if extras else seeded.norm(hidden)
-        weights = FeedForwardWeights(seeded.norm(hidden), up, gate, activation, down, after)
-        x = seeded.random(rows, hidden)
-        seeded.kernels.feed_forward(weights)(x, x)
-        return x
+        weights = FeedForward(seeded.norm(hidden), up, gate, activation, down, after)
+        return run_records(seeded.kernels, [weights], seeded.random(rows, hidden))
 
     assert_agrees(run, dtype, extras)
 
@@ -97,10 +107,10 @@ def test_keys_and_attention(fast_path, dtype, rows, size, start, extras):
         span = Span(start, rows, numbers.start, range(len(numbers)))
         batch = kernels.batch([span], Window(9), frequencies)
         before, x = seeded.norm(37), seeded.random(rows, 37)
-        keys = KeyWeights(
+        keys = StoreKeys(
             before, seeded.matrix(2 * size, 37), seeded.matrix(2 * size, 37), seeded.norm(size)
         )
-        attention = AttentionWeights(
+        attention = Attend(
             before,
             seeded.matrix(6 * size, 37),
             seeded.norm(size),
@@ -108,9 +118,8 @@ def test_keys_and_attention(fast_path, dtype, rows, size, start, extras):
             seeded.matrix(37, 6 * size),
             seeded.norm(37),
         )
-        kernels.key_writer(keys)(x, pages, batch)
-        kernels.attention(attention)(x, pages, batch)
-        return x
+        step = Step(layers=[LayerWork(every := Selection(None, batch), every)], pages=[pages])
+        return run_records(kernels, [keys, attention], x, step)
 
     assert_agrees(run, dtype, extras)
 
@@ -120,9 +129,8 @@ def test_keys_and_attention(fast_path, dtype, rows, size, start, extras):
 def test_head_and_embedding(fast_path, dtype, vocabulary, softcap):
     def run(seeded):
         matrix = seeded.matrix(vocabulary, 33)
-        x = seeded.kernels.embed(matrix, torch.tensor([vocabulary - 1, 0, 1]))
-        logits, sums = seeded.kernels.head(HeadWeights(seeded.norm(33), matrix, softcap))(x)
-        return torch.cat([x, logits, sums[:, None]], dim=1)
+        program = seeded.kernels.compile([Embed(matrix), Head(seeded.norm(33), matrix, softcap)])
+        return torch.cat(program(Step([vocabulary - 1, 0, 1]), ["x", *HEAD_BUFFERS]), dim=1)
 
     assert_agrees(run, dtype, extras=False)
 
@@ -133,9 +141,8 @@ def test_activations_are_right_across_their_range(fast_path, activation):
 
     def run(kernels):
         one = kernels.matrix((1, 1), torch.float32, [torch.ones(1, 1)])
-        x = values[:, None].clone()
-        kernels.feed_forward(FeedForwardWeights(None, one, None, activation, one, None))(x, x)
-        return x
+        mlp = FeedForward(None, one, None, activation, one, None)
+        return run_records(kernels, [mlp], values[:, None].clone())
 
     torch.testing.assert_close(
         run(current_kernels()), run(ReferenceKernels()), atol=1e-6, rtol=1e-6
@@ -156,14 +163,12 @@ def test_experts(fast_path, dtype, rows, count, size, sigmoid):
     def run(seeded):
         def expert():
             up, gate = seeded.matrix(size, 70), seeded.matrix(size, 70)
-            return FeedForwardWeights(None, up, gate, "silu", seeded.matrix(70, size), None)
+            return FeedForward(None, up, gate, "silu", seeded.matrix(70, size), None)
 
         routing, experts = Routing(count, sigmoid), [expert() for _ in range(count)]
         router, gains = seeded.matrix(count, 70), 1 + seeded.random(count) / 4
-        weights = MixtureWeights(None, router, routing, gains, seeded.norm(70), experts, None)
-        x = seeded.random(rows, 70)
-        seeded.kernels.mixture(weights)(x, x)
-        return x
+        weights = Mixture(None, router, routing, gains, seeded.norm(70), experts, None)
+        return run_records(seeded.kernels, [weights], seeded.random(rows, 70))
 
     assert_agrees(run, dtype, extras=True)
 
@@ -173,12 +178,43 @@ def test_rows_take_different_experts_and_leave_some_idle(fast_path, rows):
     def run(seeded):
         def expert():
             up, gate = seeded.matrix(20, 33), seeded.matrix(20, 33)
-            return FeedForwardWeights(None, up, gate, "silu", seeded.matrix(33, 20), None)
+            return FeedForward(None, up, gate, "silu", seeded.matrix(33, 20), None)
 
         experts, router = [expert() for _ in range(7)], seeded.matrix(7, 33)
-        weights = MixtureWeights(None, router, Routing(2), None, None, experts, seeded.norm(33))
-        x = seeded.random(rows, 33)
-        seeded.kernels.mixture(weights)(x, x)
-        return x
+        weights = Mixture(None, router, Routing(2), None, None, experts, seeded.norm(33))
+        return run_records(seeded.kernels, [weights], seeded.random(rows, 33))
 
     assert_agrees(run, torch.float32, extras=True)
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_program_may_start_from_vectors_and_end_in_them(fast_path, rows):
+    def run(seeded):
+        up, down = seeded.matrix(11, 21), seeded.matrix(21, 11)
+        records = [
+            Copy(("x", "x"), "twice"),
+            Project(seeded.matrix(33, 42), "twice", "wide"),
+            Zero("parts", "wide"),
+            Add("wide", "parts", seeded.norm(11)),
+            Scale(0.3, "parts"),
+            FeedForward(None, up, None, "silu", down, None, factors=("parts", 22)),
+        ]
+        return run_records(seeded.kernels, records, seeded.random(rows, 21))
+
+    assert_agrees(run, torch.float32, extras=True)
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        (lambda _: [Scale(2, "y")], "read before it is written"),
+        (lambda m: [Project(m, "x", "x")], "do not match the weights"),
+        (lambda m: [Embed(m)], "no such row"),
+        (lambda m: [FeedForward(None, m, None, "silu", m, None)], "wrong shape"),
+        (lambda _: [object()], "no such operation"),
+    ],
+)
+def test_the_cpu_refuses_a_program_that_does_not_fit(native_path, records, message):
+    seeded = SeededWeights(current_kernels(), torch.float32, False)
+    with pytest.raises(ValueError, match=message):
+        run_records(seeded.kernels, records(seeded.matrix(5, 7)), torch.ones(1, 9), Step([5]))

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from sash import Window
-from sash.kernels.interface import Scoring, Span
-from sash.paging import PAGE_SIZE, page_shape
+from sash.kernels.interface import Span
+from sash.kernels.paging import PAGE_SIZE, page_shape
+from sash.kernels.program import Scoring
 from support import DTYPES, assert_exact, current_kernels, heads
 
 

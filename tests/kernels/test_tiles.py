@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sash
-from sash.kernels.interface import Scoring
+from sash.kernels.program import Scoring
 from sash.kernels.tensors import TensorKernels
 from sash.kernels.triton.tiles import LARGE_SHARED_BYTES, TILES
 from support import assert_exact, current_kernels, dense_attention, heads

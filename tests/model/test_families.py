@@ -1,6 +1,7 @@
 """Every family against transformers' eager float32, far past its window."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import sash
 import support
+from sash.kernels.cpu import _native
 from support import assert_matches, edited, load_transformers, token_ids
 
 LLAMA3 = {
@@ -49,6 +51,23 @@ def test_tiny_checkpoint(path, tiny, family, overrides):
 @pytest.mark.parametrize("family", ["gemma4_text", "olmo3", "cohere2", "laguna", "muse_glimmer"])
 def test_unusual_layers_on_the_gpu_path(triton_path, tiny, family):
     assert_matches(sash.LLM(tiny(family)), load_transformers(tiny(family)), token_ids(12), 2)
+
+
+@pytest.mark.parametrize("family", support.TINY)
+def test_a_decode_step_is_one_native_call(tiny, monkeypatch, family):
+    calls, program = [], _native.Program
+
+    def counted(*arguments):
+        run = program(*arguments).run
+        return SimpleNamespace(run=lambda *given: calls.append(given[2]) or run(*given))
+
+    monkeypatch.setattr(_native, "Program", counted)
+    llm = sash.LLM(tiny(family), speculate=False)
+    llm.engine.add(*llm.inputs.text([token_ids(20)], {"max_tokens": 9, "ignore_eos": True}))
+    llm.engine.step()
+    calls.clear()
+    assert len(llm.engine.step()[0].tokens) == 1
+    assert calls == [("x", "logits", "log_sum_exp")]
 
 
 def test_queries_grow_by_each_row_s_own_position(path, tiny):

@@ -163,7 +163,7 @@ def test_only_floats_are_quantized(mixed):
 
 def test_a_gpu_without_room_for_the_widened_weights_says_so(triton_path, mixed, monkeypatch):
     file, _ = mixed("gemma3_text")
-    monkeypatch.setattr("sash.kernels.tensors.TorchArrays.free_bytes", lambda _: 10**6)
+    monkeypatch.setattr("sash.kernels.torch_arrays.TorchArrays.free_bytes", lambda _: 10**6)
     with pytest.raises(sash.SashError, match=r"widens to bfloat16, need 1,\d{3},\d{3} bytes"):
         sash.LLM(file)
 

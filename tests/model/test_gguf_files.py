@@ -132,7 +132,7 @@ def test_the_plan_and_the_fit_take_only_the_header(repository, parts, tmp_path, 
         run("plan", "open/a:F32", "--context=9", "--json")[1].replace("open/a:F32", str(long))
         == (run("plan", long, "--context=9", "--json")[1])
     )
-    monkeypatch.setattr("sash.machine.free_memory", lambda: 1000)
+    monkeypatch.setattr("sash.system.machine.free_memory", lambda: 1000)
     with pytest.raises(sash.SashError, match="the weights need"):
         score("open/a:F32")
     assert not list((tmp_path / "cache").rglob("*.gguf"))

@@ -15,6 +15,7 @@ from support import (
     current_kernels,
     edited,
     load_transformers,
+    matrix_rows,
     scores,
     token_ids,
 )
@@ -27,7 +28,7 @@ def rounded(weight, quant_type, dtype=torch.float32):
     """The matrix, and the weights that it stands for."""
     kernels = current_kernels()
     matrix = kernels.matrix(weight.shape, dtype, weight.split(7), None, PEERS[quant_type])
-    return matrix, kernels.embed(matrix, torch.arange(len(weight)))
+    return matrix, matrix_rows(matrix, len(weight))
 
 
 @each_quant_type
@@ -172,7 +173,7 @@ def test_a_model_too_large_is_refused_before_its_weights_are_sought(
     tmp_path, monkeypatch, free, advice
 ):
     (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
-    monkeypatch.setattr("sash.machine.free_memory", lambda: int(free))
+    monkeypatch.setattr("sash.system.machine.free_memory", lambda: int(free))
     with pytest.raises(sash.SashError, match=advice):
         sash.LLM(tmp_path, dtype="float32" if free > 15e9 else "auto")
 

@@ -106,14 +106,14 @@ def test_prefixes_are_shared_only_under_one_salt(client):
 
 @pytest.mark.parametrize("prompt", [[5], token_ids(3000)], ids=["decode", "prefill"])
 def test_a_hang_up_frees_its_work_within_a_step(client, llm, monkeypatch, prompt):
-    steps, forward, free = [], ModelRunner.forward, threading.Event()
+    steps, submit, free = [], ModelRunner.submit, threading.Event()
 
-    def held(runner, chunks):
+    def held(runner, chunks, draws=()):
         steps.append(chunks)
         assert len(steps) < 3 or free.wait(30)
-        return forward(runner, chunks)
+        return submit(runner, chunks, draws)
 
-    monkeypatch.setattr(ModelRunner, "forward", held)
+    monkeypatch.setattr(ModelRunner, "submit", held)
     body = {"prompt": prompt, "max_tokens": 1000, "ignore_eos": True, "stream": True}
     with client.stream("POST", TEXT, json=body):
         until(lambda: len(steps) == 3)
@@ -139,7 +139,7 @@ def test_a_lossy_model_says_so(tiny, tmp_path):
 
 def test_a_failed_step_fails_its_requests_and_not_the_server(client, llm, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(ModelRunner, "forward", lambda *_: 1 / 0)
+        patch.setattr(ModelRunner, "submit", lambda *_: 1 / 0)
         assert client.post(TEXT, json={"prompt": [5]}).status_code == 503
     assert complete(client, [5], ignore_eos=True)["usage"]["completion_tokens"] == 16
     assert metric(client, "sash_cache_used_bytes") == metric(client, "sash_cache_retained_bytes")

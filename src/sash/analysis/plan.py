@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from sash.cache.manager import CacheManager
 from sash.errors import SashError
-from sash.paging import ELEMENT_BYTES
+from sash.kernels.paging import ELEMENT_BYTES
 from sash.topology import KeyShape, Topology
 from sash.window import UNBOUNDED, Window
 

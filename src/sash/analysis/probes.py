@@ -55,7 +55,7 @@ def reach(
     tokens = _tokens(llm, text, context or _SHORTEST_TEXT) if text is not None else []
     wanted = min(2 * field if field else DEFAULT_CONTEXT, llm.spec.positions)
     context = context or min(wanted, len(tokens) or wanted)
-    llm.engine.check_prompt(context)
+    llm.engine.capacity.check_prompt(context)
     start = llm.tokenizer.encode("") if llm.tokenizer else []
     tokens = tokens or start + rng.choices(range(llm.spec.vocabulary), k=context)
     windows = sorted({layer.window.size for layer in llm.spec.layers if not layer.window.is_global})
@@ -98,7 +98,7 @@ def needle(
     )
     if context < 2 * overhead:
         raise SashError(f"the needle probe needs a context of at least {2 * overhead} tokens")
-    llm.engine.check_prompt(context)
+    llm.engine.capacity.check_prompt(context)
     hay = given[len(start) :] or tokenizer.encode_piece(_FILLER)
     lengths = sorted({max(2 * overhead, context >> step) for step in range(steps)})
     depths = [step / (steps - 1) for step in range(steps)]

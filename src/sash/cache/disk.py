@@ -14,10 +14,9 @@ from weakref import WeakKeyDictionary, proxy
 
 from sash.cache.folder import CacheFolder
 from sash.cache.paged import PagedCache
-from sash.cache.pool import Page
 from sash.cache.prefix import CachedPrefix, PageId, PageKeys
 from sash.cache.sequence import SequencePages
-from sash.paging import PAGE_SIZE
+from sash.kernels.paging import PAGE_SIZE, Page
 
 # A prefix is read in rounds of this size. Copying one into the cache delays a step by milliseconds.
 _ROUND_BYTES = 32 << 20
@@ -69,7 +68,7 @@ class DiskCache:
         saved, length = self._saved[prefix], sequence.position // PAGE_SIZE
         new = range(len(saved.chain), length)
         saved.chain.extend(prefix.path[number].key for number in new)
-        wanted = {page for boundary in boundaries for page in groups.checkpoint_pages(boundary)}
+        wanted = {page for boundary in boundaries for page in groups.snapshot_pages(boundary)}
         local = {page for page in wanted & prefix.pinned - saved.local_pages if page[1] < length}
         saved.local_pages |= local
         for group, number in (*((g, n) for n in new for g in groups.globals), *sorted(local)):
@@ -113,7 +112,7 @@ class DiskCache:
             if all(
                 (number < len(path) and path[number].pages[group])
                 or self._folder.has(chain.key(group, number))
-                for group, number in groups.checkpoint_pages(boundary)[::-1]
+                for group, number in groups.snapshot_pages(boundary)[::-1]
             ):
                 if (yield from self._load(chain, keys[:shared], salt, boundary)):
                     return
@@ -122,13 +121,13 @@ class DiskCache:
     def _load(
         self, chain: _Chain, keys: PageKeys, salt: str, boundary: int
     ) -> Generator[None, None, bool]:
-        """Brings in the global pages as far as they go, and then that checkpoint's window.
+        """Brings in the global pages as far as they go, and then that snapshot's window.
 
         Gives whether it found them all.
         """
         cache, groups = self._cache, self._cache.groups
         wanted = [(group, number) for number in range(len(keys)) for group in groups.globals]
-        wanted += groups.checkpoint_pages(boundary)
+        wanted += groups.snapshot_pages(boundary)
         reached, length, setbacks = 0, None, 0
         while True:
             held = self._in_memory(keys, salt, wanted)

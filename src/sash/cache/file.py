@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError
 
-from sash.atomic import replacing
 from sash.cache.paged import PagedCache
-from sash.cache.pool import Page
 from sash.cache.prefix import CachedPrefix, PageKeys, common_pages, page_keys, tokens_of
 from sash.errors import SashError
+from sash.files.atomic import replacing
+from sash.files.tensor_file import DTYPES, TensorFile, write_tensors
 from sash.kernels.arrays import HostArray, dtype_of
-from sash.tensor_file import DTYPES, TensorFile, write_tensors
+from sash.kernels.paging import Page
 
 FORMAT, VERSION = "sash-cache", 1
 
@@ -62,7 +62,7 @@ def save(cache: PagedCache, path: Path, origin: Origin, note: str, only: PageKey
                 for group in range(len(cache.storage))
             ]
             entries.append(
-                {"pages": pages, "tips": prefix.end_checkpoints, "spares": prefix.extra_checkpoints}
+                {"pages": pages, "tips": prefix.end_snapshots, "spares": prefix.extra_snapshots}
             )
     tensors |= {name: cache.contents(page) for page, name in names.items()}
     metadata = {

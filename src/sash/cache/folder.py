@@ -137,6 +137,11 @@ class CacheFolder:
         """Waits for the writes so far."""
         _run_on(self._writer, lambda: None).result()
 
+    def close(self) -> None:
+        """Waits for the writes, and ends the threads."""
+        self._readers.shutdown(cancel_futures=True)
+        self._writer.shutdown()
+
     def _prefetch(self, key: bytes) -> bool:
         """Whether there is such an entry, which the system then starts to read."""
         queued = key in self._queued

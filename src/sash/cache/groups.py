@@ -3,7 +3,14 @@
 import math
 from collections.abc import Iterable
 
-from sash.paging import ELEMENT_BYTES, PAGE_SIZE, dtype_name, page_shape, pages_of
+from sash.kernels.paging import (
+    ELEMENT_BYTES,
+    PAGE_SIZE,
+    anchor_pages,
+    dtype_name,
+    page_shape,
+    pages_of,
+)
 from sash.topology import Topology
 from sash.window import Window
 
@@ -36,7 +43,7 @@ class KVGroups:
         """What the same layers would hold with no window."""
         return len(pages_of(0, length)) * sum(self.page_bytes)
 
-    def checkpoint_pages(self, boundary: int) -> list[tuple[int, int]]:
+    def snapshot_pages(self, boundary: int) -> list[tuple[int, int]]:
         """The group and number of each local page that a query at the start of page `boundary`
         sees. With these and the global pages, a sequence can go on from there."""
         return [
@@ -54,8 +61,3 @@ class KVGroups:
 def window_pages(window: Window, boundary: int) -> range:
     live = window.live(boundary * PAGE_SIZE)
     return pages_of(live.start, live.stop)
-
-
-def anchor_pages(window: Window) -> range:
-    """The pages of the window's `first` keys, which stay visible for ever."""
-    return pages_of(0, window.first)

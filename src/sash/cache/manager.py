@@ -9,13 +9,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain
 from typing import Protocol
 
-from sash.cache.groups import KVGroups, anchor_pages
-from sash.cache.plan import Plan, plan_reuse, prompt_ends, spaced_checkpoints
-from sash.cache.pool import Page, PagePool
+from sash.cache.groups import KVGroups
+from sash.cache.plan import Plan, plan_reuse, prompt_ends, spaced_snapshots
+from sash.cache.pool import PagePool
 from sash.cache.prefix import PageKeys, PrefixCache, page_keys
 from sash.cache.sequence import SequencePages
 from sash.errors import SashError
-from sash.paging import PAGE_SIZE
+from sash.kernels.paging import PAGE_SIZE, Page, anchor_pages
 from sash.topology import Topology
 
 # Where no layer is global, a reply is cached up to this length. Its tokens alone would otherwise
@@ -29,7 +29,7 @@ class Tier(Protocol):
     """A slower and larger store behind the prefix cache."""
 
     def save(self, sequence: SequencePages, boundaries: Iterable[int]) -> None:
-        """Of its whole pages, the global ones, and those of these checkpoints so far."""
+        """Of its whole pages, the global ones, and those of these snapshots so far."""
 
     def restore(self, owner: object, keys: PageKeys, salt: str) -> bool:
         """Adds to the prefix cache what it has that is of use to this prompt.
@@ -103,7 +103,7 @@ class CacheManager:
         plan = plan_reuse(self.topology, self.prefixes, keys, prefill_length, upcoming, salt)
         warm = SequencePages(self.groups, plan, prefill_length)
         warm.reused_tokens = max(0, warm.start - cold.start)
-        # Checkpoints widen the cone, and only the bare one is known to fit.
+        # Snapshots widen the cone, and only the bare one is known to fit.
         return warm if self.bytes_needed(warm, length) <= self.budget else cold
 
     def bytes_needed(self, sequence: SequencePages, length: int) -> int:
@@ -215,7 +215,7 @@ class CacheManager:
 
     def _wait_for_leader(self, keys: PageKeys, salt: str) -> bool:
         """Whether a running sequence is about to compute more of these pages, and if so has it
-        checkpoint the last of them. Two paths that share a node share all before it too."""
+        snapshot the last of them. Two paths that share a node share all before it too."""
         path = self.prefixes.lookup(keys, salt)
         for other in self.running:
             if other.uncomputed and other.prefix:
@@ -224,7 +224,7 @@ class CacheManager:
                 while shared < limit and path[shared] is other.prefix.path[shared]:
                     shared += 1
                 if shared * PAGE_SIZE > other.position:
-                    # Checkpoint the window there, if its prefill computes that anyway.
+                    # Snapshot the window there, if its prefill computes that anyway.
                     if shared not in other.forks:
                         other.forks.append(shared)
                     return True
@@ -238,7 +238,7 @@ class CacheManager:
         sequence.peak_bytes = self.groups.bytes_of(len(table.held) for table in sequence.tables)
         if (plan := sequence.plan).keys is not None:
             prefix = sequence.prefix = self.prefixes.start(plan.keys, plan.salt)
-            prefix.end_checkpoints, prefix.extra_checkpoints = list(plan.ends), list(plan.spaced)
+            prefix.end_snapshots, prefix.extra_snapshots = list(plan.ends), list(plan.spaced)
             self.prefixes.pin(prefix)
 
     def _cache_new_pages(self, sequence: SequencePages, first: int, tokens: TokenReader) -> None:
@@ -256,26 +256,26 @@ class CacheManager:
                 self.pool.release(pages[number])
                 table.exchanges += cached is not pages[number]
                 pages[number] = cached
-        prefix.end_checkpoints = sequence.forks + _ends(sequence)  # others may wait at a fork
+        prefix.end_snapshots = sequence.forks + _ends(sequence)  # others may wait at a fork
         prefixes.pin(prefix, sequence.complete_local_pages())
         if self.disk:  # not the newest boundary, whose window moves on with every page
             ends = prompt_ends(sequence.prefill_length)
             self.disk.save(sequence, [*sequence.plan.spaced, *sequence.forks, *ends])
         if in_reply:
-            earlier = sorted({*prefix.extra_checkpoints, end - 1})
-            held = [b for b in earlier if prefixes.has_checkpoint(prefix.path, b)]
-            prefix.extra_checkpoints = spaced_checkpoints(self.topology, [*held, end], end)
+            earlier = sorted({*prefix.extra_snapshots, end - 1})
+            held = [b for b in earlier if prefixes.has_snapshot(prefix.path, b)]
+            prefix.extra_snapshots = spaced_snapshots(self.topology, [*held, end], end)
             prefixes.pin(prefix)
 
     def _retire(self, sequence: SequencePages) -> None:
         if prefix := sequence.prefix:
             forks = sequence.forks
-            prefix.end_checkpoints = _ends(sequence)
-            prefix.extra_checkpoints = [b for b in prefix.extra_checkpoints if b not in forks]
-            prefix.extra_checkpoints += forks
+            prefix.end_snapshots = _ends(sequence)
+            prefix.extra_snapshots = [b for b in prefix.extra_snapshots if b not in forks]
+            prefix.extra_snapshots += forks
             length = sequence.position // PAGE_SIZE
             if self.disk:
-                self.disk.save(sequence, prefix.end_checkpoints + prefix.extra_checkpoints)
+                self.disk.save(sequence, prefix.end_snapshots + prefix.extra_snapshots)
             sequence.prefix = None
             self.prefixes.retire(prefix, length, replaces_from=length if sequence.uncomputed else 0)
 

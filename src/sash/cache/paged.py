@@ -3,9 +3,9 @@
 import numpy as np
 
 from sash.cache.manager import CacheManager
-from sash.cache.pool import Page
 from sash.kernels.arrays import Array, HostArray, numpy_dtype
 from sash.kernels.interface import AnyKernels
+from sash.kernels.paging import Page
 from sash.topology import Topology
 
 

@@ -1,4 +1,4 @@
-"""Where a prompt starts from, given what is cached, and which checkpoints it leaves in its turn."""
+"""Where a prompt starts from, given what is cached, and which snapshots it leaves in its turn."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from sash.cache.groups import window_pages
 from sash.cache.prefix import Node, PageKeys, PrefixCache, common_pages
-from sash.paging import PAGE_SIZE
+from sash.kernels.paging import PAGE_SIZE
 from sash.topology import LayerRows, Topology
 
 # An edit recomputes at most this many old tokens for each one between it and the end.
@@ -21,7 +21,7 @@ class Plan:
     keys: PageKeys | None = None  # of its prompt, if it is to be cached
     salt: str = ""
     matched: Sequence[Node] = ()
-    # Boundaries to checkpoint.
+    # Boundaries to snapshot.
     ends: Sequence[int] = ()
     spaced: Sequence[int] = ()
     forks: Sequence[int] = ()  # where other sequences branch off from this one
@@ -38,23 +38,23 @@ def plan_reuse(
     """For a prompt of `length` tokens. `upcoming` are the prompts that wait behind it.
 
     An example, with ten local layers whose window is 129 keys, under one global layer. A prompt of
-    6,500 tokens is cached: its 101 global pages, and checkpoints at boundaries 94 and 99 to 101.
+    6,500 tokens is cached: its 101 global pages, and snapshots at boundaries 94 and 99 to 101.
     It comes again with token 6,200 changed.
 
     1. The tree matches 96 pages, or 6,144 tokens. The global layer can use them all.
-    2. The local layers lack the window at 96. They can resume from the checkpoint at 94, which
+    2. The local layers lack the window at 96. They can resume from the snapshot at 94, which
        recomputes 128 tokens. Or they can replay: each rebuilds its window from the layer below,
        which recomputes up to 1,280. The cone takes the cheaper, and starts at token 6,016.
-    3. The new sequence checkpoints its ends (100 and 101), the fork at 96, where the old prompt
+    3. The new sequence snapshots its ends (100 and 101), the fork at 96, where the old prompt
        goes another way, and spaced boundaries for later edits, among those that it has (94) or is
        about to compute (96 on).
 
-    Had the token 3,000 changed, no checkpoint would be near, and the replay would win.
+    Had the token 3,000 changed, no snapshot would be near, and the replay would win.
     """
     usable = keys[: (length - 1) // PAGE_SIZE]  # a token must be left to make logits from
     matched = prefixes.lookup(usable, salt)
     shared = prefixes.global_length(matched)
-    cached = {b for b in range(shared + 1) if prefixes.has_checkpoint(matched, b)}
+    cached = {b for b in range(shared + 1) if prefixes.has_snapshot(matched, b)}
 
     def windows_at(local_boundary: int, global_boundary: int) -> list[range]:
         """For each layer, the positions that its window holds there, in whole pages."""
@@ -77,8 +77,8 @@ def plan_reuse(
     forks = [b for b in sorted(branchings) if b in cached or b >= max(shared, start / PAGE_SIZE)]
     ends = forks + [b for b in prompt_ends(length) if b in cached or b >= shared]
     candidates = sorted({*cached, *range(shared, len(keys) + 1)})
-    spaced = spaced_checkpoints(topology, candidates, len(keys))
-    # The checkpoints' keys are wanted outputs too, or the cone would leave holes in them.
+    spaced = spaced_snapshots(topology, candidates, len(keys))
+    # The snapshots' keys are wanted outputs too, or the cone would leave holes in them.
     earliest = min({*ends, *spaced} - cached, default=len(keys))
     kept = [positions.start for positions in windows_at(earliest, earliest)]
     cone = topology.cone(length, length - 1, held, kept)
@@ -91,7 +91,7 @@ def prompt_ends(length: int) -> range:
     return range(max(0, last - 1), last + 1)
 
 
-def spaced_checkpoints(topology: Topology, boundaries: Sequence[int], end: int) -> list[int]:
+def spaced_snapshots(topology: Topology, boundaries: Sequence[int], end: int) -> list[int]:
     """The fewest of the sorted `boundaries` that keep every edit within `_RECOMPUTE_FACTOR`.
 
     Distances from the end shrink fourfold from one to the next. That stays true as the end moves

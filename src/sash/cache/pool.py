@@ -1,15 +1,9 @@
 """Allocates pages and counts their references. No tensors."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from heapq import heappop, heappush
 
-
-@dataclass(eq=False, slots=True)
-class Page:
-    group: int
-    slot: int = 0  # its index in the group's storage, which any `take` may change
-    references: int = 1
+from sash.kernels.paging import Page
 
 
 class PagePool:

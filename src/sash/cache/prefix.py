@@ -2,7 +2,7 @@
 
 Only whole pages are cached, so everything here counts in pages. Boundary `b` is the position at
 which page `b` starts. A global layer's page stays as long as its node does. A local layer's page
-stays only while some checkpoint needs it: the window at a boundary, from which a prompt can resume.
+stays only while some snapshot needs it: the window at a boundary, from which a prompt can resume.
 """
 
 from array import array
@@ -13,8 +13,8 @@ from itertools import compress, count
 from operator import ne
 
 from sash.cache.groups import KVGroups
-from sash.cache.pool import Page, PagePool
-from sash.paging import PAGE_SIZE
+from sash.cache.pool import PagePool
+from sash.kernels.paging import PAGE_SIZE, Page
 
 PageKeys = Sequence[bytes]  # the token ids of each full page: the prefix cache's keys
 PageId = tuple[int, int]  # a KV group, and a page's number in its sequence
@@ -48,7 +48,7 @@ class Node:
         self.children: dict[bytes, Node] = {}
         self.prefixes: dict[CachedPrefix, None] = {}  # an ordered set of those that end here
         self.pages: list[Page | None] = [None] * groups
-        self.pins = [0] * groups  # how many prefixes have checkpoints on each local page
+        self.pins = [0] * groups  # how many prefixes have snapshots on each local page
 
 
 @dataclass(eq=False)
@@ -57,10 +57,10 @@ class CachedPrefix:
 
     root: Node  # there is one for each salt, so that salts share nothing
     path: list[Node] = field(default_factory=list)
-    # Boundaries. A next turn starts from an end checkpoint. The extra ones serve edits and
+    # Boundaries. A next turn starts from an end snapshot. The extra ones serve edits and
     # branches, and are evicted first, in their order.
-    end_checkpoints: list[int] = field(default_factory=list)
-    extra_checkpoints: list[int] = field(default_factory=list)
+    end_snapshots: list[int] = field(default_factory=list)
+    extra_snapshots: list[int] = field(default_factory=list)
     pinned: set[PageId] = field(default_factory=set)
 
     @property
@@ -79,7 +79,7 @@ class PrefixCache:
         """Forgets everything, and releases no page: it is for a pool that is reset too."""
         self._salts = Node(None, b"", 0)
         self._running: dict[CachedPrefix, None] = {}
-        # The least recently used first. The second holds those that still have extra checkpoints.
+        # The least recently used first. The second holds those that still have extra snapshots.
         self._idle: OrderedDict[CachedPrefix, None] = OrderedDict()
         self._with_extras: OrderedDict[CachedPrefix, None] = OrderedDict()
         self._path_pages = 0
@@ -104,8 +104,8 @@ class PrefixCache:
         lacking = (n for n, node in enumerate(path) if not all(node.pages[g] for g in groups))
         return next(lacking, len(path))
 
-    def has_checkpoint(self, path: Sequence[Node], boundary: int) -> bool:
-        needed = self._groups.checkpoint_pages(boundary)
+    def has_snapshot(self, path: Sequence[Node], boundary: int) -> bool:
+        needed = self._groups.snapshot_pages(boundary)
         return all(number < len(path) and path[number].pages[group] for group, number in needed)
 
     def start(self, keys: PageKeys, salt: str) -> CachedPrefix:
@@ -130,10 +130,10 @@ class PrefixCache:
         return cached
 
     def pin(self, prefix: CachedPrefix, offered: Mapping[PageId, Page] | None = None) -> None:
-        """Holds the local pages of the prefix's checkpoints, and no others. They come from the
+        """Holds the local pages of the prefix's snapshots, and no others. They come from the
         tree or from `offered`; one that is in neither is left for a later call."""
-        boundaries, path = prefix.end_checkpoints + prefix.extra_checkpoints, prefix.path
-        wanted = {page for b in boundaries for page in self._groups.checkpoint_pages(b)}
+        boundaries, path = prefix.end_snapshots + prefix.extra_snapshots, prefix.path
+        wanted = {page for b in boundaries for page in self._groups.snapshot_pages(b)}
         for group, number in wanted - prefix.pinned:
             if offered and (group, number) in offered:
                 self.store(path[number], offered[group, number])
@@ -149,8 +149,8 @@ class PrefixCache:
     def retire(self, prefix: CachedPrefix, length: int, replaces_from: int) -> None:
         """Its sequence has ended after `length` pages. Idle prefixes that end on its path, from the
         node `replaces_from` on, are forgotten, as a conversation's earlier turns are."""
-        prefix.end_checkpoints = [b for b in prefix.end_checkpoints if b <= length]
-        prefix.extra_checkpoints = [b for b in prefix.extra_checkpoints if b <= length]
+        prefix.end_snapshots = [b for b in prefix.end_snapshots if b <= length]
+        prefix.extra_snapshots = [b for b in prefix.extra_snapshots if b <= length]
         self.pin(prefix)
         self._truncate(prefix, length)
         for node in prefix.path[replaces_from:]:
@@ -158,7 +158,7 @@ class PrefixCache:
                 self._forget(other)
         del self._running[prefix]
         self._idle[prefix] = None
-        if prefix.extra_checkpoints:
+        if prefix.extra_snapshots:
             self._with_extras[prefix] = None
         if not prefix.pinned and not (self._groups.globals and prefix.path):
             self._forget(prefix)
@@ -174,9 +174,9 @@ class PrefixCache:
         extras: list[int],
         replaces_from: int,
     ) -> None:
-        """Adds an idle prefix whose pages come from a file, with those checkpoints."""
+        """Adds an idle prefix whose pages come from a file, with those snapshots."""
         prefix = self.start(keys, salt)
-        prefix.end_checkpoints, prefix.extra_checkpoints = ends, extras
+        prefix.end_snapshots, prefix.extra_snapshots = ends, extras
         for (group, number), page in pages.items():
             if group in self._groups.globals:
                 self.store(prefix.path[number], page)
@@ -191,16 +191,16 @@ class PrefixCache:
 
     def _evict_extra(self) -> bool:
         if prefix := next(iter(self._with_extras), None):
-            del prefix.extra_checkpoints[0]
-            if not prefix.extra_checkpoints:
+            del prefix.extra_snapshots[0]
+            if not prefix.extra_snapshots:
                 del self._with_extras[prefix]
             self.pin(prefix)
             return True
         for prefix in self._running:
-            for boundary in prefix.extra_checkpoints:
+            for boundary in prefix.extra_snapshots:
                 # One that is yet to be computed would free nothing.
-                if self._groups.locals and self.has_checkpoint(prefix.path, boundary):
-                    prefix.extra_checkpoints.remove(boundary)
+                if self._groups.locals and self.has_snapshot(prefix.path, boundary):
+                    prefix.extra_snapshots.remove(boundary)
                     self.pin(prefix)
                     return True
         return False
@@ -210,8 +210,8 @@ class PrefixCache:
             return False
         shared = prefix.leaf.children or len(prefix.leaf.prefixes) > 1
         # The global pages go last, since a window can be replayed from them.
-        if prefix.end_checkpoints:
-            del prefix.end_checkpoints[0]
+        if prefix.end_snapshots:
+            del prefix.end_snapshots[0]
             self.pin(prefix)
         elif self._groups.globals and len(prefix.path) > 1 and not shared:
             self._truncate(prefix, len(prefix.path) - 1)
@@ -221,8 +221,8 @@ class PrefixCache:
 
     def _evict_running(self) -> bool:
         for prefix in self._running:
-            if checkpoints := prefix.extra_checkpoints or prefix.end_checkpoints:
-                del checkpoints[0]
+            if snapshots := prefix.extra_snapshots or prefix.end_snapshots:
+                del snapshots[0]
                 self.pin(prefix)
                 return True
         # Another sequence may have left global pages further along a running one's path.
@@ -236,7 +236,7 @@ class PrefixCache:
     def _forget(self, prefix: CachedPrefix) -> None:
         del self._idle[prefix]
         self._with_extras.pop(prefix, None)
-        prefix.end_checkpoints, prefix.extra_checkpoints = [], []
+        prefix.end_snapshots, prefix.extra_snapshots = [], []
         self.pin(prefix)
         self._path_pages -= len(prefix.path)
         del prefix.leaf.prefixes[prefix]

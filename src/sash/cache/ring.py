@@ -7,10 +7,10 @@ from torch import Tensor
 
 from sash.errors import SashError, whole_number
 from sash.kernels.interface import Span
-from sash.kernels.packed import WRITING
+from sash.kernels.paging import PAGE_SIZE, page_shape, pages_of
 from sash.kernels.tensor_paths import choose_kernels
-from sash.kernels.tensors import AnyTensorKernels, upload
-from sash.paging import PAGE_SIZE, page_shape, pages_of
+from sash.kernels.tensors import WRITING, AnyTensorKernels
+from sash.kernels.torch_arrays import upload
 from sash.window import Window
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from sash.cache.ring import Ring
 from sash.errors import SashError
 from sash.kernels.checks import autocast, check_heads, check_no_gradients, checked_scoring
-from sash.paging import PAGE_SIZE, pages_of
+from sash.kernels.paging import PAGE_SIZE, pages_of
 from sash.window import Window
 
 # One page for a window that straddles page ends, and one so that a write or rewind has room.

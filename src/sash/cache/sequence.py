@@ -1,33 +1,9 @@
 """One running sequence's page tables."""
 
-from dataclasses import dataclass
-
-from sash.cache.groups import KVGroups, anchor_pages
+from sash.cache.groups import KVGroups
 from sash.cache.plan import Plan
-from sash.cache.pool import Page
 from sash.cache.prefix import CachedPrefix, PageId
-from sash.paging import PAGE_SIZE, pages_of
-
-
-@dataclass
-class PageTable:
-    """`pages[i]` holds the sequence's page number `first + i`."""
-
-    first: int
-    pages: list[Page]
-    anchors: list[Page]  # from number 0: the pages of `first` keys that the window has moved past
-    first_write: int  # the first position that any layer of the group writes
-    first_complete: int  # the first page that every layer of the group fills
-    exchanges: int = 0  # how often one of its pages gave way to a shared one
-
-    @property
-    def held(self) -> list[Page]:
-        return self.anchors + self.pages
-
-    @property
-    def stop(self) -> int:
-        """The position after its last page."""
-        return (self.first + len(self.pages)) * PAGE_SIZE
+from sash.kernels.paging import PAGE_SIZE, Page, PageTable, anchor_pages, pages_of
 
 
 class SequencePages:
@@ -61,7 +37,7 @@ class SequencePages:
         return needed
 
     def complete_local_pages(self) -> dict[PageId, Page]:
-        """Those that it holds and that every layer has filled, which checkpoints may take."""
+        """Those that it holds and that every layer has filled, which snapshots may take."""
         return {
             (group, number): page
             for group, table in ((group, self.tables[group]) for group in self._groups.locals)

@@ -7,7 +7,7 @@ from typing import Any
 
 from sash.checkpoint.gguf.header import Header
 from sash.checkpoint.source import Source
-from sash.formats import StoredTensor
+from sash.kernels.formats import StoredTensor
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"  # a config's layer types
 MAX_LAYERS = 4096  # a config and a spec hold a record for each

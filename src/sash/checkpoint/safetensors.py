@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from sash.checkpoint.interface import Checkpoint, TensorIndex
 from sash.checkpoint.source import CONFIG, WEIGHTS, WEIGHTS_INDEX, Source
 from sash.errors import SashError
-from sash.tensor_file import TensorFile
+from sash.files.tensor_file import TensorFile
 
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 

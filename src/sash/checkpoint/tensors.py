@@ -10,10 +10,10 @@ from pathlib import Path
 from sash.checkpoint.interface import TensorIndex
 from sash.checkpoint.zeros import check_written
 from sash.errors import SashError
-from sash.formats import FORMATS, is_quantized
+from sash.files.mapped_file import stamp_of
+from sash.files.tensor_file import MappedTensors
 from sash.kernels.arrays import HostArray, to_float32
-from sash.mapped_file import stamp_of
-from sash.tensor_file import MappedTensors
+from sash.kernels.formats import FORMATS, is_quantized
 
 
 class Tensors:

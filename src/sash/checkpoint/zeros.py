@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sash.checkpoint.interface import TensorIndex
 from sash.errors import SashError
-from sash.formats import FORMATS
+from sash.kernels.formats import FORMATS
 
 _PROBES, _SHORTEST_GAP, _CHUNK = 1024, 4096, 1 << 20
 _FEW_ZEROS = bytes(16)  # which no row of trained weights has

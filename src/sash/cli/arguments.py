@@ -10,6 +10,7 @@ from typer import Argument, BadParameter, Option
 
 from sash.cli.terminal import console
 from sash.errors import SashError
+from sash.system import extras
 
 _PATIENCE_SECONDS = 1.0
 
@@ -25,6 +26,7 @@ def _plot_path(text: str) -> Path:
         raise BadParameter("the name must end in .png, .svg or .pdf")
     if not path.parent.is_dir():
         raise BadParameter(f"there is no folder {path.parent}")
+    extras.require("plot", "--plot")
     return path
 
 

@@ -27,7 +27,7 @@ def batch(
     engine: Given,
 ) -> None:
     """Run a file of requests in OpenAI's batch format."""
-    from sash.engine.core import Engine
+    from sash.engine.loading import open_engine
     from sash.server.batch import answer, read_lines, with_ids
     from sash.server.batch_results import Results
 
@@ -35,7 +35,7 @@ def batch(
         raise SashError("requests from standard input need an --output")
     config = EngineConfig(model, **engine)
     lines = read_lines(arguments.read_text(file))
-    lines = with_ids(lines, loaded := Engine(config))
+    lines = with_ids(lines, loaded := open_engine(config))
     terminal.print_lossy(loaded.spec.lossy)
     output = output or Path(file).with_suffix(".results.jsonl")
     results, failed = Results(output, [line.id for line in lines]), 0

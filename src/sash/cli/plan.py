@@ -13,7 +13,7 @@ from sash.cli.flags import Given, with_flags
 from sash.cli.sizes import parse_bytes, parse_count, show_bytes
 from sash.engine.config import EngineConfig
 from sash.errors import SashError
-from sash.paging import FLOAT_DTYPES
+from sash.kernels.paging import FLOAT_DTYPES
 from sash.topology import KeyShape, Topology
 from sash.window import Window
 

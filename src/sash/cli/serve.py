@@ -41,8 +41,7 @@ def serve(
     keys, config = api_key or [], EngineConfig(model, **engine)
     listener = listen.bind(host, port, keys)
 
-    from sash.engine.core import Engine
-    from sash.engine.loading import read_model
+    from sash.engine.loading import open_engine, read_model
     from sash.server.app import make_app
     from sash.server.driver import CHUNK_SIZES, AsyncDriver
     from sash.server.exchange import Service
@@ -52,7 +51,7 @@ def serve(
     with listener, ExitStack() as stack:
         backend: Backend
         if replicas is None:
-            driver = stack.enter_context(closing(AsyncDriver(Engine(config, CHUNK_SIZES))))
+            driver = stack.enter_context(closing(AsyncDriver(open_engine(config, CHUNK_SIZES))))
             backend, inputs, lossy = driver, driver.engine.inputs, driver.engine.spec.lossy
         else:
             template = config.chat_template and _absolute(config.chat_template)

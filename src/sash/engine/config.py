@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sash.engine.options import check_options, option
 from sash.errors import SashError, shown, whole_number
-from sash.paging import FLOAT_DTYPES, dtype_name
+from sash.kernels.paging import FLOAT_DTYPES, dtype_name
 from sash.window import Window
 
 _DTYPES = ("auto", *FLOAT_DTYPES)

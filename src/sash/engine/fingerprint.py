@@ -2,28 +2,48 @@
 
 import hashlib
 import time
+from dataclasses import dataclass
 
+from sash.cache.file import Origin
 from sash.cache.folder import CacheFolder
 from sash.checkpoint.tensors import Tensors
+from sash.errors import SashError
 from sash.model.open import OpenModel
 
 _YEAR_NANOSECONDS = 365 * 24 * 3600 * 10**9
 _SAME_BITS = {"neon": "portable", "neon_model": "portable"}  # so they share cached keys
 
 
-def fingerprint_of(
-    model: OpenModel, config_digest: str, folder: CacheFolder | None
-) -> dict[str, str]:
-    """A new part must be absent wherever it changes nothing, or folders would lose their pages."""
-    path, floats = model.runner.decoder.kernels.name, model.float_precision
-    return {
-        "weights digest": _remembered(model.tensors, folder) if folder else model.tensors.digest,
-        "config digest": config_digest,
-        "dtype": model.dtype,
-        "precision of inputs": model.input_precision,
-        **({"precision of float weights": floats} if floats else {}),
-        "kernel path": _SAME_BITS.get(path, path),
-    }
+@dataclass(frozen=True)
+class Provenance:
+    """What computes an engine's keys. Its first use reads the weight files, to hash them."""
+
+    model: OpenModel
+    config_digest: str
+    gguf_options: tuple[str, ...] | None  # the lossy options, if the model is a GGUF file
+    folder: CacheFolder | None
+    reuse: bool
+
+    def fingerprint(self) -> dict[str, str]:
+        """A new part must be absent wherever it changes nothing, or folders would lose pages."""
+        model, folder = self.model, self.folder
+        path, floats = model.runner.kernels.name, model.float_precision
+        return {
+            "weights digest": _remembered(model.tensors, folder)
+            if folder
+            else model.tensors.digest,
+            "config digest": self.config_digest,
+            "dtype": model.dtype,
+            "precision of inputs": model.input_precision,
+            **({"precision of float weights": floats} if floats else {}),
+            "kernel path": _SAME_BITS.get(path, path),
+        }
+
+    def origin(self) -> Origin:
+        """The fingerprint, as a cache file records it."""
+        if not self.reuse:
+            raise SashError("this engine has reuse=False, so it has no cache to save or load")
+        return Origin(self.fingerprint(), self.gguf_options)
 
 
 def _remembered(tensors: Tensors, folder: CacheFolder) -> str:

@@ -1,23 +1,79 @@
-"""Reads all of a model that is not its weights."""
+"""Assembles an engine from its config."""
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
 
+from sash.cache.disk import DiskCache
+from sash.cache.folder import DEFAULT_BUDGET, CacheFolder
 from sash.checkpoint.interface import Checkpoint
 from sash.checkpoint.open import open_checkpoint
 from sash.engine.config import EngineConfig
+from sash.engine.core import Engine
+from sash.engine.fingerprint import Provenance
 from sash.engine.inputs import InputProcessor, Limits
+from sash.engine.speculation.loading import DraftLoader
+from sash.engine.speculation.speculator import Speculator
+from sash.engine.transaction import Transaction
+from sash.kernels.devices import choose_device, engine_kernels
 from sash.model.config import spec_of
+from sash.model.fit import check_pair_fits
 from sash.model.generation_config import read_generation_config
+from sash.model.open import open_model
 from sash.model.spec import ModelSpec
 from sash.text.load import find_tokenizer
+
+DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
+
+
+def open_engine(
+    config: EngineConfig, chunk_sizes: Mapping[str, int] = DEFAULT_CHUNK_SIZES
+) -> Engine:
+    """Whatever can be refused without the weights is refused before they are read."""
+    device, budget = choose_device(config.device), config.cache_dir_budget or DEFAULT_BUDGET
+    folder = CacheFolder(Path(config.cache_dir), budget) if config.cache_dir else None
+    kernels = engine_kernels(device, config.threads)
+    checkpoint, spec, load_inputs, config_digest = read_model(config)
+    draft = None if config.draft is None else DraftLoader(config, spec, kernels)
+    if draft:
+        check_pair_fits(spec, draft.spec, checkpoint.dtype, config.dtype, kernels)
+    model, inputs = open_model(
+        checkpoint,
+        spec,
+        kernels,
+        config.dtype,
+        config.kv_budget,
+        config.chunk_size or chunk_sizes[device.partition(":")[0]],
+        load_inputs,
+        budget_share=1 - draft.budget_share if draft else 1,
+    )
+    runners, drafters, transaction = [model.runner], [], Transaction()
+    if draft:
+        drafter, draft_runners = draft.load(model, inputs.tokenizer, transaction)
+        runners, drafters = runners + draft_runners, [drafter]
+    by_default = kernels.repeatable or draft is not None
+    speculates = by_default if config.speculate is None else config.speculate
+    speculator = Speculator(spec.vocabulary, *drafters) if speculates else None
+    gguf_options = spec.lossy if checkpoint.header else None
+    provenance = Provenance(model, config_digest, gguf_options, folder, config.reuse)
+    if folder:
+        model.runner.cache.disk = DiskCache(model.runner.cache, folder, provenance.fingerprint())
+    if model.byte_inputs or spec.is_stored_quantized:
+        spec = replace(spec, lossy=(*spec.lossy, f"{model.input_precision} inputs"))
+    engine = Engine(config, spec, inputs, runners, speculator, provenance, transaction)
+    inputs.max_prompt = engine.capacity.context_length
+    return engine
 
 
 def read_model(
     config: EngineConfig,
 ) -> tuple[Checkpoint, ModelSpec, Callable[[], InputProcessor], str]:
-    """The function parses the vocabulary, which is slow. The string is the config's digest."""
+    """Reads all of a model but its weights.
+
+    Also returns a function that parses the vocabulary, which is slow, and the config's digest.
+    """
     checkpoint = open_checkpoint(config.model, config.revision)
     spec = spec_of(checkpoint).quantized(config.quantize, config.kv_dtype)
     if config.window is not None or config.pattern is not None:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, NewType
 
 from sash.engine.params import SamplingParams
 from sash.model.logprobs import TokenLogprob
@@ -31,6 +31,9 @@ class Request:
     prediction: Sequence[int] = ()  # what the caller expects the reply to be, for drafting
     salt: str = ""  # only requests with the same one share cached prefixes
     id: str = field(default_factory=new_request_id)
+
+
+ValidRequest = NewType("ValidRequest", Request)  # as `Engine.validated` returns it
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,16 @@ So nobody waits for more than one turn of each request ahead.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
 from sash.cache.manager import CacheManager
 from sash.cache.sequence import SequencePages
+from sash.engine.request import Update
 from sash.engine.state import RequestState
-from sash.model.step import Chunk
+from sash.kernels.step import Chunk
 
 MAX_RUNNING = 64
 RESERVATION = 1024  # tokens of cache reserved at a time; a turn is as many
@@ -25,6 +27,28 @@ _LOOK_AHEAD = 256  # waiting requests that one step considers
 _MAX_MISFITS = 16  # of those, how many may be found not to fit
 
 _ticket = attrgetter("ticket")
+
+
+@dataclass(slots=True)
+class Scheduled:
+    """One request's part in a step."""
+
+    state: RequestState
+    sequence: SequencePages
+    chunk: Chunk
+    update: Update  # what the step adds to the request
+    draft: Sequence[int] = ()  # the guessed tokens at the end of the chunk
+    first_row: int = 0  # among the step's logits: that of its last token, before the draft's
+
+    def add_draft(self, draft: Sequence[int]) -> None:
+        tokens = [*self.chunk.tokens, *draft]
+        self.draft, self.chunk = draft, self.chunk._replace(tokens=tokens, logit_rows=len(tokens))
+        self.state.drafted_tokens += len(draft)
+
+    @property
+    def verified_stop(self) -> int:
+        """Where its right rows end. Each token drawn after the first confirms a drafted row."""
+        return self.chunk.stop - len(self.draft) + max(0, len(self.update.tokens) - 1)
 
 
 class Scheduler:
@@ -47,11 +71,13 @@ class Scheduler:
         else:
             del self.waiting[bisect_left(self.waiting, state.ticket, key=_ticket)]
 
-    def schedule(self) -> dict[RequestState, Chunk]:
-        """The step's rows, with their pages allocated. Every decoding request gets one row, and
-        the prompts share `chunk_size`."""
+    def schedule(self) -> list[Scheduled]:
+        """Chooses the next step's rows, and allocates their pages.
+
+        Every decoding request gets one row, and the prompts share `chunk_size`.
+        """
         for state, sequence in list(self.running.items()):
-            # Room comes when a prefill ends, and the right to it when a turn does.
+            # The end of a prefill frees room, and the end of a turn allows a preemption.
             self._retry_admission |= sequence.position in (sequence.prefill_length, state.turn_end)
             if sequence.position == sequence.reserved:
                 length = min(state.final_rows, sequence.reserved + RESERVATION)
@@ -61,14 +87,13 @@ class Scheduler:
             self._admit()
             self._cache.restoring_bytes = 0
         uncomputed = {state: s.uncomputed for state, s in self.running.items() if s.uncomputed}
-        counts = dict.fromkeys(self.running, 1) | _shares(uncomputed, self._cache.chunk_size)
-        batch = {}
+        shares, scheduled = _shares(uncomputed, self._cache.chunk_size) if uncomputed else {}, []
         for state, sequence in self.running.items():
-            if (stop := sequence.position + counts[state]) > (start := sequence.position):
+            if (stop := sequence.position + shares.get(state, 1)) > sequence.position:
                 self._cache.allocate(sequence, stop)
-                tokens = state.tokens(start, stop)
-                batch[state] = Chunk(tokens, start, sequence.plan.cone, sequence.tables)
-        return batch
+                chunk, update = state.chunk(sequence, stop), Update(state.request.id)
+                scheduled.append(Scheduled(state, sequence, chunk, update))
+        return scheduled
 
     @property
     def all_decode(self) -> bool:
@@ -86,7 +111,7 @@ class Scheduler:
         )
 
     def draft_room(self, state: RequestState) -> int:
-        """How many rows it may add. No draft passes its reservation, or the end of its turn."""
+        """The longest draft that stays within the request's reservation and its turn."""
         sequence = self.running[state]
         stop = (
             sequence.reserved if self._had_turn(state) else min(sequence.reserved, state.turn_end)
@@ -94,13 +119,14 @@ class Scheduler:
         return stop - sequence.position - 1 if state.may_draft else 0
 
     def preempt(self, state: RequestState) -> None:
-        """It resumes later from what is still cached, with the same results."""
+        """Sends a running request back to wait. It resumes later, with the same results."""
         ticket = next(self._tickets) if self._had_turn(state) else state.ticket
         self.remove(state)
         state.ticket = ticket
         insort(self.waiting, state, key=_ticket)
 
     def _admit(self) -> None:
+        """Starts the waiting requests that fit, preempting others where that is allowed."""
         misfits, any_follower = 0, False
         for state in self.waiting[:_LOOK_AHEAD]:
             # Once one has been passed over, those behind it may only take what is free.
@@ -125,7 +151,7 @@ class Scheduler:
         self._retry_admission = any_follower
 
     def _victims(self, first_in_line: RequestState) -> list[RequestState]:
-        """Those that it may preempt, the likeliest choice last."""
+        """The running requests that this one may preempt, with the first choice last."""
         overtakers = [state for state in self.running if state.ticket > first_in_line.ticket]
         served = [s for s in self.running if s.ticket < first_in_line.ticket and self._had_turn(s)]
         return sorted(overtakers, key=_ticket) + served[::-1]
@@ -158,7 +184,7 @@ class Scheduler:
 
 
 def _shares(uncomputed: Mapping[RequestState, int], room: int) -> dict[RequestState, int]:
-    """The oldest prompt is sure of half. The rest goes to the shortest, so none waits for long."""
+    """Divides a step's prompt rows: half to the oldest prompt, and the rest to the shortest."""
     shares = dict.fromkeys(uncomputed, 0)
     if oldest := next(iter(uncomputed), None):
         shares[oldest] = min(uncomputed[oldest], -(-room // 2))

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from sash.cache.prefix import PageKeys, page_keys
+from sash.cache.sequence import SequencePages
 from sash.engine.request import Request, Update
 from sash.engine.sampler import SamplingState
+from sash.files.spool import Spool
+from sash.kernels.paging import PAGE_SIZE
+from sash.kernels.step import PENDING_TOKEN, Chunk
 from sash.model.logprobs import TokenLogprob
-from sash.model.step import PENDING_TOKEN
-from sash.paging import PAGE_SIZE
-from sash.spool import Spool
 from sash.text.stream import ReplyStream
 
 
@@ -45,7 +46,7 @@ class RequestState:
 
     @property
     def rows(self) -> int:
-        """How many must be computed before its next token, or its last score."""
+        """The number of positions that must be computed for its next token, or its last score."""
         return min(self.length, self.final_rows)
 
     def tokens(self, start: int, stop: int) -> Sequence[int]:
@@ -57,7 +58,31 @@ class RequestState:
         drawn = self._drawn.read(4 * max(0, start - len(prompt)), 4 * max(0, stop - len(prompt)))
         return array("i", prompt[start:stop]) + array("i", drawn)
 
+    def chunk(self, sequence: SequencePages, stop: int) -> Chunk:
+        """Its rows from the sequence's position to `stop`, and what it needs of them."""
+        request, start = self.request, sequence.position
+        draws = stop >= self.length and request.max_tokens > 0
+        targets = request.prompt[start + 1 : stop + 1] if self.unscored else ()
+        rows = self.tokens(start, stop), start, sequence.plan.cone, sequence.tables
+        return Chunk(*rows, int(draws), targets, request.params.top_logprobs)
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether its next step may start before this one's token is known.
+
+        `top_logprobs` rules that out, since the next step overwrites the logits.
+        """
+        return self.sampling.can_draw_ahead and not self.request.params.top_logprobs
+
+    def count_step(self, update: Update, started: float, now: float) -> None:
+        """Adds a step's time to its stats."""
+        if update.tokens and update.prefilled:
+            self.prefill_seconds = now - self.added_at
+        elif update.tokens:
+            self.decode_seconds += now - started
+
     def page_keys(self) -> PageKeys:
+        """Token ids of each full page: the prefix-cache key."""
         if len(self._keys) < self.rows // PAGE_SIZE:
             self._keys += page_keys(self.tokens(len(self._keys) * PAGE_SIZE, self.rows))
         return self._keys

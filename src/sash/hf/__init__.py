@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sash.extras import require
+from sash.system.extras import require
 
 require("hf", "sash.hf")
 

@@ -21,9 +21,9 @@ from sash.cache.ring import Ring
 from sash.errors import SashError
 from sash.kernels.bands import Band
 from sash.kernels.checks import check_no_gradients
-from sash.kernels.interface import Scoring
 from sash.kernels.merge import merge
-from sash.paging import PAGE_SIZE, pages_of
+from sash.kernels.paging import PAGE_SIZE, pages_of
+from sash.kernels.program import Scoring
 from sash.window import Window
 
 USE_DEFAULT_CACHE = "call sash.hf.enable(model, cache=False)"

@@ -1,6 +1,6 @@
 """Arrays belong to the kernel path: NumPy's on the CPU, and torch's on a GPU and in the reference.
 
-The decoder, the loader and the cache are written once, with the indexing and arithmetic that both
+The runner, the loader and the cache are written once, with the indexing and arithmetic that both
 libraries spell alike, and with `Arrays` for the rest. Element types go by name.
 """
 
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from sash import machine
+from sash.system import machine
 
 Array: TypeAlias = Any  # of the library that the kernel path uses
 HostArray: TypeAlias = NDArray[Any]
@@ -68,12 +68,6 @@ class Arrays(ABC):
         """A contiguous array that costs few page faults to fill."""
 
     @abstractmethod
-    def zeros_like(self, x: Array) -> Array: ...
-
-    @abstractmethod
-    def copy(self, x: Array) -> Array: ...
-
-    @abstractmethod
     def contiguous(self, x: Array) -> Array: ...
 
     @abstractmethod
@@ -115,12 +109,6 @@ class NumpyArrays(Arrays):
 
     def empty_like(self, x: HostArray) -> HostArray:
         return np.empty(x.shape, x.dtype)  # NumPy asks for huge pages itself
-
-    def zeros_like(self, x: HostArray) -> HostArray:
-        return np.zeros(x.shape, x.dtype)
-
-    def copy(self, x: HostArray) -> HostArray:
-        return x.copy()
 
     def contiguous(self, x: HostArray) -> HostArray:
         return np.require(x, requirements=["C_CONTIGUOUS", "ALIGNED"])

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from sash.errors import SashError, positive_number
-from sash.kernels.interface import MAX_HEAD_SIZE, Scoring
-from sash.kernels.tensors import torch_dtype
-from sash.paging import FLOAT_DTYPES
+from sash.kernels.interface import MAX_HEAD_SIZE
+from sash.kernels.paging import FLOAT_DTYPES
+from sash.kernels.program import Scoring
+from sash.kernels.torch_arrays import torch_dtype
 
 _DTYPES = tuple(map(torch_dtype, FLOAT_DTYPES))
 

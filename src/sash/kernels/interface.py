@@ -4,19 +4,16 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Generic, Literal, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from sash.kernels.arrays import Array, Arrays
+from sash.kernels.program import Operation, Program, Project, Scoring
+from sash.kernels.step import Chunk, LayerLayout, Step
 from sash.window import Window
 
 MAX_HEAD_SIZE = 512
 
 GROUP = 32  # the quantized inputs, or weights of `quantize`, that share a scale
-
-# clamped_swiglu is g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1), with g = min(gate, 7).
-Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
-GateFunction = Literal["sigmoid", "softplus"]
 
 # Opaque handles: each path defines these types, and callers only pass them back to it.
 MatrixT = TypeVar("MatrixT")
@@ -38,33 +35,6 @@ class Span(NamedTuple):
     anchors: Sequence[int] = ()
 
 
-class Scoring(NamedTuple):
-    """A score is `softcap * tanh(scale * q.k / softcap)`. A sink joins only the denominator."""
-
-    scale: float
-    softcap: float | None = None
-    sinks: Array | None = None
-
-
-class QueryGrowth(NamedTuple):
-    """Queries are multiplied by `1 + rate * log(1 + position // period)`, ahead of any norm."""
-
-    rate: float
-    period: int
-
-
-class Routing(NamedTuple):
-    """A row takes its `top` experts by the router's logits, after any soft cap.
-
-    Their weights are the softmax of those logits, or else their sigmoids.
-    """
-
-    top: int
-    sigmoid: bool = False
-    normalized: bool = True  # the sigmoids are divided by their sum
-    softcap: float | None = None
-
-
 class Draw(NamedTuple):
     """How to choose one row's token. The lists are `array`s: of int32, and `biases` of float32."""
 
@@ -80,101 +50,52 @@ class Draw(NamedTuple):
     allowed: bytes = b""  # token bitmask, least significant bit first; empty allows all
 
 
-@dataclass(frozen=True)
-class Norm:
-    gain: Array
-    bias: Array | None
-    epsilon: float
-    centered: bool  # LayerNorm, not RMSNorm
+class DecodeGraphs(Protocol):
+    """Decode steps that a device runs without the host, from the embedding to the drawn token."""
 
+    def can_run(self, chunks: Sequence[Chunk]) -> bool: ...
 
-@dataclass(frozen=True)
-class KeyWeights(Generic[MatrixT]):
-    before: Norm | None
-    key: MatrixT
-    value: MatrixT
-    key_norm: Norm | None  # as wide as a head, or as all of them together
-    value_norm: Norm | None = None
+    def launch(
+        self, chunks: Sequence[Chunk], draws: Sequence[Draw], page_moves: int
+    ) -> tuple[Array, Array, Callable[[], list[list[float]]]]:
+        """Queues a step, with a draw for each chunk or none. `page_moves` is the pool's count.
 
-
-@dataclass(frozen=True)
-class AttentionWeights(Generic[MatrixT]):
-    before: Norm | None
-    query: MatrixT
-    query_norm: Norm | None  # as wide as a head, or as all of them together
-    scoring: Scoring
-    output: MatrixT
-    after: Norm | None
-    # From the queries' inputs to a factor for each head's result, or for each feature of it.
-    gate: MatrixT | None = None
-    gate_function: GateFunction = "sigmoid"
-    growth: QueryGrowth | None = None
-
-
-@dataclass(frozen=True)
-class FeedForwardWeights(Generic[MatrixT]):
-    before: Norm | None
-    up: MatrixT
-    gate: MatrixT | None
-    activation: Activation
-    down: MatrixT
-    after: Norm | None
-
-
-@dataclass(frozen=True)
-class MixtureWeights(Generic[MatrixT]):
-    before_router: Norm | None
-    router: MatrixT
-    routing: Routing
-    gains: Array | None  # one for each expert
-    before: Norm | None
-    experts: Sequence[FeedForwardWeights[MatrixT]]  # without norms
-    after: Norm | None
-    selection_bias: Array | None = None  # added to the sigmoids, but only to choose the experts
-
-
-class FeedForward(Protocol):
-    def __call__(self, x: Array, into: Array, factors: Array | None = None, /) -> None:
-        """Adds to `into`, which may be `x`. With no gate, `factors` multiply the hidden values."""
-
-
-@dataclass(frozen=True)
-class HeadWeights(Generic[MatrixT]):
-    before: Norm | None
-    output: MatrixT
-    softcap: float | None
-
-
-class PlainLayer(NamedTuple):
-    """Operations of one kernel path, which a layer runs in this order, and all on the same rows."""
-
-    store_keys: object
-    add_attention: object
-    add_feed_forward: object  # or the experts
+        Returns its hidden states and logits, which last until the next launch, and a function that
+        waits for three lists: the tokens, their logits, and the rows' log-sum-exp.
+        """
 
 
 class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
-    """One kernel path. Rows are a flat batch: the rows of the first span, then of the second.
-
-    The residual stream `x` is contiguous float32, `[rows, hidden]`, whatever the weights' type.
-    """
+    """One kernel path. Rows are a flat batch: the rows of the first span, then of the second."""
 
     name: str
     arrays: Arrays
     quantizes = True  # keeps weights in their format, and supports an int8 KV cache
     repeatable = False  # a row has the same bits alone as among others
     proven = True  # tested on real hardware; if not, the engine checks it against the reference
-    has_graphs = False  # decode steps run as CUDA graphs
-    max_stacked_rows = 64  # for `stack`, since Ctrl-C waits for a call to end
 
-    def stack(
-        self, layers: Sequence[PlainLayer]
-    ) -> Callable[[Array, Sequence[PagesT], Sequence[BatchT]], None] | None:
-        """One call that takes `x` through all the layers, given each one's pages and batch.
+    @abstractmethod
+    def compile(self, records: Iterable[Operation]) -> Program:
+        """Takes the records one by one, so that a path may repack each before the next is read."""
 
-        None if the path has no such call, or if it did not make every operation.
-        """
+    def decode_graphs(
+        self,
+        program: Program,
+        layouts: Sequence[LayerLayout],
+        pages: Sequence[PagesT],
+        capacities: Sequence[int],
+        max_length: int | None,
+    ) -> DecodeGraphs | None:
+        """None unless the path has graphs. `capacities` are the KV groups' numbers of pages."""
         return None
+
+    def linear(self, matrix: MatrixT) -> Callable[[Array], Array]:
+        """A program that only projects."""
+        program = self.compile([Project(matrix, "x", "x")])
+        return lambda x: program(Step(), ["x"], x=x)[0]
+
+    def release(self) -> None:
+        """Gives back the threads and the memory that it keeps between calls."""
 
     def loading(self) -> AbstractContextManager[None]:
         """Inside it `matrix` may pack in the background. No matrix is ready until it is left."""
@@ -243,43 +164,6 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         A quantized matrix's inputs are rounded to 8 bits in groups of 32 if `byte_inputs`, and
         otherwise to the precision of `dtype` at least.
         """
-
-    @abstractmethod
-    def embed(self, matrix: MatrixT, tokens: Array) -> Array:
-        """The matrix's rows, as float32."""
-
-    @abstractmethod
-    def key_writer(self, weights: KeyWeights[MatrixT]) -> Callable[[Array, PagesT, BatchT], None]:
-        """An operation that projects `x` to keys and values, rotates the keys and writes both."""
-
-    @abstractmethod
-    def attention(
-        self, weights: AttentionWeights[MatrixT]
-    ) -> Callable[[Array, PagesT, BatchT], None]:
-        """An operation that projects `x` to queries, attends and adds the projection to `x`."""
-
-    @abstractmethod
-    def feed_forward(self, weights: FeedForwardWeights[MatrixT]) -> FeedForward:
-        """An operation that adds the MLP's output."""
-
-    @abstractmethod
-    def mixture(self, weights: MixtureWeights[MatrixT]) -> Callable[[Array, Array], None]:
-        """An operation that adds the experts' output for its first argument to its second."""
-
-    @abstractmethod
-    def linear(self, matrix: MatrixT) -> Callable[[Array], Array]:
-        """An operation that only projects."""
-
-    @abstractmethod
-    def norm_adder(self, norm: Norm) -> Callable[[Array, Array], None]:
-        """An operation that adds its first argument, normalised, to its second.
-
-        It may overwrite the first.
-        """
-
-    @abstractmethod
-    def head(self, weights: HeadWeights[MatrixT]) -> Callable[[Array], tuple[Array, Array]]:
-        """An operation that gives the logits of `x` and each row's log-sum-exp."""
 
     @abstractmethod
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from sash.kernels.bands import Band
-from sash.kernels.interface import Scoring
 from sash.kernels.merge import merge
+from sash.kernels.program import Scoring
 from sash.kernels.tensor_paths import choose_kernels
 from sash.kernels.tensors import Gradients, SavedForBackward
 

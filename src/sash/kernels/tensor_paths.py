@@ -9,7 +9,8 @@ import torch
 from sash.errors import SashError, prefixed_errors
 from sash.kernels.paths import forced_path, native_path
 from sash.kernels.reference import ReferenceKernels
-from sash.kernels.tensors import CPU, AnyTensorKernels
+from sash.kernels.tensors import AnyTensorKernels
+from sash.kernels.torch_arrays import CPU
 
 _MIN_CAPABILITY = (8, 0)  # the first with bfloat16
 

@@ -1,105 +1,17 @@
-"""Arrays in torch, and what a kernel path adds for `sash.attention`: the backward pass."""
+"""What a kernel path adds for `sash.attention`: plain tensors, and the backward pass."""
 
-import math
 from abc import abstractmethod
-from array import array
-from collections.abc import Iterable
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from sash import machine
-from sash.kernels.arrays import MMAP_THRESHOLD, Arrays, HostArray, Reservation, Shape, dtype_of
-from sash.kernels.interface import BatchT, Kernels, MatrixT, PagesT, Scoring
-from sash.kernels.packed import Packed
-from sash.paging import dtype_name
+from sash.kernels.interface import BatchT, Kernels, MatrixT, PagesT, Span
+from sash.kernels.paging import page_shape, pages_of
+from sash.kernels.program import Scoring
+from sash.kernels.torch_arrays import TorchArrays, with_adjacent_features
+from sash.window import Window
 
-CPU = torch.device("cpu")
-
-
-def torch_dtype(dtype: str | torch.dtype) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype_name(dtype))
-    return found
-
-
-def upload(integers: Iterable[int], device: torch.device) -> Tensor:
-    """As int64."""
-    return upload_array(np.asarray(array("q", integers)), device)
-
-
-def upload_array(values: HostArray, device: torch.device) -> Tensor:
-    """Copies to a GPU without waiting for it. On the CPU it is a view."""
-    host = torch.from_numpy(values)
-    return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
-
-
-def with_adjacent_features(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
-class TorchArrays(Arrays):
-    def __init__(self, device: torch.device = CPU) -> None:
-        self.device, self._device = str(device), device
-
-    def reserve(self, shape: Shape, dtype: str | torch.dtype) -> Reservation:
-        count, element = math.prod(shape), torch_dtype(dtype)
-        # Not an inference tensor, which could not be written outside inference mode.
-        with torch.inference_mode(False):
-            # A fresh mapping costs page faults, which for a small call are most of its time.
-            if self._device != CPU or count * element.itemsize < MMAP_THRESHOLD:
-                zeros = torch.zeros(tuple(shape), dtype=element, device=self._device)
-                return Reservation(zeros, lambda: None)
-            mapping = machine.map_zeros(count * element.itemsize)
-            zeros = torch.frombuffer(mapping, dtype=element, count=count).view(shape)
-            return Reservation(zeros, partial(machine.drop_pages, mapping))
-
-    def empty(self, shape: Shape, dtype: str) -> Tensor:
-        return torch.empty(tuple(shape), dtype=torch_dtype(dtype), device=self._device)
-
-    def empty_like(self, x: Tensor) -> Tensor:
-        if x.nbytes < MMAP_THRESHOLD:
-            return x.new_empty(x.shape)
-        reserved: Tensor = self.reserve(x.shape, x.dtype).array
-        return reserved
-
-    def zeros_like(self, x: Tensor) -> Tensor:
-        return torch.zeros_like(x)
-
-    def copy(self, x: Tensor) -> Tensor:
-        return x.clone()
-
-    def contiguous(self, x: Tensor) -> Tensor:
-        return x.contiguous()
-
-    def view(self, raw: Tensor, dtype: str, shape: Shape) -> Tensor:
-        with torch.inference_mode(False):
-            return raw.view(torch_dtype(dtype)).view(shape)
-
-    def integers(self, values: Iterable[int]) -> Tensor:
-        return upload(values, self._device)
-
-    def from_host(self, x: HostArray) -> Tensor:
-        # A copy, since torch has no read-only tensors.
-        return torch.from_numpy(x.copy()).view(torch_dtype(dtype_of(x))).to(self._device)
-
-    def to_host(self, x: Tensor) -> HostArray:
-        return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).cpu().numpy()
-
-    def to_dlpack(self, x: Tensor) -> object:
-        return to_dlpack(x)
-
-    def top(self, row: Tensor, count: int) -> Tensor:
-        return row.topk(count).indices
-
-    def free_bytes(self) -> int:
-        if (device := self._device) == CPU:
-            return super().free_bytes()
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+WRITING = Window(1)  # for a batch that attends to nothing
 
 
 class SavedForBackward(NamedTuple):
@@ -160,3 +72,36 @@ class TensorKernels(Kernels[MatrixT, PagesT, BatchT]):
 
 
 AnyTensorKernels = TensorKernels[Any, Any, Any]
+
+
+class Packed:
+    """Plain keys and values, packed into pages for the length of one call.
+
+    They are `[sequences, tokens, heads, size]`, and the first key is at the position `origin`.
+    """
+
+    def __init__(
+        self, kernels: AnyTensorKernels, keys: Tensor, values: Tensor, origin: int = 0
+    ) -> None:
+        sequences, length, heads, size = keys.shape
+        page_range = pages_of(origin, origin + length)
+        shape = (sequences * len(page_range), *page_shape(heads, size, keys.dtype))
+        self._kernels, self._origin = kernels, origin
+        self._spans = [
+            Span(
+                origin,
+                length,
+                page_range.start,
+                range(i * len(page_range), (i + 1) * len(page_range)),
+            )
+            for i in range(sequences)
+        ]
+        self.pages = kernels.pages(kernels.arrays.reserve(shape, keys.dtype).array, size)
+        batch = kernels.batch(self._spans, WRITING)
+        kernels.write(self.pages, batch, kernels.rows(keys), kernels.rows(values))
+
+    def band(self, bounds: Tensor, width: int) -> Any:
+        """A kernel batch for `[sequences, queries, 2]` bounds, relative to the first key."""
+        spans = [span._replace(length=bounds.shape[1]) for span in self._spans]
+        bounds = bounds + self._origin if self._origin else bounds
+        return self._kernels.band(spans, bounds.flatten(0, 1), width)

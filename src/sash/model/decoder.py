@@ -1,84 +1,106 @@
-"""The one decoder. The spec says what it computes, and a step says for which rows."""
+"""Builds a decoder's program from its spec and its weights: embedding, layers and head."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from sash.kernels.arrays import Array
-from sash.kernels.interface import AnyKernels, FeedForward, Norm, PlainLayer
-from sash.model.spec import ModelSpec
-from sash.model.step import Step
+import numpy as np
 
-Stack = Callable[[Array, Sequence[object], Sequence[object]], None]
-
-
-class Layer(NamedTuple):
-    store_keys: Callable[[Array, Any, Any], None] | None  # None if it shares another layer's KV
-    add_attention: Callable[[Array, Any, Any], None]
-    add_feed_forward: Callable[[Array, Array], None]
-    add_input: FeedForward | None  # mixes in the per-layer embedding (Gemma 4)
-    gain: float
+from sash.errors import SashError
+from sash.kernels.interface import AnyKernels
+from sash.kernels.program import Add, Embed, Head, Norm, Operation, Program, Project, Scale, Zero
+from sash.model.layer import LAYER_INPUTS, LayerLoader
+from sash.model.spec import LayerInputs, ModelSpec
+from sash.model.weight_reader import WeightReader, Weights
+from sash.system.machine import return_freed_memory
 
 
 @dataclass(frozen=True)
 class Decoder:
     spec: ModelSpec
     kernels: AnyKernels
+    program: Program  # from tokens to `x` and the logits
+    head: Program  # its last record alone, from `x` to the logits
+    # An assistant shares these two.
     embedding: object
-    add_normalized_embedding: Callable[[Array, Array], None] | None
-    position_embedding: object | None
-    layers: Sequence[Layer]
-    final_norm: Norm  # which the head includes
-    head: Callable[[Array], tuple[Array, Array]]
-    # Maps (tokens, x) to per-layer embeddings of shape [rows, layers, size].
-    layer_inputs: Callable[[Array, Array], Array] | None
-    _stacks: dict[int, Stack | None] = field(default_factory=dict, init=False)
+    final_norm: Norm
 
-    def forward(self, step: Step, layer_pages: Sequence[object]) -> Array | None:
-        """Writes the step's KV, and returns the last layer's hidden states if any are needed.
 
-        The cone narrows on the way up: each layer keeps only the rows that are its queries.
-        """
-        x = self.kernels.embed(self.embedding, step.tokens)
-        if self.add_normalized_embedding:
-            embedded, x = x, self.kernels.arrays.zeros_like(x)
-            self.add_normalized_embedding(embedded, x)
-        if self.spec.embedding_scale != 1:
-            x *= self.spec.embedding_scale
-        if self.position_embedding is not None:
-            x += self.kernels.embed(self.position_embedding, step.positions)
-        inputs = self.layer_inputs(step.tokens, x) if self.layer_inputs else None
-        done, count = 0, len(step.batches)
-        if count and len(x) <= self.kernels.max_stacked_rows and (stack := self.stack(count)):
-            stack(x, layer_pages[:count], step.batches)
-            done = count
-        if done == len(self.layers):
-            return x
-        layers = enumerate(zip(self.layers, layer_pages, step.layers, strict=True))
-        for index, (layer, pages, (writes, queries)) in islice(layers, done, None):
-            if layer.store_keys and writes:
-                layer.store_keys(
-                    x if writes.index is None else x[writes.index], pages, writes.batch
-                )
-            if queries is None:
-                return None
-            if queries.index is not None:
-                x, inputs = x[queries.index], None if inputs is None else inputs[queries.index]
-            source = self.kernels.arrays.copy(x) if self.spec.parallel else x
-            layer.add_attention(x, pages, queries.batch)
-            layer.add_feed_forward(source, x)
-            if layer.add_input and inputs is not None:
-                layer.add_input(x, x, inputs[:, index])
-            if layer.gain != 1:
-                x *= layer.gain
-        return x
+def load_decoder(spec: ModelSpec, reader: WeightReader) -> Decoder:
+    names, kernels, tensors = spec.names, reader.kernels, reader.tensors
+    spec = _with_divided_frequencies(spec, tensors)
+    present = (body for body in names.bodies if f"{body}{names.final_norm}.weight" in tensors)
+    body = next(present, names.bodies[0])
+    embedding, output = _embedding_and_output(spec, tensors, reader, body)
+    final_norm = reader.norm(
+        body + names.final_norm, spec.hidden_size, spec.logit_scale, spec.norm.final_gain_offset
+    )
+    head = Head(final_norm, output, spec.logit_softcap)
 
-    def stack(self, count: int) -> Stack | None:
-        """One call for the lowest `count` layers, if they are plain and the path has one."""
-        if count not in self._stacks:
-            layers = self.layers[:count]
-            plain = not (self.spec.parallel or any(x.add_input or x.gain != 1 for x in layers))
-            operations = [PlainLayer(*layer[:3]) for layer in layers]
-            self._stacks[count] = self.kernels.stack(operations) if plain else None
-        return self._stacks[count]
+    def records() -> Iterator[Operation]:
+        yield from _embed(spec, reader, body, embedding)
+        if spec.layer_inputs:
+            yield from _layer_inputs(spec, spec.layer_inputs, reader, body)
+        for index in range(len(spec.layers)):
+            yield from LayerLoader(spec, index, body + names.layer.format(index), reader).records()
+            return_freed_memory()  # or loading gpt-oss-20b leaves 5 GB of freed buffers resident
+        yield head
+
+    program = kernels.compile(records())
+    return Decoder(spec, kernels, program, kernels.compile([head]), embedding, final_norm)
+
+
+def _embed(spec: ModelSpec, reader: WeightReader, body: str, table: object) -> Iterator[Operation]:
+    if norm := reader.gainless_norm("embedding", spec.hidden_size):
+        yield from (Embed(table, "embedded"), Zero("x", "embedded"), Add("embedded", "x", norm))
+    else:
+        yield Embed(table)
+    if spec.embedding_scale != 1:
+        yield Scale(spec.embedding_scale)
+    if (name := spec.names.positions) is not None:
+        positions = reader.matrix(body + name, (spec.positions, spec.hidden_size), plain=True)
+        yield from (Embed(positions, "embedded", by_position=True), Add("embedded"))
+
+
+def _layer_inputs(
+    spec: ModelSpec, per_layer: LayerInputs, reader: WeightReader, body: str
+) -> Iterator[Operation]:
+    """Gemma 4's per-layer embeddings: a row of a second table, plus a projection of `x`."""
+    width = len(spec.layers) * per_layer.size
+    yield Embed(reader.matrix(body + per_layer.table, (spec.vocabulary, width)), LAYER_INPUTS)
+    yield Scale((per_layer.size / 2) ** 0.5, LAYER_INPUTS)
+    yield Project(
+        reader.matrix(body + per_layer.projection, (width, spec.hidden_size)), "x", "projected"
+    )
+    # The model scales the projection by hidden_size**-0.5 before the norm. That is the same as
+    # multiplying the norm's epsilon by hidden_size.
+    norm = reader.norm(body + per_layer.norm, per_layer.size, 0.5**0.5)
+    yield Add("projected", LAYER_INPUTS, replace(norm, epsilon=norm.epsilon * spec.hidden_size))
+
+
+def _with_divided_frequencies(spec: ModelSpec, tensors: Weights) -> ModelSpec:
+    if spec.names.frequency_divisors is None:
+        return spec
+    (name, indices), layers = spec.names.frequency_divisors, list(spec.layers)
+    for index in indices:
+        frequencies = layers[index].frequencies
+        divisors = tensors.vector(name, len(frequencies))
+        if not (divisors > 0).all():
+            raise SashError(f"{name} must hold positive numbers")
+        layers[index] = replace(layers[index], frequencies=tuple((frequencies / divisors).tolist()))
+    return replace(spec, layers=tuple(layers))
+
+
+def _embedding_and_output(
+    spec: ModelSpec, tensors: Weights, reader: WeightReader, body: str
+) -> tuple[object, object]:
+    """The embedding and the LM head: one matrix if they are tied, unless the stored ones differ."""
+    shape, heads = (spec.vocabulary, spec.hidden_size), spec.names.heads
+    head = next((name for name in heads if f"{name}.weight" in tensors), heads[0])
+    both = [body + spec.names.embedding, head]
+    stored = [name for name in both if f"{name}.weight" in tensors]
+    if spec.tied and (
+        len(stored) == 1 or all(map(np.array_equal, *(reader.slabs(name, shape) for name in both)))
+    ):
+        shared = reader.matrix(stored[0], shape)
+        return shared, shared
+    return reader.matrix(both[0], shape), reader.matrix(both[1], shape)

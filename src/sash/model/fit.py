@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from sash.errors import SashError
-from sash.formats import QUANTIZE_FORMATS
+from sash.kernels.formats import QUANTIZE_FORMATS
 from sash.kernels.interface import AnyKernels
 from sash.model.spec import ModelSpec
 

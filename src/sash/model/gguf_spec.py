@@ -8,7 +8,7 @@ from dataclasses import replace
 from sash.checkpoint.gguf.architectures import ARCHITECTURES
 from sash.checkpoint.gguf.header import Header
 from sash.checkpoint.gguf.keys import Architecture
-from sash.formats import StoredTensor, is_quantized
+from sash.kernels.formats import StoredTensor, is_quantized
 from sash.model.rope import neighbours_order
 from sash.model.spec import ModelSpec, Role, StoredSize, WeightNames
 

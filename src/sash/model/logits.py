@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from sash.kernels.arrays import Array
 from sash.kernels.interface import AnyKernels, Draw
-from sash.model.decoder import Decoder
 from sash.model.logprobs import TokenLogprob
 
 
@@ -19,9 +18,9 @@ class Logits:
         self.log_sum_exp = log_sum_exp
 
     @staticmethod
-    def of(decoder: Decoder, hidden: Array) -> "Logits":
-        values, log_sum_exp = decoder.head(hidden)
-        return Logits(decoder.kernels, hidden, values, log_sum_exp.tolist())
+    def of(kernels: AnyKernels, hidden: Array, values: Array, log_sum_exp: Array) -> "Logits":
+        """From a program's buffers."""
+        return Logits(kernels, hidden, values, [total for (total,) in log_sum_exp.tolist()])
 
     def hidden(self, row: int) -> Array:
         """The head's input, which is good until the next step runs."""

@@ -8,12 +8,12 @@ from sash.checkpoint.interface import Checkpoint
 from sash.checkpoint.tensors import Tensors
 from sash.errors import SashError
 from sash.kernels.interface import AnyKernels
-from sash.machine import return_freed_memory
+from sash.model.decoder import load_decoder
 from sash.model.fit import check_fit
-from sash.model.load import load_decoder
 from sash.model.runner import ModelRunner
 from sash.model.spec import ModelSpec
 from sash.model.weight_reader import WeightReader
+from sash.system.machine import return_freed_memory
 
 T = TypeVar("T")
 

@@ -1,74 +1,87 @@
-"""Runs the decoder over the cache. It keeps the arrays to itself, and gives out plain numbers."""
+"""Runs a decoder's program on a step's chunks, against its cache."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from sash.cache.paged import PagedCache
 from sash.kernels.arrays import Array
+from sash.kernels.interface import Draw
+from sash.kernels.program import HEAD_BUFFERS
+from sash.kernels.step import Chunk, LayerLayout, Step
 from sash.model.decoder import Decoder
-from sash.model.logits import Logits
+from sash.model.logits import Logits, SampledLogits
 from sash.model.logprobs import TokenLogprob
-from sash.model.step import Chunk, StepBuilder
+from sash.model.step_builder import StepBuilder
 
-if TYPE_CHECKING:
-    from sash.model.graphs import DecodeGraphs
-
-# Scoring holds at most this many logits, and this many rows of them, at a time.
-_SCORE_LOGITS = 8 << 20
+# Scoring projects at most this many logits at once, and this many rows.
+_SCORE_LOGITS = 1 << 24
 _SCORE_ROWS = 96
+_WITH_LOGITS = ("x", *HEAD_BUFFERS)
 
 
-class Wanted(NamedTuple):
-    """What is asked of a chunk's rows."""
-
-    targets: Sequence[int] = ()  # the log-probability of each, from the row of the same index
-    top: int = 0  # and of so many of the likeliest tokens there
-    logit_rows: int = 0  # the logits of so many of its last rows
+class StepResult(NamedTuple):
+    logits: Logits | None  # the rows that are wanted, chunk after chunk
+    scores: Sequence[Sequence[TokenLogprob]]  # of each chunk's targets
 
 
 class ModelRunner:
     def __init__(self, decoder: Decoder, cache: PagedCache) -> None:
-        self.decoder, self.cache = decoder, cache
-        self._steps = StepBuilder(decoder.spec, decoder.kernels, cache.groups.of_layer)
-        self.graphs: DecodeGraphs | None = None
-        if decoder.kernels.has_graphs:
-            from sash.model import graphs  # it needs torch
+        self.decoder, self.cache, self.kernels = decoder, cache, decoder.kernels
+        layouts = [
+            LayerLayout(group, layer.window, layer.frequencies)
+            for group, layer in zip(cache.groups.of_layer, decoder.spec.layers, strict=True)
+        ]
+        self._steps = StepBuilder(self.kernels, layouts, cache.layer_pages)
+        capacities = [cache.pool.capacity(group) for group in range(len(cache.groups.windows))]
+        self._graphs = self.kernels.decode_graphs(
+            decoder.program, layouts, cache.layer_pages, capacities, decoder.spec.max_length
+        )
 
-            self.graphs = graphs.DecodeGraphs(decoder, cache, self._steps)
+    def can_queue(self, chunks: Sequence[Chunk]) -> bool:
+        """Whether the step would run on a GPU without the host, which could draw its tokens too."""
+        return self._graphs is not None and self._graphs.can_run(chunks)
 
-    def run(
-        self, chunks: Sequence[Chunk], wanted: Sequence[Wanted]
-    ) -> tuple[list[list[TokenLogprob]], Logits | None]:
-        """Each chunk's scores, and the rows of logits that are wanted, chunk after chunk.
+    def submit(
+        self, chunks: Sequence[Chunk], draws: Sequence[Draw] = ()
+    ) -> Callable[[], StepResult]:
+        """Starts a step, and returns a function that waits for its result.
 
-        It changes nothing but keys past the committed positions, so it may be interrupted.
+        A step that `can_queue` may have a draw for each chunk. It changes nothing but keys past
+        the committed positions, so it may be interrupted.
         """
-        only_logits = all(asked.logit_rows and not asked.targets for asked in wanted)
-        if self.graphs and only_logits and self.graphs.can_run(chunks):
-            return [[] for _ in chunks], self.graphs.launch(chunks, ())()
-        rows, scores, last_rows, stop = self.forward(chunks), [], list[int](), 0
-        for chunk, asked in zip(chunks, wanted, strict=True):
-            start = stop
-            stop += max(0, chunk.stop - max(chunk.start, chunk.cone[-1].queries))
-            scores.append(self._score(rows[start:stop], asked) if asked.targets else [])
-            last_rows += range(stop - asked.logit_rows, stop)
-        if not last_rows:
-            return scores, None
-        if len(last_rows) < stop:
-            rows = rows[self.decoder.kernels.arrays.integers(last_rows)]
-        return scores, Logits.of(self.decoder, rows)
+        kernels, no_scores = self.kernels, [()] * len(chunks)
+        if self._graphs and self._graphs.can_run(chunks):
+            hidden, values, wait = self._graphs.launch(chunks, draws, self.cache.pool.moves)
+            return lambda: StepResult(SampledLogits(kernels, hidden, values, wait()), no_scores)
+        step, counts = self._steps.build(chunks)
+        if all(c.logit_rows == n and not c.targets for c, n in zip(chunks, counts, strict=True)):
+            outputs = self.decoder.program(step, _WITH_LOGITS)
+            result = StepResult(Logits.of(kernels, *outputs) if outputs else None, no_scores)
+        else:
+            result = self._with_separate_head(step, chunks, counts)
+        return lambda: result
 
-    def forward(self, chunks: Sequence[Chunk]) -> Array:
-        """The top layer's rows that the cones want, chunk after chunk. There may be none."""
-        rows = self.decoder.forward(self._steps.build(chunks), self.cache.layer_pages)
-        return self.decoder.kernels.arrays.empty((0,), "float32") if rows is None else rows
+    def _with_separate_head(
+        self, step: Step, chunks: Sequence[Chunk], counts: Sequence[int]
+    ) -> StepResult:
+        """For a step in which some of the top layer's rows are scored, or need no logits."""
+        (rows,) = self.decoder.program(step, ["x"])
+        scores, last_rows, stop = [], list[int](), 0
+        for chunk, count in zip(chunks, counts, strict=True):
+            start, stop = stop, stop + count
+            scores.append(self._score(rows[start:stop], chunk))
+            last_rows += range(stop - chunk.logit_rows, stop)
+        logits = self._logits(rows[self.kernels.arrays.integers(last_rows)]) if last_rows else None
+        return StepResult(logits, scores)
 
-    def _score(self, rows: Array, wanted: Wanted) -> list[TokenLogprob]:
+    def _score(self, rows: Array, chunk: Chunk) -> list[TokenLogprob]:
         scores: list[TokenLogprob] = []
         size = min(_SCORE_ROWS, max(1, _SCORE_LOGITS // self.decoder.spec.vocabulary))
-        for start in range(0, len(wanted.targets), size):
-            targets = wanted.targets[start : start + size]
-            block = rows[start : start + len(targets)]
-            indices, tops = range(len(block)), [wanted.top] * len(block)
-            scores += Logits.of(self.decoder, block).logprobs(indices, targets, tops)
+        for start in range(0, len(chunk.targets), size):
+            targets = chunk.targets[start : start + size]
+            logits = self._logits(rows[start : start + len(targets)])
+            scores += logits.logprobs(range(len(targets)), targets, [chunk.top] * len(targets))
         return scores
+
+    def _logits(self, hidden: Array) -> Logits:
+        return Logits.of(self.kernels, *self.decoder.head(Step(), _WITH_LOGITS, x=hidden))

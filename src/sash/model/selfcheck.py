@@ -13,14 +13,14 @@ from sash.cache.paged import PagedCache
 from sash.errors import SashError
 from sash.kernels.arrays import HostArray
 from sash.kernels.interface import AnyKernels, Draw
+from sash.kernels.paging import ELEMENT_BYTES, page_shape, pages_of
 from sash.kernels.reference import ReferenceKernels
-from sash.kernels.tensors import CPU, torch_dtype
-from sash.model.load import load_decoder
-from sash.model.runner import ModelRunner, Wanted
+from sash.kernels.step import Chunk
+from sash.kernels.torch_arrays import CPU, torch_dtype
+from sash.model.decoder import load_decoder
+from sash.model.runner import ModelRunner
 from sash.model.spec import LayerSpec, ModelSpec
-from sash.model.step import Chunk
 from sash.model.weight_reader import WeightReader
-from sash.paging import ELEMENT_BYTES, page_shape, pages_of
 from sash.window import Window
 
 # Decode crosses into a new page, and has keys enough to split. Three sequences need padding.
@@ -121,8 +121,8 @@ def _logits(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> Tensor:
         for sequence, count in zip(sequences, counts, strict=True):
             cache.allocate(sequence, sequence.position + count)
             new = tokens.choices(range(_SMALL), k=count)
-            chunks.append(Chunk(new, sequence.position, sequence.plan.cone, sequence.tables))
-        _, logits = runner.run(chunks, [Wanted(logit_rows=count) for count in counts])
+            chunks.append(Chunk(new, sequence.position, sequence.plan.cone, sequence.tables, count))
+        logits = runner.submit(chunks)().logits
         assert logits
         rows.append(logits.values[: sum(counts)].to(CPU, copy=True))
         for sequence, chunk in zip(sequences, chunks, strict=True):

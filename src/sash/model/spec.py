@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from sash.errors import SashError
-from sash.formats import FORMATS, QUANTIZE_FORMATS, is_quantized
-from sash.kernels.interface import Activation, GateFunction, QueryGrowth, Routing
+from sash.kernels.formats import FORMATS, QUANTIZE_FORMATS, is_quantized
+from sash.kernels.program import Activation, GateFunction, QueryGrowth, Routing
 from sash.topology import KeyShape, Topology
 from sash.window import Window
 

@@ -5,9 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from sash.formats import FORMATS, MAX_BITS_FOR_BYTE_INPUTS, is_quantized
 from sash.kernels.arrays import Array, HostArray, to_float32
-from sash.kernels.interface import GROUP, AnyKernels, Norm
+from sash.kernels.formats import FORMATS, MAX_BITS_FOR_BYTE_INPUTS, is_quantized
+from sash.kernels.interface import GROUP, AnyKernels
+from sash.kernels.program import Norm
 from sash.model.spec import ExpertSpec, ModelSpec
 
 _SLAB_ELEMENTS = 2 << 20

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from sash.engine.core import Engine
 from sash.engine.inputs import InputProcessor
-from sash.engine.request import Request
+from sash.engine.request import ValidRequest
 from sash.engine.scheduler import MAX_RUNNING
 from sash.errors import SashError, shown
 from sash.server.body import Json, read_body
@@ -49,10 +49,10 @@ def with_ids(lines: Sequence[Line], engine: Engine) -> list[Line]:
     """A later run knows a line's answer by its id, a hash of all that the answer depends on."""
     budget = engine.config.kv_budget  # which may cut a reply short
     setting = [
-        engine.fingerprint(),
+        engine.provenance.fingerprint(),
         engine.inputs.digest(),
         budget,
-        budget and engine.context_length,
+        budget and engine.capacity.context_length,
     ]
 
     def id_of(line: Line) -> str:
@@ -87,7 +87,7 @@ def answer(engine: Engine, lines: Sequence[Line], model: str) -> Iterator[Json]:
     """Yields each line's result as it finishes."""
     inputs, waiting = engine.inputs.with_openai_defaults(), iter(lines)
     tokenizer = inputs.require_tokenizer("a batch")
-    running: dict[str, tuple[Line, Reply, list[Request]]] = {}  # by request
+    running: dict[str, tuple[Line, Reply, list[ValidRequest]]] = {}  # by request
     while True:
         while len(running) < _IN_ENGINE and (line := next(waiting, None)):
             try:

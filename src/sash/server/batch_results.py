@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from sash.atomic import replacing
 from sash.errors import SashError
+from sash.files.atomic import replacing
 from sash.server.batch import ID_PREFIX
 from sash.server.body import Json
 

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from time import monotonic
 
 from sash.engine.core import Engine
-from sash.engine.request import EngineStats, Request, Update
+from sash.engine.request import EngineStats, Update, ValidRequest
 from sash.errors import SashError
 from sash.server.errors import ApiError
 from sash.server.job import Job
@@ -37,7 +37,7 @@ class AsyncDriver:
 
     async def run(self, job: Job) -> AsyncGenerator[list[Update], None]:
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[list[Update]]()
-        requests: list[Request] = await loop.run_in_executor(
+        requests: list[ValidRequest] = await loop.run_in_executor(
             self._compiler, list, map(self.engine.validated, job.requests)
         )
         unfinished = {request.id for request in requests}
@@ -73,6 +73,7 @@ class AsyncDriver:
         """Waits for the step in progress, under which the interpreter must not exit."""
         self._orders.put(None)
         self._thread.join()
+        self._compiler.shutdown(wait=False, cancel_futures=True)
 
     def _work(self) -> None:
         while True:
@@ -88,7 +89,7 @@ class AsyncDriver:
             except Exception as error:
                 self._route([Update(request_id, error=error) for request_id in self._deliver])
 
-    def _add(self, request: Request, deliver: Deliver) -> None:
+    def _add(self, request: ValidRequest, deliver: Deliver) -> None:
         self._deliver[request.id] = deliver
         try:
             self.engine.add(request)

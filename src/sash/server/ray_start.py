@@ -6,7 +6,7 @@ import secrets
 from unittest import mock
 
 from sash.errors import SashError
-from sash.extras import require
+from sash.system.extras import require
 
 
 def start_ray(address: str | None) -> None:

@@ -10,14 +10,14 @@ from dataclasses import replace
 from typing import Any
 
 from sash.engine.config import EngineConfig
-from sash.engine.core import Engine
+from sash.engine.loading import open_engine
 from sash.engine.request import EngineStats, Update
 from sash.errors import SashError
-from sash.machine import free_memory
 from sash.server.driver import CHUNK_SIZES, AsyncDriver
 from sash.server.errors import ApiError
 from sash.server.job import Job
 from sash.server.ray_start import start_ray
+from sash.system.machine import free_memory
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _ANSWER_SECONDS = 30
@@ -28,7 +28,7 @@ class Replica:
         # Told on request, since Ray would answer an error here by starting the replica again.
         self._refusal = ""
         try:
-            self._backend = AsyncDriver(Engine(config, CHUNK_SIZES))
+            self._backend = AsyncDriver(open_engine(config, CHUNK_SIZES))
         except SashError as error:
             self._refusal = str(error)
 

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 
 from sash.checkpoint.source import Source
 from sash.errors import SashError
-from sash.extras import require
+from sash.system.extras import require
 from sash.text.split_patterns import TEKKEN
 from sash.text.tokenizer_config import TokenizerConfig
 from sash.text.word_marks import use_word_marks

@@ -17,8 +17,8 @@ from sash.checkpoint.gguf.kinds import other_kind, read_header
 from sash.checkpoint.interface import Checkpoint, TensorIndex
 from sash.checkpoint.source import Source
 from sash.errors import SashError, prefixed_errors
-from sash.formats import StoredTensor, is_quantized
-from sash.mapped_file import stamp_of
+from sash.files.mapped_file import stamp_of
+from sash.kernels.formats import StoredTensor, is_quantized
 
 _FIRST_BYTES = 1 << 20  # of a download, before a first try at its header
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from sash.checkpoint.gguf.metadata import LENGTH, STRING, Metadata, PackedList
 from sash.errors import SashError
-from sash.formats import FORMATS, StoredTensor
+from sash.kernels.formats import FORMATS, StoredTensor
 
 # Several times what any published file has. They bound the time and memory of a damaged one.
 MAX_HEADER_BYTES = 256 << 20

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from sash.checkpoint.gguf.header import Header, parse_header
-from sash.mapped_file import MappedFile
+from sash.files.mapped_file import MappedFile
 
 _OTHER_KINDS = {
     "adapter": "a LoRA adapter; merge it into its model with llama-export-lora",

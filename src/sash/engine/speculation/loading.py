@@ -6,14 +6,16 @@ from sash.cache.groups import KVGroups
 from sash.checkpoint.open import open_checkpoint
 from sash.engine.config import EngineConfig
 from sash.engine.speculation.assistant import AssistantDrafter
-from sash.engine.speculation.draft_model import DraftModel
+from sash.engine.speculation.draft_model import DraftModelDrafter
 from sash.engine.speculation.drafter import Source
+from sash.engine.transaction import Transaction
 from sash.errors import SashError, prefixed_errors
 from sash.kernels.interface import AnyKernels
 from sash.model.assistant import Assistant
 from sash.model.assistant_spec import read_assistant_spec
 from sash.model.config import is_assistant, spec_of
 from sash.model.open import OpenModel, open_model
+from sash.model.runner import ModelRunner
 from sash.model.spec import ModelSpec
 from sash.text.load import find_tokenizer
 from sash.text.tokenizer import Tokenizer
@@ -50,20 +52,25 @@ class DraftLoader:
     def _prefix(self) -> str:
         return f"the draft {self._config.draft}: "
 
-    def load(self, target: OpenModel, tokenizer: Tokenizer | None) -> Source:
+    def load(
+        self, target: OpenModel, tokenizer: Tokenizer | None, transaction: Transaction
+    ) -> tuple[Source, list[ModelRunner]]:
+        """Also returns the draft's runner, unless it is an assistant, which has no cache."""
         with prefixed_errors(self._prefix):
             if self._assistant:
                 assistant = Assistant(
                     self._assistant, self._checkpoint, target.runner, target.dtype
                 )
-                return partial(AssistantDrafter, assistant)
+                return partial(AssistantDrafter, assistant), []
             cache, vocabulary = target.runner.cache, target.runner.decoder.spec.vocabulary
             budget = int(cache.budget * self.budget_share / (1 - self.budget_share))
             check = partial(self._check_vocabulary, tokenizer, vocabulary)
             opened, _ = open_model(
                 self._checkpoint, self.spec, self._kernels, "auto", budget, cache.chunk_size, check
             )
-        return DraftModel(opened.runner, self._config.reuse)
+        return partial(DraftModelDrafter, opened.runner, transaction, self._config.reuse), [
+            opened.runner
+        ]
 
     def _check_vocabulary(self, target: Tokenizer | None, size: int) -> None:
         if not (target and self._tokenizer):

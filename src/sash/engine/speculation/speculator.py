@@ -74,8 +74,7 @@ class Speculator:
     def propose(
         self, running: Mapping[RequestState, SequencePages], rooms: Mapping[RequestState, int]
     ) -> dict[RequestState, list[int]]:
-        """For a step in which all decode. `rooms` has the longest draft that each may have."""
-        self.keep_only(running)
+        """Drafts for a step in which all decode. `rooms` has the longest that each may have."""
         plan, most = _Plan(self.costs, len(running)), min(MAX_DRAFT, _MAX_DRAFTED // len(running))
         candidates: list[tuple[float, RequestState]] = []
         for state, room in rooms.items():
@@ -95,6 +94,7 @@ class Speculator:
         return drafts
 
     def keep_only(self, running: Mapping[RequestState, SequencePages]) -> None:
+        """Closes the other requests' drafters. Call it inside the engine's transaction."""
         for state in [s for s, d in self._requests.items() if running.get(s) is not d.sequence]:
             for drafter in self._requests.pop(state).drafters:
                 drafter.close()

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from enum import Enum
-from typing import TypeAlias, overload
+from typing import Any, TypeAlias, overload
 
 _Array: TypeAlias = object  # a DLPack capsule, or an array that makes one
 
@@ -26,8 +26,6 @@ class Pages:
     def __init__(self, storage: _Array, head_size: int, /) -> None: ...
 
 class Matrix:
-    outputs: int
-    inputs: int
     def __init__(
         self,
         storage: _Array,
@@ -51,81 +49,13 @@ class Batch:
     def __init__(self, spans: _Spans, bounds: _Array, frequencies: Sequence[float], /) -> None: ...
 
 class Scoring:
-    def __init__(self, scale: float, softcap: float, sinks: list[float], /) -> None: ...
-
-class Norm:
-    def __init__(
-        self, gain: list[float], bias: list[float], epsilon: float, centered: bool, /
-    ) -> None: ...
-
-class Activation(Enum):
-    silu = 0
-    gelu_tanh = 1
-    clamped_swiglu = 2
-
-class GateFunction(Enum):
-    sigmoid = 0
-    softplus = 1
-
-class QueryGrowth:
-    def __init__(self, rate: float, period: int, /) -> None: ...
-
-class Routing:
-    def __init__(self, top: int, sigmoid: bool, normalized: bool, softcap: float, /) -> None: ...
-
-class KeyWeights:
-    def __init__(
-        self, before: Norm, key: Matrix, value: Matrix, key_norm: Norm, value_norm: Norm, /
-    ) -> None: ...
-
-class AttentionWeights:
-    def __init__(
-        self,
-        before: Norm,
-        query: Matrix,
-        query_norm: Norm,
-        scoring: Scoring,
-        output: Matrix,
-        after: Norm,
-        gate: Matrix | None,
-        gate_function: GateFunction,
-        growth: QueryGrowth,
-        /,
-    ) -> None: ...
-
-class FeedForwardWeights:
-    def __init__(
-        self,
-        before: Norm,
-        up: Matrix,
-        gate: Matrix | None,
-        activation: Activation,
-        down: Matrix,
-        after: Norm,
-        /,
-    ) -> None: ...
-
-class MixtureWeights:
-    def __init__(
-        self,
-        before_router: Norm,
-        router: Matrix,
-        routing: Routing,
-        gains: list[float],
-        selection_bias: list[float],
-        before: Norm,
-        experts: list[FeedForwardWeights],
-        after: Norm,
-        /,
-    ) -> None: ...
-
-class HeadWeights:
-    def __init__(self, before: Norm, output: Matrix, softcap: float, /) -> None: ...
+    def __init__(self, scoring: object, /) -> None: ...
 
 class Threads:
     count: int
     task_times: list[list[float]] | None
     def __init__(self, count: int, openmp: int = 0) -> None: ...
+    def stop(self) -> None: ...
 
 class PackQueue:
     def __init__(self, path: Path, threads: int, /) -> None: ...
@@ -133,8 +63,16 @@ class PackQueue:
     def pack_next(self) -> bool: ...
     def stop(self) -> None: ...
 
-class Stack:
-    def __init__(self, layers: Sequence[tuple[object, ...]], /) -> None: ...
+class Program:
+    def __init__(self, path: Path, records: tuple[object, ...], /) -> None: ...
+    def run(
+        self,
+        threads: Threads,
+        step: object,
+        wanted: Sequence[str],
+        given: Sequence[tuple[str, _Array]],
+        /,
+    ) -> list[Any]: ...
 
 class Path:
     name: str
@@ -167,47 +105,9 @@ class Path:
         /,
     ) -> None: ...
     def pack(self, threads: Threads, matrix: Matrix, first: int, rows: _Array, /) -> None: ...
-    def embed(self, matrix: Matrix, tokens: Sequence[int], out: _Array, /) -> None: ...
-    def store_keys(
-        self, weights: KeyWeights, threads: Threads, x: _Array, pages: Pages, batch: Batch, /
-    ) -> None: ...
-    def add_attention(
-        self, weights: AttentionWeights, threads: Threads, x: _Array, pages: Pages, batch: Batch, /
-    ) -> None: ...
-    def add_feed_forward(
-        self,
-        weights: FeedForwardWeights,
-        threads: Threads,
-        x: _Array,
-        into: _Array,
-        factors: _Array | None,
-        /,
-    ) -> None: ...
-    def add_experts(
-        self, weights: MixtureWeights, threads: Threads, x: _Array, into: _Array, /
-    ) -> None: ...
-    def run_stack(
-        self,
-        stack: Stack,
-        threads: Threads,
-        x: _Array,
-        pages: Sequence[Pages],
-        batches: Sequence[Batch],
-        /,
-    ) -> None: ...
-    def linear(self, matrix: Matrix, threads: Threads, x: _Array, out: _Array, /) -> None: ...
-    def add_normalized(self, norm: Norm, threads: Threads, x: _Array, into: _Array, /) -> None: ...
-    def head(
-        self,
-        weights: HeadWeights,
-        threads: Threads,
-        x: _Array,
-        logits: _Array,
-        log_sum_exp: _Array,
-        /,
-    ) -> None: ...
     def sample(
         self, threads: Threads, logits: _Array, draws: Sequence[tuple[object, ...]], /
     ) -> list[int]: ...
 
+def release_scratch() -> None: ...
 def paths() -> list[Path]: ...

@@ -8,18 +8,12 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
-from sash.kernels.cpu import NativeKernels, NativePath, bound_scoring, selfcheck
+from sash.kernels.cpu import NativeKernels, NativePath, _native, selfcheck
 from sash.kernels.cpu._native import Batch, Matrix, Pages, Threads
-from sash.kernels.interface import Scoring
-from sash.kernels.packed import Packed
-from sash.kernels.tensors import (
-    Gradients,
-    SavedForBackward,
-    TensorKernels,
-    TorchArrays,
-    with_adjacent_features,
-)
-from sash.paging import dtype_name
+from sash.kernels.paging import dtype_name
+from sash.kernels.program import Scoring
+from sash.kernels.tensors import Gradients, Packed, SavedForBackward, TensorKernels
+from sash.kernels.torch_arrays import TorchArrays, with_adjacent_features
 
 
 class NativeTensorKernels(NativeKernels, TensorKernels[Matrix, Pages, Batch]):
@@ -43,7 +37,7 @@ class NativeTensorKernels(NativeKernels, TensorKernels[Matrix, Pages, Batch]):
             packed_keys.pages,
             packed_values.pages,
             packed_keys.band(bounds, keys.shape[1]),
-            bound_scoring(scoring),
+            _native.Scoring(scoring),
             [export(self.rows(x)) for x in (queries, out, grad)],
             export(log_sum_exp.flatten(0, 1).contiguous()),
             [export(x) for x in grads],

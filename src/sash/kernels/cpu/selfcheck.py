@@ -10,23 +10,24 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from sash.errors import SashError
-from sash.formats import FORMATS, is_quantized
 from sash.kernels.arrays import Array, HostArray, to_float32
-from sash.kernels.interface import (
-    GROUP,
-    AnyKernels,
-    AttentionWeights,
-    Draw,
-    FeedForwardWeights,
-    HeadWeights,
-    KeyWeights,
-    MixtureWeights,
+from sash.kernels.formats import FORMATS, is_quantized
+from sash.kernels.interface import GROUP, AnyKernels, Draw, Span
+from sash.kernels.paging import FLOAT_DTYPES, page_shape
+from sash.kernels.program import (
+    HEAD_BUFFERS,
+    Attend,
+    Embed,
+    FeedForward,
+    Head,
+    Mixture,
     Norm,
     Routing,
     Scoring,
-    Span,
+    StoreKeys,
+    Zero,
 )
-from sash.paging import FLOAT_DTYPES, page_shape
+from sash.kernels.step import LayerWork, Selection, Step
 from sash.window import Window
 
 # Takes the kernels, a dtype and perhaps more, and gives the results to compare.
@@ -59,7 +60,7 @@ def projections(kernels: AnyKernels, dtype: str, format: str, byte_inputs: bool)
     """Few rows read quantized weights in place, and many unpack them."""
     width = max(_WIDTH, FORMATS[format].block_size)
     matrix = _matrix(kernels, (75, width), dtype, format, byte_inputs)
-    results = [kernels.embed(matrix, kernels.arrays.integers([0, 17, 74]))]
+    results = kernels.compile([Embed(matrix)])(Step([0, 17, 74]), ["x"])
     # Multiples of 1/128 up to 127, which every path rounds alike to any type of inputs.
     x = np.round(127 * _uniform((35, width))).astype(np.float32) / 128
     x[:, ::GROUP] = 127 / 128
@@ -68,16 +69,15 @@ def projections(kernels: AnyKernels, dtype: str, format: str, byte_inputs: bool)
 
 def feed_forward(kernels: AnyKernels, dtype: str) -> list[Array]:
     matrix, norm = _matrix(kernels, (_WIDTH, _WIDTH), dtype), _norm(kernels, _WIDTH)
-    mlp = FeedForwardWeights(norm, matrix, matrix, "gelu_tanh", matrix, None)
+    mlp = FeedForward(norm, matrix, matrix, "gelu_tanh", matrix, None, into="mlp")
     router = _matrix(kernels, (2, _WIDTH), dtype)
-    mixture = MixtureWeights(norm, router, Routing(2), None, norm, [mlp, mlp], None)
-    head, results = kernels.head(HeadWeights(norm, matrix, 9.0)), []
-    for x in (noise(kernels, (rows, _WIDTH)) for rows in (1, 35)):
-        for add in (kernels.feed_forward(mlp), kernels.mixture(mixture)):
-            results.append(kernels.arrays.zeros_like(x))
-            add(x, results[-1])
-        results += head(x)
-    return results
+    mixture = Mixture(norm, router, Routing(2), None, norm, [mlp, mlp], None, into="experts")
+    program = kernels.compile([Zero("mlp"), mlp, Zero("experts"), mixture, Head(norm, matrix, 9.0)])
+    wanted, inputs = (
+        ("mlp", "experts", *HEAD_BUFFERS),
+        (noise(kernels, (n, _WIDTH)) for n in (1, 35)),
+    )
+    return [result for x in inputs for result in program(Step(), wanted, x=x)]
 
 
 def attention(kernels: AnyKernels, dtype: str) -> list[Array]:
@@ -91,16 +91,16 @@ def attention(kernels: AnyKernels, dtype: str) -> list[Array]:
         queries = noise(kernels, (_ROWS, 2, _HEAD_SIZE), dtype)
         results.append(kernels.attend(pages, batch, scoring, queries))
     batch = kernels.batch(_SPANS, _WINDOW, [0.7**pair for pair in range(_HEAD_SIZE // 2)])
+    step = Step(layers=[LayerWork(rows := Selection(None, batch), rows)], pages=[pages])
     norm, head_norm = _norm(kernels, _WIDTH), _norm(kernels, _HEAD_SIZE)
     for weights_dtype in FLOAT_DTYPES if dtype == "int8" else [dtype]:
         key, query, output = (
             _matrix(kernels, shape, weights_dtype)
             for shape in ((_HEAD_SIZE, _WIDTH), (2 * _HEAD_SIZE, _WIDTH), (_WIDTH, 2 * _HEAD_SIZE))
         )
-        results.append(x := noise(kernels, (_ROWS, _WIDTH)))
-        kernels.key_writer(KeyWeights(norm, key, key, head_norm))(x, pages, batch)
-        weights = AttentionWeights(norm, query, head_norm, scoring, output, norm)
-        kernels.attention(weights)(x, pages, batch)
+        attend = Attend(norm, query, head_norm, scoring, output, norm)
+        program = kernels.compile([StoreKeys(norm, key, key, head_norm), attend])
+        results += program(step, ["x"], x=noise(kernels, (_ROWS, _WIDTH)))
     return results
 
 

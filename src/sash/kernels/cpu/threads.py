@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 from functools import lru_cache
 
-from sash import machine
 from sash.kernels.cpu._native import Threads
+from sash.system import machine
 
 
 def own_threads(count: int | None) -> Callable[[], Threads]:

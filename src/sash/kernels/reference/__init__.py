@@ -1,39 +1,39 @@
 """The slow, obvious path that the others are tested against."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from sash.kernels.interface import (
-    AttentionWeights,
-    Draw,
-    FeedForward,
-    FeedForwardWeights,
-    HeadWeights,
-    KeyWeights,
-    MixtureWeights,
-    Norm,
+from sash.kernels.interface import Draw, Span
+from sash.kernels.program import Attend as Attend
+from sash.kernels.program import FeedForward as FeedForward
+from sash.kernels.program import Head as Head
+from sash.kernels.program import Mixture as Mixture
+from sash.kernels.program import Norm as Norm
+from sash.kernels.program import (
+    Operation,
+    Program,
     Scoring,
-    Span,
 )
-from sash.kernels.reference import attention, backward, layer, quantize, sampling
+from sash.kernels.program import StoreKeys as StoreKeys
+from sash.kernels.reference import attention, backward, quantize, sampling
+from sash.kernels.reference import layer as layer
 from sash.kernels.reference.attention import Batch, Pages
 from sash.kernels.reference.layer import Matrix
-from sash.kernels.tensors import (
-    Gradients,
-    SavedForBackward,
-    TensorKernels,
-    TorchArrays,
-)
+from sash.kernels.reference.program import TensorProgram
+from sash.kernels.tensors import Gradients, SavedForBackward, TensorKernels
+from sash.kernels.torch_arrays import TorchArrays
 from sash.window import Window
 
 
 class ReferenceKernels(TensorKernels[Matrix, Pages, Batch]):
     name = "reference"
     arrays = TorchArrays()
+
+    def compile(self, records: Iterable[Operation]) -> Program:
+        return TensorProgram(records)
 
     def pages(self, storage: Tensor, head_size: int) -> Pages:
         return attention.view_pages(storage, head_size)
@@ -80,33 +80,6 @@ class ReferenceKernels(TensorKernels[Matrix, Pages, Batch]):
     ) -> Matrix:
         rows = [quantize.effective_weights(slab, dtype, format) for slab in slabs]
         return Matrix(torch.cat(rows), bias, byte_inputs)
-
-    def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
-        return matrix.weight[tokens].float()
-
-    def key_writer(self, weights: KeyWeights[Matrix]) -> Callable[[Tensor, Pages, Batch], None]:
-        return partial(layer.store_keys, weights)
-
-    def attention(
-        self, weights: AttentionWeights[Matrix]
-    ) -> Callable[[Tensor, Pages, Batch], None]:
-        return partial(layer.add_attention, weights)
-
-    def feed_forward(self, weights: FeedForwardWeights[Matrix]) -> FeedForward:
-        return partial(layer.add_feed_forward, weights)
-
-    def mixture(self, weights: MixtureWeights[Matrix]) -> Callable[[Tensor, Tensor], None]:
-        experts = list(map(self.feed_forward, weights.experts))
-        return partial(layer.add_experts, weights, experts)
-
-    def linear(self, matrix: Matrix) -> Callable[[Tensor], Tensor]:
-        return partial(layer.project, matrix=matrix)
-
-    def norm_adder(self, norm: Norm) -> Callable[[Tensor, Tensor], None]:
-        return partial(layer.add_normalized, norm)
-
-    def head(self, weights: HeadWeights[Matrix]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-        return partial(layer.head, weights)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return sampling.sample(logits, draws)

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sash.kernels.interface import Scoring, Span
+from sash.kernels.interface import Span
 from sash.kernels.merge import merge
-from sash.paging import PAGE_SIZE
+from sash.kernels.paging import PAGE_SIZE
+from sash.kernels.program import Scoring
 from sash.window import Window
 
 # Queries go a slice at a time, which keeps memory linear in the length.

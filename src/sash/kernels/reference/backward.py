@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sash.kernels.interface import Scoring
+from sash.kernels.program import Scoring
 from sash.kernels.reference.attention import SLICE, scores_of, visible_keys
 from sash.kernels.tensors import Gradients, SavedForBackward
 

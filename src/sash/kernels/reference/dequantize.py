@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sash.formats import FORMATS
+from sash.kernels.formats import FORMATS
 
 _IQ4 = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 _FP4_TIMES_TWO = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]

@@ -1,6 +1,6 @@
 """A decoder layer and the output head in plain PyTorch, computed in float32."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sash.kernels.interface import (
+from sash.kernels.program import (
     Activation,
-    AttentionWeights,
+    Attend,
     FeedForward,
-    FeedForwardWeights,
     GateFunction,
-    HeadWeights,
-    KeyWeights,
-    MixtureWeights,
+    Head,
+    Mixture,
     Norm,
     QueryGrowth,
+    StoreKeys,
 )
 from sash.kernels.reference.attention import Batch, Pages, attend, write
 from sash.kernels.reference.quantize import to_byte_precision
@@ -30,14 +29,14 @@ class Matrix(NamedTuple):
     byte_inputs: bool = False
 
 
-def store_keys(weights: KeyWeights[Matrix], x: Tensor, pages: Pages, batch: Batch) -> None:
+def store_keys(weights: StoreKeys, x: Tensor, pages: Pages, batch: Batch) -> None:
     inputs = _normalize(x, weights.before)
     keys = _heads(project(inputs, weights.key), weights.key_norm, pages)
     values = _heads(project(inputs, weights.value), weights.value_norm, pages)
     write(pages, batch, _rotate(keys, batch), values)
 
 
-def add_attention(weights: AttentionWeights[Matrix], x: Tensor, pages: Pages, batch: Batch) -> None:
+def add_attention(weights: Attend, x: Tensor, pages: Pages, batch: Batch) -> None:
     inputs = _normalize(x, weights.before)
     queries = project(inputs, weights.query)
     if weights.growth:
@@ -59,7 +58,7 @@ def gated(attended: Tensor, gate: Tensor, function: GateFunction) -> Tensor:
 
 
 def add_feed_forward(
-    weights: FeedForwardWeights[Matrix], x: Tensor, into: Tensor, factors: Tensor | None = None
+    weights: FeedForward, x: Tensor, into: Tensor, factors: Tensor | None = None
 ) -> None:
     inputs = _normalize(x, weights.before)
     up = project(inputs, weights.up)
@@ -72,21 +71,19 @@ def add_feed_forward(
     add_normalized(weights.after, project(hidden, weights.down), into)
 
 
-def add_experts(
-    weights: MixtureWeights[Matrix], experts: Sequence[FeedForward], x: Tensor, into: Tensor
-) -> None:
-    """`experts[i]` is the feed-forward operation built from `weights.experts[i]`."""
+def add_experts(weights: Mixture, x: Tensor, into: Tensor) -> None:
     logits = project(_normalize(x, weights.before_router), weights.router)
     chosen, routing_weights = route(weights, logits)
     inputs, total = _normalize(x, weights.before), torch.zeros_like(x)
     for index in chosen.unique().tolist():
         rows, ranks = (chosen == index).nonzero(as_tuple=True)
-        experts[index](routed := inputs[rows], out := torch.zeros_like(routed))
+        expert = replace(weights.experts[index], before=None, after=None)
+        add_feed_forward(expert, routed := inputs[rows], out := torch.zeros_like(routed))
         total[rows] += routing_weights[rows, ranks, None] * out
     add_normalized(weights.after, total, into)
 
 
-def route(weights: MixtureWeights[Matrix], logits: Tensor) -> tuple[Tensor, Tensor]:
+def route(weights: Mixture, logits: Tensor) -> tuple[Tensor, Tensor]:
     top, sigmoid, normalized, cap = weights.routing
     logits, bias = cap * torch.tanh(logits / cap) if cap else logits, weights.selection_bias
     chosen = (logits if bias is None else logits.sigmoid() + bias).topk(top, dim=1).indices
@@ -101,11 +98,11 @@ def add_normalized(norm: Norm | None, x: Tensor, into: Tensor) -> None:
     into += _normalize(x, norm)
 
 
-def head(weights: HeadWeights[Matrix], x: Tensor) -> tuple[Tensor, Tensor]:
+def head(weights: Head, x: Tensor) -> tuple[Tensor, Tensor]:
     logits = project(_normalize(x, weights.before), weights.output)
     if weights.softcap is not None:
         logits = weights.softcap * torch.tanh(logits / weights.softcap)
-    return logits, logits.logsumexp(dim=1)
+    return logits, logits.logsumexp(dim=1, keepdim=True)
 
 
 def project(x: Tensor, matrix: Matrix) -> Tensor:

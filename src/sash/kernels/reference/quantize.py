@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from sash.formats import is_quantized
+from sash.kernels.formats import is_quantized
 from sash.kernels.interface import GROUP
 from sash.kernels.reference.dequantize import dequantize
-from sash.kernels.tensors import torch_dtype
+from sash.kernels.torch_arrays import torch_dtype
 
 
 def effective_weights(rows: Tensor, dtype: str | torch.dtype, format: str | None) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sash.kernels.interface import Draw
-from sash.kernels.tensors import upload
+from sash.kernels.torch_arrays import upload
 
 # A GPU divides by multiplying with the reciprocal, which must stay finite.
 MIN_TEMPERATURE = 1e-30

@@ -3,48 +3,45 @@
 No operation but `sample` waits for the device, so a whole step can be captured as a CUDA graph.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from sash.kernels.interface import (
-    AttentionWeights,
-    Draw,
-    FeedForward,
-    FeedForwardWeights,
-    HeadWeights,
-    KeyWeights,
-    MixtureWeights,
-    Norm,
-    PlainLayer,
+from sash.kernels.interface import Draw, Span
+from sash.kernels.program import Attend as Attend
+from sash.kernels.program import FeedForward as FeedForward
+from sash.kernels.program import Head as Head
+from sash.kernels.program import Mixture as Mixture
+from sash.kernels.program import Norm as Norm
+from sash.kernels.program import (
+    Operation,
+    Program,
     Scoring,
-    Span,
 )
+from sash.kernels.program import StoreKeys as StoreKeys
 from sash.kernels.reference.layer import Matrix
 from sash.kernels.reference.quantize import effective_weights
-from sash.kernels.tensors import (
-    Gradients,
-    SavedForBackward,
-    TensorKernels,
-    TorchArrays,
-    with_adjacent_features,
-)
-from sash.kernels.triton import heads, layer, rows, sampling
+from sash.kernels.step import LayerLayout
+from sash.kernels.tensors import Gradients, SavedForBackward, TensorKernels
+from sash.kernels.torch_arrays import TorchArrays, with_adjacent_features
+from sash.kernels.triton import heads, rows, sampling
 from sash.kernels.triton.attention import attend, attend_band
 from sash.kernels.triton.backward import attend_backward
+from sash.kernels.triton.device_tables import DeviceTables
 from sash.kernels.triton.gpu import Gpu
+from sash.kernels.triton.graphs import BATCH_SIZES, CudaGraphs
 from sash.kernels.triton.paging import Batch, Pages, Part, make_batch
+from sash.kernels.triton.program import TritonProgram
 from sash.kernels.triton.rows import Pending
-from sash.window import UNBOUNDED, Window
+from sash.window import UNBOUNDED as UNBOUNDED
+from sash.window import Window
 
 
 class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
     name = "triton"
     proven = quantizes = False
-    has_graphs, max_stacked_rows = True, UNBOUNDED
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
@@ -54,6 +51,25 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
         """Raises whatever keeps Triton from compiling and running a kernel here."""
         x = torch.ones((1, 16), dtype=torch.float32, device=self.device)
         rows.normalize(self.gpu, x, None, torch.float32).tolist()
+
+    def compile(self, records: Iterable[Operation]) -> Program:
+        return TritonProgram(self.gpu, records)
+
+    def decode_graphs(
+        self,
+        program: Program,
+        layouts: Sequence[LayerLayout],
+        pages: Sequence[Pages],
+        capacities: Sequence[int],
+        max_length: int | None,
+    ) -> CudaGraphs:
+        windows = {layout.group: layout.window for layout in layouts}
+        by_group = [windows[group] for group in range(len(capacities))]
+        tables = DeviceTables(by_group, capacities, BATCH_SIZES[-1], max_length, self.device)
+        return CudaGraphs(self.gpu, program, layouts, pages, tables)
+
+    def release(self) -> None:
+        torch.cuda.empty_cache()
 
     def pages(self, storage: Tensor, head_size: int) -> Pages:
         return Pages.of(storage, head_size)
@@ -121,58 +137,5 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
             first += len(slab)
         return Matrix(weight, bias)
 
-    def embed(self, matrix: Matrix, tokens: Tensor) -> Tensor:
-        return matrix.weight.index_select(0, tokens).float()
-
-    def key_writer(self, weights: KeyWeights[Matrix]) -> Callable[[Tensor, Pages, Batch], None]:
-        return layer.KeyWriter(self.gpu, weights)
-
-    def attention(
-        self, weights: AttentionWeights[Matrix]
-    ) -> Callable[[Tensor, Pages, Batch], None]:
-        return layer.Attention(self.gpu, weights)
-
-    def feed_forward(self, weights: FeedForwardWeights[Matrix]) -> FeedForward:
-        return layer.Mlp(self.gpu, weights)
-
-    def mixture(self, weights: MixtureWeights[Matrix]) -> Callable[[Tensor, Tensor], None]:
-        return layer.Experts(self.gpu, weights)
-
-    def stack(
-        self, layers: Sequence[PlainLayer]
-    ) -> Callable[[Tensor, Sequence[Pages], Sequence[Batch]], None] | None:
-        fused = []
-        for operations in layers:
-            match operations:
-                case (
-                    layer.KeyWriter() as keys,
-                    layer.Attention() as attention,
-                    (layer.Mlp() | layer.Experts()) as mlp,
-                ) if keys.before is attention.before:
-                    attention.fuse(keys)
-                    fused.append((attention, mlp))
-                case _:
-                    return None
-        return partial(layer.run_stack, self.gpu, fused)
-
-    def linear(self, matrix: Matrix) -> Callable[[Tensor], Tensor]:
-        return partial(self._project, None, matrix)
-
-    def norm_adder(self, norm: Norm) -> Callable[[Tensor, Tensor], None]:
-        return lambda x, into: rows.add(self.gpu, into, Pending(x, None, norm))
-
-    def head(self, weights: HeadWeights[Matrix]) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
-        def run(x: Tensor) -> tuple[Tensor, Tensor]:
-            logits = self._project(weights.before, weights.output, x)
-            if (cap := weights.softcap) is not None:
-                logits.div_(cap).tanh_().mul_(cap)
-            return logits, logits.logsumexp(dim=1)
-
-        return run
-
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return sampling.sample(self.gpu, logits, draws).tolist() if draws else []
-
-    def _project(self, norm: Norm | None, matrix: Matrix, x: Tensor) -> Tensor:
-        inputs = rows.normalize(self.gpu, x, norm, matrix.weight.dtype)
-        return layer.with_bias(layer.project(self.gpu, inputs, matrix))

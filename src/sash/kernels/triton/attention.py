@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sash.kernels.interface import Scoring
 from sash.kernels.merge import merge
+from sash.kernels.program import Scoring
 from sash.kernels.triton.gpu import Gpu
 from sash.kernels.triton.paging import (
     COUNT,

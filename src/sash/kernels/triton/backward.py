@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sash.kernels.interface import Scoring
+from sash.kernels.program import Scoring
 from sash.kernels.tensors import Gradients, SavedForBackward
 from sash.kernels.triton.attention import LOG2_E, tanh
 from sash.kernels.triton.gpu import Gpu

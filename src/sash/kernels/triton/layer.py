@@ -1,4 +1,4 @@
-"""A layer's operations. Each runs alone, or fused with its neighbours by `run_stack`.
+"""A layer's operations. Each gives its update to the residual stream, for `program.py` to add.
 
 Fused, a dense layer is ten launches: the residual sum with the norm; one product for queries, keys
 and values; their rotation and storing; attention and its merge; the output's product; the sum and
@@ -11,13 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sash.kernels.interface import (
-    AttentionWeights,
-    FeedForwardWeights,
-    KeyWeights,
-    MixtureWeights,
-    Norm,
-)
+from sash.kernels.program import Attend, FeedForward, Mixture, Norm, StoreKeys
 from sash.kernels.reference.layer import Matrix, gated, grown, route
 from sash.kernels.triton import heads, rows
 from sash.kernels.triton.attention import attend
@@ -28,9 +22,16 @@ from sash.kernels.triton.rows import Pending
 
 
 class KeyWriter:
-    def __init__(self, gpu: Gpu, weights: KeyWeights[Matrix]) -> None:
+    def __init__(self, gpu: Gpu, weights: StoreKeys) -> None:
         self._gpu, self._norms = gpu, (weights.key_norm, weights.value_norm)
         self.before, self.matrix = weights.before, _stacked(weights.key, weights.value)
+        self.layer = weights.layer
+
+    def joins(self, attention: Attend) -> bool:
+        """Whether the two can share one product."""
+        return (
+            attention.before is self.before and attention.layer == attention.kv_source == self.layer
+        )
 
     def __call__(self, x: Tensor, pages: Pages, batch: Batch) -> None:
         inputs = rows.normalize(self._gpu, x, self.before, self.matrix.weight.dtype)
@@ -45,32 +46,25 @@ class KeyWriter:
 
 
 class Attention:
-    def __init__(self, gpu: Gpu, weights: AttentionWeights[Matrix]) -> None:
-        self._gpu, self._weights = gpu, weights
+    """With `keys`, it joins the two operations' matrices, which become views of the one."""
+
+    def __init__(self, gpu: Gpu, weights: Attend, keys: KeyWriter | None) -> None:
+        self.keys, self.layer, self.kv_source = keys, weights.layer, weights.kv_source
         self.before, self.dtype = weights.before, weights.query.weight.dtype
-        self._product = weights.query.weight
-        self._keys: KeyWriter | None = None
-
-    def __call__(self, x: Tensor, pages: Pages, batch: Batch) -> None:
-        inputs = rows.normalize(self._gpu, x, self.before, self.dtype)
-        queries = self._gpu.multiply(inputs, self._weights.query.weight)
-        rows.add(self._gpu, x, self._attended(inputs, queries, (), pages, batch))
-
-    def fuse(self, keys: KeyWriter) -> None:
-        """Joins the two operations' matrices, which become views of the one."""
-        if self._keys is None:
-            query = self._weights.query
-            self._product, self._keys = torch.cat([query.weight, keys.matrix.weight]), keys
-            first, rest = self._product.tensor_split([len(query.weight)])
-            self._weights = replace(self._weights, query=query._replace(weight=first))
+        if keys:
+            self._joined = torch.cat([weights.query.weight, keys.matrix.weight])
+            first, rest = self._joined.tensor_split([len(weights.query.weight)])
+            weights = replace(weights, query=weights.query._replace(weight=first))
             keys.matrix = keys.matrix._replace(weight=rest)
+        self._gpu, self._weights = gpu, weights
 
-    def fused_update(self, inputs: Tensor, pages: Pages, batch: Batch) -> Pending:
-        """Stores the keys too."""
-        assert self._keys
-        projected = self._gpu.multiply(inputs, self._product)
-        queries, rest = projected.tensor_split([len(self._weights.query.weight)], dim=1)
-        return self._attended(inputs, queries, self._keys.split(rest, pages), pages, batch)
+    def update(self, inputs: Tensor, pages: Pages, batch: Batch, with_keys: bool) -> Pending:
+        """`with_keys` also stores the keys of the same rows, if it has joined their matrix."""
+        query = self._weights.query.weight
+        if not (self.keys and with_keys):
+            return self._attended(inputs, self._gpu.multiply(inputs, query), (), pages, batch)
+        queries, rest = self._gpu.multiply(inputs, self._joined).tensor_split([len(query)], dim=1)
+        return self._attended(inputs, queries, self.keys.split(rest, pages), pages, batch)
 
     def _attended(
         self, inputs: Tensor, projected: Tensor, keys: Sequence[Pending], pages: Pages, batch: Batch
@@ -97,17 +91,15 @@ class Attention:
 
 
 class Mlp:
-    def __init__(self, gpu: Gpu, weights: FeedForwardWeights[Matrix]) -> None:
+    def __init__(self, gpu: Gpu, weights: FeedForward) -> None:
         self._gpu, self._gated, self._activation = gpu, bool(weights.gate), weights.activation
         self._up = _stacked(weights.gate, weights.up) if weights.gate else weights.up
         self._down, self._after = weights.down, weights.after
         self.before, self.dtype = weights.before, weights.up.weight.dtype
+        self.source, self.into = weights.source, weights.into
+        self.factors, self.size = weights.factors, len(weights.up.weight)
 
-    def __call__(self, x: Tensor, into: Tensor, factors: Tensor | None = None) -> None:
-        inputs = rows.normalize(self._gpu, x, self.before, self.dtype)
-        rows.add(self._gpu, into, self.update(x, inputs, factors))
-
-    def update(self, x: Tensor, inputs: Tensor, factors: Tensor | None = None) -> Pending:
+    def update(self, inputs: Tensor, factors: Tensor | None) -> Pending:
         hidden, paired = project(self._gpu, inputs, self._up), self._gated
         if factors is not None:
             hidden, paired = Pending(torch.cat([with_bias(hidden), factors], dim=1)), True
@@ -116,17 +108,14 @@ class Mlp:
 
 
 class Experts:
-    def __init__(self, gpu: Gpu, weights: MixtureWeights[Matrix]) -> None:
+    def __init__(self, gpu: Gpu, weights: Mixture) -> None:
         experts = weights.experts
         self._gpu, self._weights = gpu, replace(weights, experts=())
         self._up = _grouped([_stacked(e.gate, e.up) if e.gate else e.up for e in experts])
         self._down = _grouped([expert.down for expert in experts])
         self._gated, self._activation = bool(experts[0].gate), experts[0].activation
         self.before, self.dtype = weights.before, self._up.weight.dtype
-
-    def __call__(self, x: Tensor, into: Tensor) -> None:
-        inputs = rows.normalize(self._gpu, x, self.before, self.dtype)
-        rows.add(self._gpu, into, self.update(x, inputs))
+        self.source, self.into = weights.source, weights.into
 
     def update(self, x: Tensor, inputs: Tensor) -> Pending:
         gpu, weights, router_inputs = self._gpu, self._weights, inputs
@@ -138,23 +127,6 @@ class Experts:
         activated = rows.activate(gpu, hidden, self._activation, self._gated, self.dtype)
         outputs = grouped_product(gpu, activated, self._down, groups, shares.contiguous())
         return Pending(outputs.view(*chosen.shape, -1).sum(dim=1), None, weights.after)
-
-
-def run_stack(
-    gpu: Gpu,
-    layers: Sequence[tuple[Attention, Mlp | Experts]],
-    x: Tensor,
-    layer_pages: Sequence[Pages],
-    batches: Sequence[Batch],
-) -> None:
-    """Each operation's update joins `x` in the launch that normalises it for the next."""
-    update = None
-    for (attention, mlp), pages, batch in zip(layers, layer_pages, batches, strict=True):
-        inputs = rows.normalize(gpu, x, attention.before, attention.dtype, update)
-        update = attention.fused_update(inputs, pages, batch)
-        update = mlp.update(x, rows.normalize(gpu, x, mlp.before, mlp.dtype, update))
-    if update:
-        rows.add(gpu, x, update)
 
 
 def project(gpu: Gpu, x: Tensor, matrix: Matrix, norm: Norm | None = None) -> Pending:

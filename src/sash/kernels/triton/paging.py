@@ -18,8 +18,8 @@ import triton.language as tl
 from torch import Tensor
 
 from sash.kernels.interface import Span
-from sash.kernels.tensors import upload
-from sash.paging import PAGE_SIZE
+from sash.kernels.paging import PAGE_SIZE
+from sash.kernels.torch_arrays import upload
 from sash.window import Window
 
 PAGE = tl.constexpr(PAGE_SIZE)

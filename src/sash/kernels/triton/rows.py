@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sash.kernels.interface import Activation, Norm
+from sash.kernels.program import Activation, Norm
 from sash.kernels.triton.gpu import Gpu
 from sash.kernels.triton.paging import block_width
 

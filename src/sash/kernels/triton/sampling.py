@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sash.kernels.interface import Draw
 from sash.kernels.reference.sampling import MIN_TEMPERATURE
-from sash.kernels.tensors import upload, upload_array
+from sash.kernels.torch_arrays import upload, upload_array
 from sash.kernels.triton.gpu import Gpu
 from sash.kernels.triton.paging import block_width
 

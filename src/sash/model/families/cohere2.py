@@ -6,7 +6,7 @@ Cohere 2 MoE has experts in place of most MLPs.
 from dataclasses import replace
 
 from sash.errors import SashError
-from sash.kernels.interface import Routing
+from sash.kernels.program import Routing
 from sash.model.config_keys import Config, OrNull
 from sash.model.families import common, layer_types
 from sash.model.families.family import Family

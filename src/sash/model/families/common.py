@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from sash.errors import SashError, shown
-from sash.kernels.interface import MAX_HEAD_SIZE, Activation
+from sash.kernels.interface import MAX_HEAD_SIZE
+from sash.kernels.program import Activation
 from sash.model.config_keys import Config, OrNull
 from sash.model.families import layer_types, rope_keys
 from sash.model.families.family import Family

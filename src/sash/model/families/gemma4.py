@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sash.checkpoint.interface import GLOBAL, LOCAL
 from sash.errors import SashError, shown, whole_number
-from sash.kernels.interface import Routing
+from sash.kernels.program import Routing
 from sash.model.config_keys import Config
 from sash.model.families import common, layer_types, rope_keys
 from sash.model.families.family import Family

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from sash.errors import SashError, number_between, shown, whole_number
-from sash.kernels.interface import QueryGrowth
+from sash.kernels.program import QueryGrowth
 from sash.model.config_keys import Config
 from sash.model.families import common, layer_types, llama, rope_keys
 from sash.model.families.family import Family

@@ -8,24 +8,31 @@ from functools import partial
 from typing import TypeVar
 
 from sash.engine.core import Engine
-from sash.engine.request import Request, Update
+from sash.engine.request import Update, ValidRequest
 from sash.errors import SashError
 
 T = TypeVar("T")
 
 # Python's locks are not fair, so a caller that waits for one looks at its inbox this often.
 _POLL_SECONDS = 0.005
+_CLOSED = "this LLM has been closed"
 
 
 class BlockingDriver:
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine: Engine | None = engine
         self._inboxes: dict[str, deque[Update]] = {}  # by request
         self._orders: deque[Callable[[], object]] = deque()  # for the holder of the lock
         self._lock = threading.RLock()  # which, unlike a Lock, only its holder can release
         self._holder: int | None = None  # the thread that is inside the engine
 
-    def run(self, requests: Sequence[Request]) -> Generator[Update, None, None]:
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise SashError(_CLOSED)
+        return self._engine
+
+    def run(self, requests: Sequence[ValidRequest]) -> Generator[Update, None, None]:
         """Yields their updates. However it ends, those that have not finished are aborted."""
         inbox, unfinished = deque[Update](), {request.id for request in requests}
         try:
@@ -39,7 +46,7 @@ class BlockingDriver:
                         unfinished.remove(update.request_id)
                     yield update
         finally:
-            self._orders.extend([partial(self._engine.abort, id) for id in unfinished])
+            self._orders.extend([partial(self._abort, id) for id in unfinished])
             for request in requests:
                 self._inboxes.pop(request.id, None)
             # The garbage collector may close a dropped stream in the middle of this thread's step.
@@ -48,6 +55,20 @@ class BlockingDriver:
 
     def between_steps(self, action: Callable[[], T]) -> T:
         return self._locked(action, -1)[0]
+
+    def close(self) -> None:
+        """Waits for the step in progress. Requests that are still open then fail."""
+
+        def close() -> None:
+            engine, self._engine = self._engine, None
+            if engine:
+                engine.close()
+
+        self.between_steps(close)
+
+    def _abort(self, request_id: str) -> None:
+        if self._engine:
+            self._engine.abort(request_id)
 
     def _locked(self, action: Callable[[], T], timeout: float) -> list[T]:
         """Carries out the orders and the action, and gives its result, unless the wait times out.
@@ -72,11 +93,11 @@ class BlockingDriver:
             raise
         return results
 
-    def _add(self, request: Request) -> None:
+    def _add(self, request: ValidRequest) -> None:
         """It may be called twice, if the first call is interrupted, and in any caller's thread."""
         try:
-            self._engine.abort(request.id)
-            self._engine.add(request)
+            self.engine.abort(request.id)
+            self.engine.add(request)
         except Exception as error:
             self._deliver(Update(request.id, error=error))
 
@@ -85,14 +106,14 @@ class BlockingDriver:
             return
         undelivered: deque[Update] = deque()
         try:
-            undelivered += self._engine.step()
+            undelivered += self.engine.step()
             while undelivered:
                 self._deliver(undelivered[0])
                 undelivered.popleft()
         except BaseException:
             error = SashError("the engine was interrupted during this request")
             for update in undelivered:  # the first may or may not have arrived
-                self._orders.append(partial(self._engine.abort, update.request_id))
+                self._orders.append(partial(self._abort, update.request_id))
                 self._deliver(Update(update.request_id, error=error))
             raise
 

@@ -5,7 +5,12 @@ from importlib.util import find_spec
 
 from sash.errors import SashError
 
-_MODULES = {"torch": ["torch"], "hf": ["torch", "transformers"], "ray": ["ray"]}
+_MODULES = {
+    "torch": ["torch"],
+    "hf": ["torch", "transformers"],
+    "plot": ["matplotlib"],
+    "ray": ["ray"],
+}
 
 
 class MissingExtra(SashError, ImportError):

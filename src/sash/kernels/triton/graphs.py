@@ -9,22 +9,21 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sash.cache.paged import PagedCache
 from sash.kernels.interface import Draw
-from sash.kernels.tensors import upload_array
-from sash.kernels.triton import TritonKernels, sampling
-from sash.kernels.triton.paging import RECORD, Batch, Part, anchor_bounds, phase_steps
-from sash.model.decoder import Decoder
-from sash.model.device_tables import DeviceTables, Seat
-from sash.model.logits import SampledLogits
-from sash.model.step import PENDING_TOKEN, Chunk, StepBuilder
-from sash.paging import PAGE_SIZE
+from sash.kernels.paging import PAGE_SIZE
+from sash.kernels.program import HEAD_BUFFERS, Program
+from sash.kernels.step import PENDING_TOKEN, Chunk, LayerLayout, LayerWork, Selection, Step
+from sash.kernels.torch_arrays import upload_array
+from sash.kernels.triton import sampling
+from sash.kernels.triton.device_tables import DeviceTables, Seat
+from sash.kernels.triton.gpu import Gpu
+from sash.kernels.triton.paging import RECORD, Batch, Pages, Part, anchor_bounds, phase_steps
 
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 48, 64)
 
@@ -53,42 +52,39 @@ class _Outputs(NamedTuple):
     tokens: Tensor
 
 
-class DecodeGraphs:
-    def __init__(self, decoder: Decoder, cache: PagedCache, steps: StepBuilder) -> None:
-        self._decoder, self._cache, self._steps = decoder, cache, steps
-        self._kernels = cast(TritonKernels, decoder.kernels)
-        self._gpu, device = self._kernels.gpu, self._kernels.device
-        self._record = self._gpu.graph_capture()
-        self._tables = DeviceTables(cache, BATCH_SIZES[-1], decoder.spec.max_length, device)
-        with torch.inference_mode(False):
-            self._drawn = torch.zeros(BATCH_SIZES[-1], dtype=torch.int64, device=device)
-        self._graphs: dict[int, tuple[Tensor, Callable[[], _Outputs]]] = {}
-        # Now, since fusing a stack moves weights, which no graph could follow.
-        for count in range(len(decoder.layers)):
-            decoder.stack(count + 1)
+class CudaGraphs:
+    """The `DecodeGraphs` of the Triton path."""
 
-    @staticmethod
-    def can_run(chunks: Sequence[Chunk]) -> bool:
+    def __init__(
+        self,
+        gpu: Gpu,
+        program: Program,
+        layouts: Sequence[LayerLayout],
+        pages: Sequence[Pages],
+        tables: DeviceTables,
+    ) -> None:
+        self._gpu, self._program, self._layouts = gpu, program, layouts
+        self._pages, self._tables, self._record = pages, tables, gpu.graph_capture()
+        with torch.inference_mode(False):
+            self._drawn = torch.zeros(BATCH_SIZES[-1], dtype=torch.int64, device=gpu.device)
+        self._graphs: dict[int, tuple[Tensor, Callable[[], _Outputs]]] = {}
+
+    def can_run(self, chunks: Sequence[Chunk]) -> bool:
         return len(chunks) <= BATCH_SIZES[-1] and all(
-            len(chunk.tokens) == 1 and chunk.start >= chunk.cone[-1].queries for chunk in chunks
+            len(chunk.tokens) == chunk.logit_rows == 1 and not chunk.targets for chunk in chunks
         )
 
-    def capture(self, chunks: Sequence[Chunk]) -> None:
-        """Does what takes seconds the first time that a size is launched. It may be interrupted."""
-        if (size := _padded(len(chunks))) not in self._graphs:
-            with torch.inference_mode(False):  # or it could not be written outside that mode
-                buffer = upload_array(self._words(chunks, (), size)[0], self._gpu.device).clone()
-            self._graphs[size] = buffer, self._record(self._step(buffer, size))
-
-    def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> Callable[[], SampledLogits]:
-        """Queues a step, with a draw for each chunk, or none. The function waits for its tokens.
-
-        Its logits and hidden states last only until the next launch.
-        """
-        self.capture(chunks)
+    def launch(
+        self, chunks: Sequence[Chunk], draws: Sequence[Draw], page_moves: int
+    ) -> tuple[Tensor, Tensor, Callable[[], list[list[float]]]]:
         count, size = len(chunks), _padded(len(chunks))
-        in_graph, (buffer, replay) = all(map(sampling.is_plain, draws)), self._graphs[size]
-        words, seats = self._words(chunks, draws if in_graph else (), size)
+        in_graph, seats = all(map(sampling.is_plain, draws)), self._tables.seat(chunks, page_moves)
+        words = self._words(chunks, seats, draws if in_graph else (), size)
+        if size not in self._graphs:  # capturing takes seconds
+            with torch.inference_mode(False):  # or it could not be written outside that mode
+                buffer = upload_array(words, self._gpu.device).clone()
+            self._graphs[size] = buffer, self._record(self._step(buffer, size))
+        buffer, replay = self._graphs[size]
         buffer.copy_(upload_array(words, self._gpu.device))
         for row, seat in enumerate(seats):
             seat.row = row
@@ -97,8 +93,8 @@ class DecodeGraphs:
         tokens = tokens[:count] if in_graph else sampling.sample(self._gpu, logits, draws)
         self._drawn[:count] = tokens
         chosen = logits.gather(1, tokens[:, None])[:, 0]
-        wait = self._gpu.download(torch.stack([tokens.float(), chosen, log_sum_exp[:count]]))
-        return lambda: SampledLogits(self._kernels, hidden, logits, wait())
+        results = torch.stack([tokens.float(), chosen, log_sum_exp[:count, 0]])
+        return hidden, logits, self._gpu.download(results)
 
     def _views(self, buffer: Any, size: int) -> _Inputs:
         shapes = _Inputs.shapes(size, len(self._tables.widths))
@@ -106,9 +102,9 @@ class DecodeGraphs:
         return _Inputs(*(buffer[a:b].reshape(s) for (a, b), s in zip(bounds, shapes, strict=True)))
 
     def _words(
-        self, chunks: Sequence[Chunk], draws: Sequence[Draw], size: int
-    ) -> tuple[Any, list[Seat]]:
-        tables, seats = self._tables, self._tables.seat(chunks)
+        self, chunks: Sequence[Chunk], seats: Sequence[Seat], draws: Sequence[Draw], size: int
+    ) -> Any:
+        tables = self._tables
         tokens = [
             -1 - seat.row if chunk.tokens[0] == PENDING_TOKEN else chunk.tokens[0]
             for chunk, seat in zip(chunks, seats, strict=True)
@@ -128,39 +124,36 @@ class DecodeGraphs:
         def records(origins: Any, offset: int) -> Any:
             return np.array([rows, rows * 0 + 1, positions - origins, positions, starts + offset]).T
 
-        for group, window in enumerate(self._cache.groups.windows):
+        for group, window in enumerate(tables.windows):
             firsts = np.array([chunk.tables[group].first for chunk in chunks])[source]
             inputs.records[group] = records(firsts * PAGE_SIZE, tables.offsets[group])
             if window.first:
                 inputs.anchor_records[group] = records(0, tables.anchor_offsets[group])
                 inputs.anchor_bounds[group] = [anchor_bounds(window, p) for p in positions.tolist()]
-        return words, seats
+        return words
 
     def _step(self, buffer: Tensor, size: int) -> Callable[[], _Outputs]:
         """With no reference to this object, so that the graphs go as soon as the engine does."""
-        decoder, gpu, drawn = self._decoder, self._gpu, self._drawn
-        inputs = self._views(buffer, size)
-        layer_pages, entries = self._cache.layer_pages, self._tables.entries
+        program, gpu, drawn, pages = self._program, self._gpu, self._drawn, self._pages
+        inputs, entries = self._views(buffer, size), self._tables.entries
 
-        def batch_of(index: int) -> Batch:
-            group, layer = self._cache.groups.of_layer[index], decoder.spec.layers[index]
-            max_keys = min(layer.window.size, self._tables.widths[group] * PAGE_SIZE)
-            steps = phase_steps(tuple(layer.frequencies), gpu.device)
-            part = Part(inputs.records[group], size, 1)
-            batch = Batch([part], entries, layer.window, max_keys, steps)
-            if layer.window.first:
+        def work_of(layout: LayerLayout) -> LayerWork:
+            group, window, frequencies = layout
+            max_keys = min(window.size, self._tables.widths[group] * PAGE_SIZE)
+            steps = phase_steps(tuple(frequencies), gpu.device)
+            batch = Batch([Part(inputs.records[group], size, 1)], entries, window, max_keys, steps)
+            if window.first:
                 anchors = Part(inputs.anchor_records[group], size, 1)
-                return batch.with_anchors([anchors], entries, inputs.anchor_bounds[group])
-            return batch
+                batch = batch.with_anchors([anchors], entries, inputs.anchor_bounds[group])
+            return LayerWork(every_row := Selection(None, batch), every_row)
 
-        step = self._steps.whole(inputs.tokens, inputs.positions, batch_of)
-        settings = inputs.settings.view(torch.float64)
+        layers, settings = list(map(work_of, self._layouts)), inputs.settings.view(torch.float64)
 
         def run() -> _Outputs:
-            pending = drawn.index_select(0, (-1 - step.tokens).clamp_(min=0))
-            tokens = torch.where(step.tokens < 0, pending, step.tokens)
-            hidden = cast(Tensor, decoder.forward(step._replace(tokens=tokens), layer_pages))
-            logits, log_sum_exp = decoder.head(hidden)
+            pending = drawn.index_select(0, (-1 - inputs.tokens).clamp_(min=0))
+            tokens = torch.where(inputs.tokens < 0, pending, inputs.tokens)
+            step = Step(tokens, inputs.positions, layers, pages)
+            hidden, logits, log_sum_exp = program(step, ("x", *HEAD_BUFFERS))
             return _Outputs(hidden, logits, log_sum_exp, sampling.choose(gpu, logits, settings))
 
         return run

@@ -1,24 +1,29 @@
-"""Builds one layer's operations from the parts that its spec names."""
+"""What a decoder layer is made of, and in which order. No other file says so."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from sash.kernels.arrays import Array
-from sash.kernels.interface import (
-    AttentionWeights,
+from sash.kernels.program import (
+    Add,
+    Attend,
+    Copy,
     FeedForward,
-    FeedForwardWeights,
-    KeyWeights,
-    MixtureWeights,
+    Mixture,
     Norm,
+    Operation,
+    Scale,
     Scoring,
+    StoreKeys,
+    Zero,
 )
-from sash.model.decoder import Layer
 from sash.model.spec import ExpertSpec, ModelSpec, Role
 from sash.model.weight_reader import WeightReader
+
+LAYER_INPUTS = "layer_inputs"  # the buffer of Gemma 4's per-layer embeddings, side by side
 
 
 class LayerLoader:
@@ -28,10 +33,24 @@ class LayerLoader:
         self._names = {role: prefix + name for role, name in spec.names.roles.items()}
         self._hidden = spec.hidden_size
 
-    def layer(self) -> Layer:
+    def records(self, foreign_keys: int | None = None) -> Iterator[Operation]:
+        """With `foreign_keys`, the layer stores no keys and reads those of that target layer."""
+        source = "layer_input" if self._spec.parallel else "x"
+        if self._spec.parallel:  # the MLP reads what the attention does
+            yield Copy(("x",), source)
+        before, kv_source = self._norm("before_attention"), self._layer_spec.kv_source
+        if foreign_keys is None and kv_source == self._index:
+            yield self._store_keys(before)
+        yield self._attend(before, kv_source if foreign_keys is None else foreign_keys)
+        yield from self._feed_forward(source)
+        if inputs := self._spec.layer_inputs:
+            yield self._input_mlp(inputs.size)
+        if (gain := self._vector("output_gain", 1)) is not None and gain.item() != 1:
+            yield Scale(gain.item())
+
+    def _attend(self, before: Norm | None, kv_source: int) -> Attend:
         layer = self._layer_spec
-        before, gain = self._norm("before_attention"), self._vector("output_gain", 1)
-        attention = AttentionWeights(
+        attention = Attend(
             before=before,
             query=self._heads("query", layer.feature_order),
             query_norm=self._head_norm("query_norm", layer.heads),
@@ -39,82 +58,72 @@ class LayerLoader:
             output=self._matrix("output", self._hidden, layer.heads * layer.head_size),
             after=self._norm("after_attention"),
             growth=self._spec.query_growth,
+            layer=self._index,
+            kv_source=kv_source,
         )
         if gate := self._spec.attention_gate:
             width = layer.heads * (1 if gate.per_head else layer.head_size)
             matrix = self._matrix("attention_gate", width, self._hidden)
             attention = replace(attention, gate=matrix, gate_function=gate.function)
-        return Layer(
-            store_keys=self._key_writer(before) if layer.kv_source == self._index else None,
-            add_attention=self._kernels.attention(attention),
-            add_feed_forward=self._feed_forward(),
-            add_input=self._input_mlp(),
-            gain=1.0 if gain is None else gain.item(),
-        )
+        return attention
 
-    def _key_writer(self, before: Norm | None) -> Callable[[Array, Any, Any], None]:
+    def _store_keys(self, before: Norm | None) -> StoreKeys:
         layer = self._layer_spec
         key = self._heads("key", layer.feature_order)
-        weights = KeyWeights(
+        return StoreKeys(
             before=before,
             key=key,
             value=key if layer.values_from_keys else self._heads("value"),
             key_norm=self._head_norm("key_norm", layer.key_heads),
             value_norm=self._reader.gainless_norm("value_norm", layer.head_size),
+            layer=self._index,
         )
-        return self._kernels.key_writer(weights)
 
-    def _feed_forward(self) -> Callable[[Array, Array], None]:
-        """The MLP, the experts, or both side by side."""
+    def _feed_forward(self, source: str) -> Iterator[Operation]:
+        """The MLP, the experts, or the sum of both."""
         if (experts := self._spec.experts) is None or self._layer_spec.dense:
-            return self._mlp("gate", "up", "down")
-        add_experts = self._mixture(experts)
-        if not self._layer_spec.mlp_size:
-            return add_experts
-        if "shared_up" in self._names:
-            add_mlp = self._mlp("shared_gate", "shared_up", "shared_down")
+            yield self._mlp("gate", "up", "down", source, "x")
+        elif not self._layer_spec.mlp_size:
+            yield self._mixture(experts, source, "x")
         else:
-            add_mlp = self._mlp("gate", "up", "down")
-        norm, arrays = self._norm("after_both"), self._kernels.arrays
-        add_normalized = norm and self._kernels.norm_adder(norm)
-
-        def add_both(x: Array, into: Array) -> None:
-            add_mlp(x, both := arrays.zeros_like(x))
-            add_experts(x, both)
-            if add_normalized:
-                add_normalized(both, into)
+            yield Zero("both")
+            if "shared_up" in self._names:
+                yield self._mlp("shared_gate", "shared_up", "shared_down", source, "both")
             else:
-                into += both / 2 if experts.averaged else both
+                yield self._mlp("gate", "up", "down", source, "both")
+            yield self._mixture(experts, source, "both")
+            if (norm := self._norm("after_both")) is None and experts.averaged:
+                yield Scale(0.5, "both")
+            yield Add("both", "x", norm)
 
-        return add_both
-
-    def _mlp(self, gate: Role, up: Role, down: Role) -> FeedForward:
+    def _mlp(self, gate: Role, up: Role, down: Role, source: str, into: str) -> FeedForward:
         size = self._layer_spec.mlp_size
         sizes = {gate: size, up: size}
-        weights = FeedForwardWeights(
+        return FeedForward(
             before=self._norm("before_mlp"),
             up=self._stacked(up, sizes),
             gate=self._stacked(gate, sizes) if gate in self._names else None,
             activation=self._spec.activation,
             down=self._matrix(down, self._hidden, size),
             after=self._norm("after_mlp"),
+            source=source,
+            into=into,
         )
-        return self._kernels.feed_forward(weights)
 
-    def _mixture(self, spec: ExpertSpec) -> Callable[[Array, Array], None]:
+    def _mixture(self, spec: ExpertSpec, source: str, into: str) -> Mixture:
         roles: tuple[Role, ...] = ("expert_gate", "expert_up", "expert_down")
         names, experts = [self._names[role] for role in roles], []
         biased = "expert_down" in self._spec.names.biased
         for index in range(spec.count):
             gate, up, down = self._reader.expert(names, spec, index, biased)
-            experts.append(FeedForwardWeights(None, up, gate, self._spec.activation, down, None))
+            experts.append(FeedForward(None, up, gate, self._spec.activation, down, None))
         gains = self._vector("expert_gains", spec.count)
         if spec.gain != 1:
             gains = self._reader.ones(spec.count) * spec.gain
         before_router = before = self._norm("before_experts")
         if (gain := self._vector("router_gain", self._hidden)) is not None:
             before_router = Norm(gain * self._hidden**-0.5, None, self._spec.norm.epsilon, False)
-        weights = MixtureWeights(
+        return Mixture(
             before_router=before_router,
             router=self._matrix("router", spec.count, self._hidden, plain=True),
             routing=spec.routing,
@@ -123,19 +132,21 @@ class LayerLoader:
             experts=experts,
             after=self._norm("after_experts"),
             selection_bias=self._vector("selection_bias", spec.count),
+            source=source,
+            into=into,
         )
-        return self._kernels.mixture(weights)
 
-    def _input_mlp(self) -> FeedForward | None:
-        if (inputs := self._spec.layer_inputs) is None:
-            return None
-        up = self._matrix("input_up", inputs.size, self._hidden)
-        down, after = (
-            self._matrix("input_down", self._hidden, inputs.size),
-            self._norm("after_input"),
+    def _input_mlp(self, size: int) -> FeedForward:
+        """Mixes in this layer's part of the per-layer embeddings."""
+        return FeedForward(
+            before=None,
+            up=self._matrix("input_up", size, self._hidden),
+            gate=None,
+            activation=self._spec.activation,
+            down=self._matrix("input_down", self._hidden, size),
+            after=self._norm("after_input"),
+            factors=(LAYER_INPUTS, self._index * size),
         )
-        weights = FeedForwardWeights(None, up, None, self._spec.activation, down, after)
-        return self._kernels.feed_forward(weights)
 
     def _heads(self, role: Role, order: Sequence[int] = ()) -> object:
         layer = self._layer_spec

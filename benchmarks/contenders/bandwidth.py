@@ -1,4 +1,4 @@
-"""The machine's peak memory bandwidth and FLOP/s. Each is the best of several methods."""
+"""Decode's share of the memory's bandwidth, which is the best of several ways to read it."""
 
 import ctypes
 import subprocess
@@ -7,14 +7,11 @@ from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 
-import torch
-
 import sash
 from benchmarks.contenders.clock import seconds
 from benchmarks.worker import HOME, Figures
-from sash.kernels.interface import FeedForwardWeights
+from sash.kernels.paging import ELEMENT_BYTES
 from sash.kernels.tensor_paths import choose_kernels
-from sash.paging import ELEMENT_BYTES
 
 _READ_BYTES = 1 << 29
 
@@ -36,7 +33,7 @@ def _reads() -> list[Callable[[], object]]:
 
 
 def decode_share(model: str) -> Callable[..., Figures]:
-    """Decode's share of the bandwidth. That drifts within seconds, so the two take short turns."""
+    """The bandwidth drifts within seconds, so reading and decoding take short turns."""
     llm, reads = sash.LLM(model, reuse=False, speculate=False), _reads()
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:
@@ -54,35 +51,5 @@ def decode_share(model: str) -> Callable[..., Figures]:
             shares[turn % len(reads)].append(rate / (_READ_BYTES / read_seconds))
         low, share, high = quantiles(min(shares, key=median))  # against the fastest way to read
         return {"share": share, "spread": (high - low) / 2}
-
-    return measure
-
-
-def machine() -> Callable[..., Figures]:
-    reads = _reads()
-    # Sash's products in both types, oneDNN's on packed bfloat16, and torch's on float32.
-    rows, width = 1152, 2048
-    x, weight = torch.randn(rows, width), torch.randn(width, width).bfloat16() / width
-    kernels = choose_kernels()
-
-    def mlp(dtype: str) -> Callable[[], object]:
-        matrix = kernels.matrix((width, width), dtype, [weight])
-        add = kernels.feed_forward(FeedForwardWeights(None, matrix, None, "silu", matrix, None))
-        return partial(add, x, x)
-
-    in_float32 = [mlp("float32"), partial(torch.mm, x.repeat(2, 1), weight.float())]
-    products = [mlp("bfloat16")]
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-        linear, doubled = torch.ops.mkldnn._linear_pointwise, x.bfloat16().repeat(2, 1)
-        products.append(partial(linear, doubled, packed, None, "none", [], ""))
-
-    def measure(**_: object) -> Figures:
-        float32, others = (min(map(seconds, calls * 2)) for calls in (in_float32, products))
-        return {
-            "bytes_per_second": _READ_BYTES / min(map(seconds, reads)),
-            "flops_per_second": 4 * rows * width**2 / min(float32, others),
-            "float32_flops_per_second": 4 * rows * width**2 / float32,
-        }
 
     return measure

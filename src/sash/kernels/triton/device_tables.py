@@ -7,12 +7,10 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from sash.cache.groups import anchor_pages
-from sash.cache.paged import PagedCache
-from sash.cache.sequence import PageTable
-from sash.kernels.tensors import upload_array
-from sash.model.step import Chunk
-from sash.paging import PAGE_SIZE
+from sash.kernels.paging import PAGE_SIZE, PageTable, anchor_pages
+from sash.kernels.step import Chunk
+from sash.kernels.torch_arrays import upload_array
+from sash.window import Window
 
 
 @dataclass(slots=True)
@@ -32,13 +30,18 @@ class DeviceTables:
     """
 
     def __init__(
-        self, cache: PagedCache, seats: int, max_length: int | None, device: torch.device
+        self,
+        windows: Sequence[Window],
+        capacities: Sequence[int],
+        seats: int,
+        max_length: int | None,
+        device: torch.device,
     ) -> None:
-        self._pool, windows = cache.pool, cache.groups.windows
+        self.windows = windows
         # A window's two ends may each lie in a page, and a draft model's rows take one more.
         self.widths = [
-            min(cache.pool.capacity(group), min(w.back, max_length or w.back) // PAGE_SIZE + 3)
-            for group, w in enumerate(windows)
+            min(capacity, min(window.back, max_length or window.back) // PAGE_SIZE + 3)
+            for capacity, window in zip(capacities, windows, strict=True)
         ]
         self._anchors = [len(anchor_pages(window)) for window in windows]
         sizes = (size for pair in zip(self._anchors, self.widths, strict=True) for size in pair)
@@ -48,9 +51,12 @@ class DeviceTables:
             self.entries = torch.zeros(seats * seat_size, dtype=torch.int64, device=device)
         self._starts, self._seats = range(0, seats * seat_size, seat_size), dict[int, Seat]()
 
-    def seat(self, chunks: Sequence[Chunk]) -> list[Seat]:
-        """Brings their tables up to date. Sequences that are not among them lose their seats."""
-        old, moves = self._seats, self._pool.moves
+    def seat(self, chunks: Sequence[Chunk], moves: int) -> list[Seat]:
+        """Brings their tables up to date. Sequences that are not among them lose their seats.
+
+        `moves` is how often the pool has moved a page.
+        """
+        old = self._seats
         if old.keys() != (wanted := {id(chunk.tables): chunk.tables for chunk in chunks}).keys():
             free = {*self._starts} - {seat.start for key, seat in old.items() if key in wanted}
             self._seats = {key: old.get(key) or Seat(free.pop(), t) for key, t in wanted.items()}

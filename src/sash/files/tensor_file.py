@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from safetensors import TensorSpec, safe_open, serialize_file
 
-from sash import machine
-from sash.formats import FORMATS, StoredTensor, is_quantized
+from sash.files.mapped_file import MappedFile
 from sash.kernels.arrays import HostArray, dtype_of, numpy_dtype
-from sash.mapped_file import MappedFile
+from sash.kernels.formats import FORMATS, StoredTensor, is_quantized
+from sash.system import machine
 
 DTYPES = {
     "F32": "float32",

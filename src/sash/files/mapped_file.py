@@ -3,11 +3,11 @@
 import mmap
 import os
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from sash.errors import SashError
-from sash.kernels.cpu import MappingGuard
 
 
 class Stamp(NamedTuple):
@@ -41,11 +41,15 @@ class MappedFile:
                 self.mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except (OSError, ValueError) as error:  # the latter for an empty file
             raise SashError(str(error)) from error
-        self._guard = MappingGuard.acquire(memoryview(self.mapping))
-        weakref.finalize(self.mapping, self._guard.release)
+        self._guard = None
+        with suppress(ImportError):  # a GPU needs no extension
+            from sash.kernels.cpu import MappingGuard
+
+            self._guard = MappingGuard.acquire(memoryview(self.mapping))
+            weakref.finalize(self.mapping, self._guard.release)
 
     def check(self) -> None:
-        if stamp_of(self.path) != self.stamp or self._guard.faulted:
+        if stamp_of(self.path) != self.stamp or (self._guard and self._guard.faulted):
             raise SashError(f"{self.path} changed, or its disk failed, while it was being read")
 
     def __enter__(self) -> Self:

@@ -1,0 +1,1 @@
+"""Files that are mapped, replaced whole or spilled to, and the safetensors format."""
