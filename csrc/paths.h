@@ -21,8 +21,9 @@ struct Operations {
   virtual void embed(const Matrix&, const std::vector<Index>& tokens, Rows out) const = 0;
   virtual void store_keys(const Threads&, const KeyWeights&, Rows x, const Pages&,
                           const Batch&) const = 0;
-  virtual void add_attention(const Threads&, const AttentionWeights&, Rows x, const Pages&,
-                             const Batch&) const = 0;
+  // With `keys`, whose norm must be the same, it first stores those of the same rows.
+  virtual void add_attention(const Threads&, const AttentionWeights&, const KeyWeights* keys,
+                             Rows x, const Pages&, const Batch&) const = 0;
   virtual void add_feed_forward(const Threads&, const FeedForwardWeights&, Rows x, Rows into,
                                 Rows factors) const = 0;
   virtual void add_experts(const Threads&, const MixtureWeights&, Rows x, Rows into) const = 0;

@@ -5,6 +5,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
+#include <deque>
+
 #include "bindings/checks.h"
 #include "pack_queue.h"
 #include "paths.h"
@@ -115,33 +117,61 @@ void add_slab(PackQueue& queue, const OwnedMatrix& matrix, Index first, const Sl
   queue.add(matrix, slab_of(matrix, first, rows));
 }
 
-template <class T>
-using List = Array<1, const T, nb::c_contig>;
-using Tokens = List<std::int32_t>;
-// The fields of Draw in kernels/interface.py, in order.
-using DrawFields = std::tuple<Index, std::map<std::string, double>, double, Tokens, Tokens, Tokens,
-                              Tokens, List<float>, Tokens, List<std::uint8_t>>;
+// Holds Python buffers open, so that they cannot be resized while they are read. This takes a tenth
+// of the time of nanobind's arrays.
+class OpenBuffers {
+ public:
+  ~OpenBuffers() {
+    for (Py_buffer& view : views_) PyBuffer_Release(&view);
+  }
+
+  template <class T>
+  std::span<const T> span_of(nb::handle object) {
+    Py_buffer& view = views_.emplace_back();
+    if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_SIMPLE)) throw nb::python_error();
+    require(view.itemsize == sizeof(T), "a list of a draw has the wrong type");
+    return {static_cast<const T*>(view.buf), view.len / sizeof(T)};
+  }
+
+ private:
+  std::deque<Py_buffer> views_;
+};
+
+// `fields` are those of Draw in kernels/interface.py.
+Draw draw_of(nb::handle fields, Index width, OpenBuffers& buffers) {
+  const auto tokens = [&](int field) {
+    const auto list = buffers.span_of<std::int32_t>(fields[field]);
+    for (const Index token : list) require(token >= 0 && token < width, "no such token");
+    return list;
+  };
+  Draw draw{.row = nb::cast<Index>(fields[0]),
+            .settings = nb::cast<std::map<std::string, double>>(fields[1]),
+            .uniform = nb::cast<double>(fields[2]),
+            .seen = tokens(3),
+            .repeated = tokens(4),
+            .repeats = buffers.span_of<std::int32_t>(fields[5]),
+            .biased = tokens(6),
+            .suppressed = tokens(8),
+            .biases = buffers.span_of<float>(fields[7]),
+            .allowed = buffers.span_of<std::uint8_t>(fields[9])};
+  require(draw.repeated.size() == draw.repeats.size() && draw.biased.size() == draw.biases.size() &&
+              (draw.allowed.empty() || std::ssize(draw.allowed) * 8 >= width),
+          "the lists of a draw do not match");
+  return draw;
+}
 
 std::vector<Index> sample(const Path& path, const Threads& threads, const Floats<2>& logits,
-                          const std::vector<DrawFields>& fields) {
+                          nb::handle given) {
   const Index width = size(logits, 1);
-  const auto view = [](const auto& list) { return std::span(list.data(), list.size()); };
-  const auto tokens_in = [&](const Tokens& list) {
-    for (const Index token : view(list)) require(token >= 0 && token < width, "no such token");
-    return view(list);
-  };
+  OpenBuffers buffers;
   std::vector<Draw> draws;
-  for (const auto& [row, settings, uniform, seen, repeated, repeats, biased, biases, suppressed,
-                    allowed] : fields) {
+  for (nb::handle fields : given) {
+    const Index row = draws.emplace_back(draw_of(fields, width, buffers)).row;
     require(width > 0 && row >= 0 && row < size(logits, 0), "no logits to draw from");
-    require(repeated.size() == repeats.size() && biased.size() == biases.size() &&
-                (allowed.size() == 0 || size(allowed, 0) * 8 >= width),
-            "the lists of a draw do not match");
-    draws.push_back({row, settings, uniform, tokens_in(seen), tokens_in(repeated), view(repeats),
-                     tokens_in(biased), tokens_in(suppressed), view(biases), view(allowed)});
   }
   std::vector<Index> tokens(draws.size());
   if (!draws.empty()) {
+    const nb::gil_scoped_release unlocked;
     path.operations(DType::kFloat32).sample(threads, rows_of(logits, width), draws, tokens.data());
   }
   return tokens;
@@ -174,7 +204,7 @@ void bind_paths(nb::module_& m) {
            "log_sum_exp"_a.none(), release_gil)
       .def("attend_backward", attend_backward, release_gil)
       .def("pack", pack, release_gil)
-      .def("sample", sample, release_gil);
+      .def("sample", sample);
   m.def("release_scratch", release_scratch);
   m.def("paths", paths, nb::rv_policy::copy);
 }

@@ -73,6 +73,8 @@ struct Run {
 
 using Operation = std::function<void(Run&)>;
 
+std::string kind_of(nb::handle record) { return field<std::string>(record.type(), "__name__"); }
+
 Selection selection_of(nb::handle selection) {
   if (selection.is_none()) return {};
   return {nb::cast<std::optional<std::vector<Index>>>(selection[0]),
@@ -112,9 +114,10 @@ class Program {
         {"Head", &Program::head},
     };
     for (nb::handle record : records) {
-      const auto kind = kinds.find(field<std::string>(record.type(), "__name__"));
+      const auto kind = kinds.find(kind_of(record));
       require(kind != kinds.end(), "the CPU has no such operation");
       operations_.push_back((this->*kind->second)(record));
+      previous_ = record;
     }
   }
 
@@ -251,9 +254,24 @@ class Program {
   }
 
   Operation attend(nb::handle record) {
-    return [this, weights = attention_weights_of(record), layer = field<Index>(record, "layer"),
-            source = field<Index>(record, "kv_source"), x = named("x")](Run& run) {
-      const auto& [index, batch] = run.layers.at(layer).queries;
+    const Index layer = field<Index>(record, "layer"), source = field<Index>(record, "kv_source");
+    // It takes over a StoreKeys just before it, so that the two may share their normalised inputs.
+    std::optional<KeyWeights> keys;
+    Operation store_alone;
+    if (kind_of(previous_) == "StoreKeys" && field<Index>(previous_, "layer") == layer &&
+        layer == source && nb::getattr(previous_, "before").is(nb::getattr(record, "before"))) {
+      keys = key_weights_of(previous_);
+      check_matrix(*keys->key, matrix_of(record, "query")->dtype, keys->key->outputs,
+                   matrix_of(record, "query")->inputs);
+      store_alone = std::move(operations_.back());
+      operations_.pop_back();
+    }
+    return [this, weights = attention_weights_of(record), keys, store_alone, layer, source,
+            x = named("x")](Run& run) {
+      const auto& [writes, queries] = run.layers.at(layer);
+      const auto& [index, batch] = queries;
+      const bool together = keys && writes.batch == batch && !writes.index && !index;
+      if (keys && !together) store_alone(run);
       if (index) {
         for (const auto& [data, width] : run.buffers) {
           if (data) run.gather(*index, {data.get(), run.rows, width}, data.get());
@@ -263,7 +281,10 @@ class Program {
       if (!run.rows) return;
       const Rows rows = run.at(x, weights.query->inputs);
       check_attention(weights, rows, *run.pages.at(source), *batch);
-      on(*weights.query).add_attention(run.threads, weights, rows, *run.pages[source], *batch);
+      if (together) check_keys(*keys, rows, *run.pages[source], *batch);
+      on(*weights.query)
+          .add_attention(run.threads, weights, together ? &*keys : nullptr, rows,
+                         *run.pages[source], *batch);
     };
   }
 
@@ -306,7 +327,8 @@ class Program {
   }
 
   const Path path_;
-  const nb::tuple records_;  // which own the matrices
+  const nb::tuple records_;           // which own the matrices
+  nb::handle previous_ = nb::none();  // while compiling
   std::vector<std::string> names_;
   std::vector<Operation> operations_;
 };

@@ -65,7 +65,8 @@ void project_up(const Threads& threads, const MixtureWeights& weights, const Rou
     std::copy_n(normalized[routes.choices[r] / weights.routing.top], x.width, inputs[r]);
   });
   const FeedForwardWeights& any = weights.experts[0];
-  const Projector<T> projector(threads, inputs, *any.up, any.gate);
+  const Operands<T> operands(threads, inputs, *any.up);
+  const Projector<T> projector(threads, operands, *any.up, any.gate);
   const Grid grid(1, any.up->outputs, ceil_div(threads.count, std::ssize(routes.experts)));
   parallel_for(threads, std::ssize(routes.experts) * grid.tasks(), [&](Index task, int worker) {
     const auto [index, first, count] = routes.experts[task / grid.tasks()];
@@ -82,8 +83,8 @@ void run_experts(const Threads& threads, const MixtureWeights& weights, Rows x, 
   const Index experts = std::ssize(weights.experts), top = weights.routing.top;
   const Scratch<float> logits(x.count * experts), totals(x.count * x.width);
   const Scratch<Choice> choices(x.count * top);
-  project_into(threads, Inputs<T>(threads, x, weights.before_router), *weights.router,
-               {logits.at(0), x.count, experts});
+  project_into(threads, Normalized<T>(threads, x, weights.before_router, *weights.router).operands,
+               *weights.router, {logits.at(0), x.count, experts});
   for_rows(threads, x.count, [&](Index row) {
     choose_experts(weights, logits.at(row * experts), choices.at(row * top));
     std::fill_n(totals.at(row * x.width), x.width, 0.0f);
@@ -94,7 +95,8 @@ void run_experts(const Threads& threads, const MixtureWeights& weights, Rows x, 
   project_up(threads, weights, routes, x, hidden);
 
   // A task takes its outputs through every expert, so that their order is fixed.
-  const Projector<T> projector(threads, hidden, any_down, nullptr);
+  const Operands<T> operands(threads, hidden, any_down);
+  const Projector<T> projector(threads, operands, any_down, nullptr);
   const Grid grid(1, x.width, threads.count);
   parallel_for(threads, grid.tasks(), [&](Index task, int worker) {
     const Region columns = grid[task];

@@ -37,7 +37,7 @@ inline void add_rows(const Threads& threads, Rows y, const Norm& norm, Rows into
 }
 
 template <class T>
-void add_projection(const Threads& threads, const Inputs<T>& inputs, const Matrix& matrix,
+void add_projection(const Threads& threads, const Operands<T>& inputs, const Matrix& matrix,
                     const Norm& after, Rows x) {
   const Scratch<float> buffer(x.count * x.width);
   const Rows y{buffer.at(0), x.count, x.width};
@@ -46,17 +46,16 @@ void add_projection(const Threads& threads, const Inputs<T>& inputs, const Matri
 }
 
 template <class T>
-void run_keys(const Threads& threads, const KeyWeights& weights, Rows x, const Pages& pages,
-              const Batch& batch) {
+void run_keys(const Threads& threads, const KeyWeights& weights, const Operands<T>& inputs,
+              const Pages& pages, const Batch& batch) {
   const Index width = weights.key->outputs, size = pages.head_size;
-  const Inputs<T> inputs(threads, x, weights.before);
-  const Scratch<float> keys(x.count * width), values(x.count * width);
+  const Scratch<float> keys(batch.rows * width), values(batch.rows * width);
   project(threads, inputs, *weights.key, weights.value,
           [&](Index row, Index i, auto n, Vec key, Vec value) {
             store(keys.at(row * width + i), key, n);
             store(values.at(row * width + i), value, n);
           });
-  normalize_across_heads(threads, weights.key_norm, {keys.at(0), x.count, width}, size);
+  normalize_across_heads(threads, weights.key_norm, {keys.at(0), batch.rows, width}, size);
   const auto fill = [&](Index row, Index head, auto* key, auto* value) {
     normalize_and_rotate(weights.key_norm, batch, row, keys.at(row * width + head * size), key,
                          size);
@@ -82,10 +81,12 @@ inline void grow_queries(const Threads& threads, QueryGrowth growth, const Batch
 }
 
 template <class T>
-void run_attention(const Threads& threads, const AttentionWeights& weights, Rows x,
-                   const Pages& pages, const Batch& batch) {
+void run_attention(const Threads& threads, const AttentionWeights& weights, const KeyWeights* keys,
+                   Rows x, const Pages& pages, const Batch& batch) {
   const Index width = weights.query->outputs, size = pages.head_size;
-  const Inputs<T> inputs(threads, x, weights.before);
+  const Normalized<T> normalized(threads, x, weights.before, *weights.query);
+  const Operands<T>& inputs = normalized.operands;
+  if (keys) run_keys(threads, *keys, inputs, pages, batch);
   const Scratch<float> buffer(x.count * width);
   const Rows queries{buffer.at(0), x.count, width};
   project_into(threads, inputs, *weights.query, queries);
@@ -117,7 +118,8 @@ void run_attention(const Threads& threads, const AttentionWeights& weights, Rows
   } else {
     attend_batch<T>(threads, pages, batch, weights.scoring, width / size, load_query, store_result);
   }
-  add_projection(threads, attended, *weights.output, weights.after, x);
+  add_projection(threads, Operands<T>(threads, attended, *weights.output), *weights.output,
+                 weights.after, x);
 }
 
 // Stores hidden = act(gate) * up. Without a gate, hidden = act(up), times `factors` if given.
@@ -134,8 +136,10 @@ auto activator(const FeedForwardWeights& weights, const Inputs<T>& hidden, Rows 
 template <class T>
 void run_feed_forward(const Threads& threads, const FeedForwardWeights& weights, Rows x, Rows into,
                       Rows factors) {
-  const Inputs<T> inputs(threads, x, weights.before);
+  const Normalized<T> normalized(threads, x, weights.before, *weights.up);
   const Inputs<T> hidden(x.count, weights.down->inputs);
-  project(threads, inputs, *weights.up, weights.gate, activator(weights, hidden, factors));
-  add_projection(threads, hidden, *weights.down, weights.after, into);
+  const Operands<T> for_down(hidden, *weights.down);
+  project(threads, normalized.operands, *weights.up, weights.gate,
+          activator(weights, hidden, factors), &for_down);
+  add_projection(threads, for_down, *weights.down, weights.after, into);
 }

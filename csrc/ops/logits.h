@@ -11,11 +11,12 @@ inline float largest_of(const float* x, Index count) {
 template <class T>
 void run_head(const Threads& threads, const HeadWeights& weights, Rows x, Rows logits,
               float* log_sum_exp) {
-  const Inputs<T> inputs(threads, x, weights.before);
+  const Normalized<T> normalized(threads, x, weights.before, *weights.output);
   const float cap = weights.softcap;
-  project(threads, inputs, *weights.output, nullptr, [=](Index row, Index i, auto n, Vec y, Vec) {
-    store(logits[row] + i, cap > 0 ? tanh(y / cap) * cap : y, n);
-  });
+  project(threads, normalized.operands, *weights.output, nullptr,
+          [=](Index row, Index i, auto n, Vec y, Vec) {
+            store(logits[row] + i, cap > 0 ? tanh(y / cap) * cap : y, n);
+          });
 
   // Log-sum-exp over fixed chunks, merged in order, so that the thread count cannot change it.
   constexpr Index kChunk = 4096;

@@ -51,11 +51,13 @@ struct OperationsFor final : Operations {
   }
   void store_keys(const Threads& threads, const KeyWeights& weights, Rows x, const Pages& pages,
                   const Batch& batch) const override {
-    run_keys<T>(threads, weights, x, pages, batch);
+    run_keys<T>(threads, weights, Normalized<T>(threads, x, weights.before, *weights.key).operands,
+                pages, batch);
   }
-  void add_attention(const Threads& threads, const AttentionWeights& weights, Rows x,
-                     const Pages& pages, const Batch& batch) const override {
-    run_attention<T>(threads, weights, x, pages, batch);
+  void add_attention(const Threads& threads, const AttentionWeights& weights,
+                     const KeyWeights* keys, Rows x, const Pages& pages,
+                     const Batch& batch) const override {
+    run_attention<T>(threads, weights, keys, x, pages, batch);
   }
   void add_feed_forward(const Threads& threads, const FeedForwardWeights& weights, Rows x,
                         Rows into, Rows factors) const override {
@@ -66,7 +68,7 @@ struct OperationsFor final : Operations {
     run_experts<T>(threads, weights, x, into);
   }
   void linear(const Threads& threads, const Matrix& matrix, Rows x, Rows out) const override {
-    project_into(threads, Inputs<T>(threads, x, {}), matrix, out);
+    project_into(threads, Normalized<T>(threads, x, {}, matrix).operands, matrix, out);
   }
   void scale(const Threads& threads, float factor, Rows x) const override {
     scale_rows(threads, x, [=](Index) { return factor; });

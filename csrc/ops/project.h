@@ -92,20 +92,36 @@ void multiply_plain(const Inputs<T>& inputs, const Matrix& matrix, const OutputB
 template <class T>
 class Operands {
  public:
-  Operands(const Threads& threads, const Inputs<T>& inputs, const Matrix& matrix) : same_(inputs) {
-    if (is_quantized(matrix.format)) {
-      quantized_.emplace(inputs.rows, matrix);
-      for_rows(threads, inputs.rows, [&](Index row) { quantized_->set(row, inputs[row], matrix); });
-      return;
+  // The caller must `set` every column.
+  Operands(const Inputs<T>& inputs, const Matrix& like) : same_(inputs), like_(like) {
+    if (is_quantized(like.format)) {
+      quantized_.emplace(inputs.rows, like);
+    } else {
+      with_other_type([&]<class Element> {
+        std::get<Converted<Element>>(converted_).emplace(inputs.rows, like.inputs);
+      });
     }
-    with_element(matrix.format, [&]<class Element> {
-      if constexpr (!std::is_same_v<Element, T>) {
-        auto& copy = std::get<Converted<Element>>(converted_).emplace(inputs.rows, matrix.inputs);
-        for_rows(threads, inputs.rows,
-                 [&](Index row) { convert(inputs[row], copy[row], matrix.inputs); });
-      }
+  }
+
+  Operands(const Threads& threads, const Inputs<T>& inputs, const Matrix& like)
+      : Operands(inputs, like) {
+    const auto set_rows = [&] {
+      for_rows(threads, inputs.rows, [&](Index row) { set(row, 0, like.inputs); });
+    };
+    quantized_ ? set_rows() : with_other_type([&]<class> { set_rows(); });
+  }
+
+  // Takes those columns from the inputs. They start at a whole group.
+  void set(Index row, Index first, Index count) const {
+    const auto* from = same_[row] + first;
+    if (quantized_) return quantized_->set(row, first, count, from, like_);
+    with_other_type([&]<class Element> {
+      convert(from, (*std::get<Converted<Element>>(converted_))[row] + first, count);
     });
   }
+
+  bool suit(const Matrix& matrix) const { return same_format(like_, matrix); }
+  const Inputs<T>& inputs() const { return same_; }
 
   // Includes the bias.
   void multiply(const Matrix& matrix, const OutputBlock& out) const {
@@ -132,7 +148,14 @@ class Operands {
   template <class Element>
   using Converted = std::optional<Inputs<Element>>;
 
+  void with_other_type(const auto& body) const {
+    with_element(like_.format, [&]<class Element> {
+      if constexpr (!std::is_same_v<Element, T>) body.template operator()<Element>();
+    });
+  }
+
   const Inputs<T>& same_;
+  const Matrix& like_;
   std::optional<QuantizedRows> quantized_;
   std::tuple<Converted<float>, Converted<BFloat16>, Converted<Float16>> converted_;
 };
@@ -147,10 +170,15 @@ struct Region {
 template <class T>
 class Projector {
  public:
-  Projector(const Threads& threads, const Inputs<T>& inputs, const Matrix& first,
+  // A matrix that the operands do not suit gets its own.
+  Projector(const Threads& threads, const Operands<T>& operands, const Matrix& first,
             const Matrix* second)
-      : workspaces_(threads.count), operands_(threads, inputs, first) {
-    if (second && !same_format(first, *second)) other_operands_.emplace(threads, inputs, *second);
+      : workspaces_(threads.count), operands_{&operands, &operands} {
+    if (!operands.suit(first)) operands_[0] = &own_[0].emplace(threads, operands.inputs(), first);
+    if (!second || operands.suit(*second)) return;
+    operands_[1] = operands_[0]->suit(*second)
+                       ? operands_[0]
+                       : &own_[1].emplace(threads, operands.inputs(), *second);
   }
 
   // Hands each vector of outputs to emit(row, output, count, first, second) while it is still in
@@ -165,8 +193,8 @@ class Projector {
       const auto block = [&](int m) {
         return OutputBlock{row, rows, region.first_output, panels, sums[m][0], kMaxWidth};
       };
-      operands_.multiply(first, block(0));
-      if (second) (other_operands_ ? *other_operands_ : operands_).multiply(*second, block(1));
+      operands_[0]->multiply(first, block(0));
+      if (second) operands_[1]->multiply(*second, block(1));
       for (Index r = 0; r < rows; ++r) {
         for_vectors(region.outputs, [&](Index i, auto n) {
           emit(row + r, region.first_output + i, n, load(sums[0][r] + i),
@@ -182,8 +210,8 @@ class Projector {
   };
 
   const Scratch<Sums> workspaces_;
-  const Operands<T> operands_;
-  std::optional<Operands<T>> other_operands_;
+  std::optional<Operands<T>> own_[2];
+  const Operands<T>* operands_[2];
 };
 
 // Cuts a product into tasks. No cut changes a bit, since each output's sum stays whole.
@@ -196,12 +224,13 @@ class Grid {
   // With this many equal tasks for each thread, none idles for more than a seventh of the time.
   static constexpr Index kTasksPerThread = 6;
 
-  Grid(Index rows, Index outputs, Index threads) : rows_(rows), outputs_(outputs) {
+  Grid(Index rows, Index outputs, Index threads, Index narrowest = kPanel)
+      : rows_(rows), outputs_(outputs) {
     const Index wanted = threads > 1 ? kTasksPerThread * threads : 1;
     const Index for_balance = std::min(ceil_div(wanted, columns()), rows / kFewestRows);
     height_ = round_up(ceil_div(rows, std::max(ceil_div(rows, kMaxRows), for_balance)), kStrip);
     // Narrow tiles load more for each product. That is free only where memory is the limit.
-    while (width_ > kPanel && tasks() < (rows <= kStripRows ? wanted : threads)) width_ /= 2;
+    while (width_ > narrowest && tasks() < (rows <= kStripRows ? wanted : threads)) width_ /= 2;
   }
 
   Index tasks() const { return ceil_div(rows_, height_) * columns(); }
@@ -216,18 +245,39 @@ class Grid {
   Index rows_, outputs_, height_, width_ = kMaxWidth;
 };
 
+// With `next`, each task also converts what it has emitted to the operands of the next product,
+// which would otherwise be work for a single thread in decode.
 template <class T, class Emit>
-void project(const Threads& threads, const Inputs<T>& inputs, const Matrix& first,
-             const Matrix* second, const Emit& emit) {
-  const Projector<T> projector(threads, inputs, first, second);
-  const Grid grid(inputs.rows, first.outputs, threads.count);
+void project(const Threads& threads, const Operands<T>& operands, const Matrix& first,
+             const Matrix* second, const Emit& emit, const Operands<T>* next = nullptr) {
+  const Projector<T> projector(threads, operands, first, second);
+  const Grid grid(operands.inputs().rows, first.outputs, threads.count, next ? kGroup : kPanel);
   parallel_for(threads, grid.tasks(), [&](Index task, int worker) {
-    projector.run(worker, first, second, grid[task], emit);
+    const Region region = grid[task];
+    projector.run(worker, first, second, region, emit);
+    for (Index r = 0; next && r < region.rows; ++r)
+      next->set(region.first_row + r, region.first_output, region.outputs);
   });
 }
 
 template <class T>
-void project_into(const Threads& threads, const Inputs<T>& inputs, const Matrix& matrix, Rows out) {
-  project(threads, inputs, matrix, nullptr,
+void project_into(const Threads& threads, const Operands<T>& operands, const Matrix& matrix,
+                  Rows out) {
+  project(threads, operands, matrix, nullptr,
           [=](Index row, Index i, auto n, Vec y, Vec) { store(out[row] + i, y, n); });
 }
+
+// Rows, normalised and then converted for matrices like that one.
+template <class T>
+struct Normalized {
+  Normalized(const Threads& threads, Rows x, const Norm& norm, const Matrix& like)
+      : inputs(x.count, x.width), operands(inputs, like) {
+    for_rows(threads, x.count, [&](Index row) {
+      normalize(norm, x[row], inputs[row], x.width);
+      operands.set(row, 0, x.width);
+    });
+  }
+
+  const Inputs<T> inputs;
+  const Operands<T> operands;
+};

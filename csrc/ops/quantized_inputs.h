@@ -57,16 +57,17 @@ SASH_INLINE void fill_block(InputBlock<kDot>& block, const Vec* codes, float sca
   }
 }
 
-// Fills the row's blocks, as [group][part].
+// Fills the blocks, as [group][part], for `count` inputs. They are padded to a whole group.
 template <DotKind kDot, class Operand>
-void quantize_inputs(const Operand* x, const Matrix& matrix, int parts, InputBlock<kDot>* block) {
+void quantize_inputs(const Operand* x, Index count, const Matrix& matrix, int parts,
+                     InputBlock<kDot>* block) {
   constexpr int kVectors = kGroup / kLanes;
   constexpr float kResidualScale = 0x1p-15f;
   const Layout layout = layout_of(matrix.format);
   const float largest_code = matrix.byte_inputs ? 127 : 32767;
   // As integers, magnitudes keep their order and a NaN is the largest, so it reaches the output.
   const auto larger = [&](Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); };
-  for (const Operand* end = x + matrix.depth; x != end; x += kGroup) {
+  for (const Operand* end = x + count; x < end; x += kGroup) {
     Vec largest = splat(1e-25f), scaled[kVectors], codes[kVectors];
     for (int i = 0; i < kVectors; ++i)
       largest = larger(largest, Vec(Bits(load(x + i * kLanes)) & 0x7fffffff));

@@ -111,8 +111,10 @@ class QuantizedRows {
   }
 
   template <class Operand>
-  void set(Index row, const Operand* x, const Matrix& matrix) const {
-    with_kind([&]<DotKind kDot> { quantize_inputs(x, matrix, parts_, block<kDot>(row, 0)); });
+  void set(Index row, Index first, Index count, const Operand* x, const Matrix& matrix) const {
+    with_kind([&]<DotKind kDot> {
+      quantize_inputs(x, count, matrix, parts_, block<kDot>(row, first / kGroup));
+    });
   }
 
   void multiply(const Matrix& matrix, const OutputBlock& out) const {

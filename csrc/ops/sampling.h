@@ -23,13 +23,16 @@ class RowSampler {
  public:
   static Index blocks_in(Index count) { return ceil_div(count, kBlock); }
 
-  // `block_maxima` is scratch space for blocks_in(count) floats.
+  // `block_maxima` is space for blocks_in(count) floats, which `scan` must fill before `draw`.
   RowSampler(const float* logits, Index count, float* block_maxima)
       : logits_(logits), count_(count), blocks_(blocks_in(count)), block_maxima_(block_maxima) {}
 
-  Index draw(const SamplingSettings& filters, double uniform) {
-    for (Index b = 0; b < blocks_; ++b)
+  void scan(Index part, Index parts) const {
+    for (Index b = blocks_ * part / parts; b < blocks_ * (part + 1) / parts; ++b)
       block_maxima_[b] = largest_of(logits_ + b * kBlock, size_of(b));
+  }
+
+  Index draw(const SamplingSettings& filters, double uniform) {
     const Index best_block =
         std::max_element(block_maxima_, block_maxima_ + blocks_) - block_maxima_;
     const float* start = logits_ + best_block * kBlock;
@@ -142,22 +145,34 @@ inline void adjust(float* logits, Index count, const Draw& draw, const SamplingS
   }
 }
 
-// A row is one task, so its token depends neither on the other rows nor on the thread count.
+// A row is drawn by one task, so its token depends neither on the other rows nor on the thread
+// count.
 inline void sample_rows(const Threads& threads, Rows logits, std::span<const Draw> draws,
                         Index* tokens) {
   std::vector<SamplingSettings> settings;
   for (const Draw& draw : draws) settings.emplace_back(draw.settings);
-  const Index width = logits.width, per_worker = width + RowSampler::blocks_in(width);
-  const Scratch<float> scratch(threads.count * per_worker);
-  parallel_for(threads, std::ssize(draws), [&](Index task, int worker) {
+  const Index width = logits.width, blocks = RowSampler::blocks_in(width),
+              count = std::ssize(draws);
+  const Scratch<float> copies(threads.count * width), maxima(count * blocks);
+  // Few rows leave threads idle, which can share the one pass that reads a whole row.
+  const Index parts = std::min(threads.count / count, blocks / 64);
+  const auto is_shared = [&](const Draw& draw) { return parts > 1 && !changes_logits(draw); };
+  parallel_for(threads, parts > 1 ? count * parts : 0, [&](Index task, int) {
+    const Index i = task / parts;
+    if (is_shared(draws[i]))
+      RowSampler(logits[draws[i].row], width, maxima.at(i * blocks)).scan(task % parts, parts);
+  });
+  parallel_for(threads, count, [&](Index task, int worker) {
     const Draw& draw = draws[task];
-    float* const copy = scratch.at(worker * per_worker);
     const float* row = logits[draw.row];
     if (changes_logits(draw)) {
+      float* const copy = copies.at(worker * width);
       std::copy_n(row, width, copy);
       adjust(copy, width, draw, settings[task]);
       row = copy;
     }
-    tokens[task] = RowSampler(row, width, copy + width).draw(settings[task], draw.uniform);
+    RowSampler sampler(row, width, maxima.at(task * blocks));
+    if (!is_shared(draw)) sampler.scan(0, 1);
+    tokens[task] = sampler.draw(settings[task], draw.uniform);
   });
 }

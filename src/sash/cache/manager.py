@@ -29,16 +29,16 @@ class Tier(Protocol):
     """A slower and larger store behind the prefix cache."""
 
     def save(self, sequence: SequencePages, boundaries: Iterable[int]) -> None:
-        """Of its whole pages, the global ones, and those of these snapshots so far."""
+        """Stores the sequence's full global pages, and the local pages of these snapshots."""
 
     def restore(self, owner: object, keys: PageKeys, salt: str) -> bool:
-        """Adds to the prefix cache what it has that is of use to this prompt.
+        """Moves stored pages that this prompt can use into the prefix cache.
 
         It never blocks. Until it gives True, ask again for the same owner.
         """
 
     def wait(self) -> None:
-        """For a moment, or until `restore` can get further."""
+        """Blocks until `restore` can get further, but only for a moment."""
 
 
 class CacheManager:
@@ -64,7 +64,7 @@ class CacheManager:
 
     @property
     def used_bytes(self) -> int:
-        """By running sequences and by the prefix cache."""
+        """The bytes that running sequences and the prefix cache hold."""
         return self.pool.used_bytes
 
     @property
@@ -86,11 +86,11 @@ class CacheManager:
         upcoming: Iterable[PageKeys],
         owner: object = None,
     ) -> SequencePages | None:
-        """A sequence that starts from the longest cached prefix, and may grow to `length`. None if
-        a running one is about to compute more of its prompt, or the disk is still reading it for
-        the request `owner`, so that it had better wait.
+        """Plans a sequence that starts from the longest cached prefix, and may grow to `length`.
 
-        It holds nothing yet, and is stale once the cache has changed.
+        Returns None if the request `owner` should wait: a running sequence is about to compute more
+        of its prompt, or the disk is still reading that. The sequence holds no pages yet,
+        and is stale once the cache has changed.
         """
         usable = keys[: (prefill_length - 1) // PAGE_SIZE]
         if self._wait_for_leader(usable, salt):
@@ -107,20 +107,20 @@ class CacheManager:
         return warm if self.bytes_needed(warm, length) <= self.budget else cold
 
     def bytes_needed(self, sequence: SequencePages, length: int) -> int:
-        """The most that it holds at once, on its way to that length."""
+        """The most bytes that the sequence holds at once while it grows to that length."""
         return self.groups.bytes_of(sequence.pages_needed(length, self.chunk_size))
 
     def fits(
         self, sequence: SequencePages, length: int, without: Collection[SequencePages] = ()
     ) -> bool:
-        """Whether it can grow to that length beside the running sequences, all eviction done."""
+        """Whether the sequence can reach that length beside the others, if the cache is evicted."""
         others = [s for s in self.running if s is not sequence and s not in without]
         claimed = sum(map(self._claim, others)) + self.restoring_bytes
         excess = claimed + self.bytes_needed(sequence, length) - self.budget
         return excess <= 0 or excess <= self._shared_bytes([*others, sequence])
 
     def reserve(self, sequence: SequencePages, length: int) -> bool:
-        """Promises it the pages for that length, if they fit. The first call starts it running."""
+        """Reserves the pages for that length, if they fit. The first call starts the sequence."""
         if not self.fits(sequence, length):
             return False
         sequence.reserved = length
@@ -138,7 +138,7 @@ class CacheManager:
                 sequence.peak_bytes = max(sequence.peak_bytes, held)
 
     def extend(self, sequence: SequencePages, stop: int) -> int:
-        """Allocates for drafted rows, which no reservation covers, and gives how far they may go.
+        """Allocates pages for drafted rows, and returns the position up to which they fit.
 
         They take only room that nobody was promised, and only until the next commit.
         """
@@ -152,8 +152,7 @@ class CacheManager:
         return stop
 
     def commit(self, sequence: SequencePages, stop: int, tokens: TokenReader) -> None:
-        """The rows before `stop` are final. Releases the pages of any others, and each page that
-        no later query can see."""
+        """Makes the rows before `stop` final, and releases the pages that no later query can see."""
         pages_before, sequence.position = sequence.position // PAGE_SIZE, stop
         self.running[sequence], sequence.step_rows = None, 1
         for table in sequence.tables:
@@ -173,7 +172,7 @@ class CacheManager:
                 table.first, table.pages = table.first + dead, table.pages[dead:]
 
     def free(self, sequence: SequencePages) -> None:
-        """What it committed stays in the prefix cache, if it was matched there."""
+        """Releases the sequence's pages. If it came from `match`, the prefix cache keeps them."""
         self.running.pop(sequence, None)
         for table in sequence.tables:
             while pages := table.pages or table.anchors:
@@ -183,7 +182,7 @@ class CacheManager:
             self.reset()
 
     def new_page(self, group: int) -> Page:
-        """At the cost of the prefix cache, if need be."""
+        """Takes a page from the pool, and evicts from the prefix cache if there is no room."""
         if not self.pool.has_room(group):
             self.prefixes.evict_until(lambda: self.pool.has_room(group))
         return self.pool.take(group)
@@ -206,7 +205,7 @@ class CacheManager:
         return claim
 
     def _shared_bytes(self, sequences: Collection[SequencePages]) -> int:
-        """What their claims count twice. Only global pages stay shared as sequences move on."""
+        """The bytes that several of the sequences count. Only global pages stay shared."""
         total = 0
         for group in self.groups.globals:
             pages = list(chain.from_iterable(s.tables[group].pages for s in sequences))
@@ -214,8 +213,10 @@ class CacheManager:
         return total
 
     def _wait_for_leader(self, keys: PageKeys, salt: str) -> bool:
-        """Whether a running sequence is about to compute more of these pages, and if so has it
-        snapshot the last of them. Two paths that share a node share all before it too."""
+        """Whether a running sequence is about to compute more of these pages.
+
+        If so, it is asked to keep a snapshot where the two prompts part.
+        """
         path = self.prefixes.lookup(keys, salt)
         for other in self.running:
             if other.uncomputed and other.prefix:
@@ -281,5 +282,5 @@ class CacheManager:
 
 
 def _ends(sequence: SequencePages) -> list[int]:
-    """The newest boundary is among them, so that an interrupted prefill is not lost."""
+    """The snapshots at a prompt's end, and at the newest page in case a prefill is aborted."""
     return [*prompt_ends(sequence.prefill_length), sequence.position // PAGE_SIZE]

@@ -43,7 +43,7 @@ class PagedCache(CacheManager):
         ]
 
     def new_page(self, group: int) -> Page:
-        """The page is zeroed."""
+        """Takes a page, and zeroes it."""
         page = super().new_page(group)
         self.storage[group][page.slot] = 0
         return page
@@ -56,10 +56,10 @@ class PagedCache(CacheManager):
         return page
 
     def contents(self, page: Page) -> HostArray:
-        """It may be a view, which holds only until the next new page."""
+        """The page's keys and values. They may be a view, valid only until the next new page."""
         return self.arrays.to_host(self.storage[page.group][page.slot])
 
     def reset(self) -> None:
-        """Also gives the memory back to the system."""
+        """Forgets every page, and gives the memory back to the system."""
         super().reset()
         self._memory.release()

@@ -35,7 +35,7 @@ def plan_reuse(
     upcoming: Iterable[PageKeys],
     salt: str,
 ) -> Plan:
-    """For a prompt of `length` tokens. `upcoming` are the prompts that wait behind it.
+    """Plans a prompt of `length` tokens. `upcoming` are the prompts that wait behind it.
 
     An example, with ten local layers whose window is 129 keys, under one global layer. A prompt of
     6,500 tokens is cached: its 101 global pages, and snapshots at boundaries 94 and 99 to 101.
@@ -86,7 +86,7 @@ def plan_reuse(
 
 
 def prompt_ends(length: int) -> range:
-    """Where the same prompt starts again, and a page earlier: chat templates rewrite its end."""
+    """A prompt's last two boundaries. Two, since a chat template may rewrite its end."""
     last = (length - 1) // PAGE_SIZE
     return range(max(0, last - 1), last + 1)
 

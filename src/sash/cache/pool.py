@@ -34,7 +34,7 @@ class PagePool:
         self.used_bytes = 0
 
     def capacity(self, group: int) -> int:
-        """The group's slots stay below this."""
+        """The number of slots that the group can have."""
         return self.budget // self.page_bytes[group]
 
     def offset(self, group: int) -> int:
@@ -89,5 +89,5 @@ class PagePool:
             places.pop()
 
     def _mirrored(self, group: int, number: int) -> int:
-        """From distance to slot, or back."""
+        """Converts a distance from the group's own end to a slot, or the reverse."""
         return self.capacity(group) - 1 - number if group else number

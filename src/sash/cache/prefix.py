@@ -53,7 +53,7 @@ class Node:
 
 @dataclass(eq=False)
 class CachedPrefix:
-    """What one sequence keeps cached. While it runs, its path is ahead of its pages."""
+    """What one sequence keeps cached. A running one has nodes for pages not yet computed."""
 
     root: Node  # there is one for each salt, so that salts share nothing
     path: list[Node] = field(default_factory=list)
@@ -86,7 +86,7 @@ class PrefixCache:
         self.cached_bytes = 0
 
     def all(self) -> list[CachedPrefix]:
-        """The least recently used first."""
+        """Lists every prefix, with the least recently used first."""
         return [*self._idle, *self._running]
 
     def lookup(self, keys: PageKeys, salt: str) -> list[Node]:
@@ -109,7 +109,7 @@ class PrefixCache:
         return all(number < len(path) and path[number].pages[group] for group, number in needed)
 
     def start(self, keys: PageKeys, salt: str) -> CachedPrefix:
-        """For a sequence that begins to run. Its nodes cannot be evicted until it retires."""
+        """Adds a starting sequence's prefix. Its nodes cannot be evicted until `retire`."""
         prefix = CachedPrefix(self._child(self._salts, salt.encode()))
         self._running[prefix] = prefix.leaf.prefixes[prefix] = None
         self.extend(prefix, keys)
@@ -147,8 +147,11 @@ class PrefixCache:
         prefix.pinned &= wanted
 
     def retire(self, prefix: CachedPrefix, length: int, replaces_from: int) -> None:
-        """Its sequence has ended after `length` pages. Idle prefixes that end on its path, from the
-        node `replaces_from` on, are forgotten, as a conversation's earlier turns are."""
+        """Makes a prefix idle, and so evictable, once its sequence has ended after `length` pages.
+
+        It replaces the idle prefixes that end on its path from the node `replaces_from` on, such as
+        a conversation's earlier turns.
+        """
         prefix.end_snapshots = [b for b in prefix.end_snapshots if b <= length]
         prefix.extra_snapshots = [b for b in prefix.extra_snapshots if b <= length]
         self.pin(prefix)
@@ -184,7 +187,7 @@ class PrefixCache:
         self.retire(prefix, len(keys), replaces_from)
 
     def evict_until(self, enough: Callable[[], bool]) -> None:
-        """If that never comes, only running sequences hold pages in the end."""
+        """Evicts pages until `enough()` is true, or until only running sequences hold any."""
         for evict_one in (self._evict_extra, self._evict_idle, self._evict_running):
             while not enough() and evict_one():
                 pass

@@ -7,7 +7,7 @@ from sash.kernels.paging import PAGE_SIZE, Page, PageTable, anchor_pages, pages_
 
 
 class SequencePages:
-    """Made by `CacheManager.match`, and changed only by the manager."""
+    """A sequence's position and page tables. Only `CacheManager` makes and changes one."""
 
     def __init__(self, groups: KVGroups, plan: Plan, prefill_length: int) -> None:
         self._groups, self.plan, self.prefill_length = groups, plan, prefill_length
@@ -37,7 +37,7 @@ class SequencePages:
         return needed
 
     def complete_local_pages(self) -> dict[PageId, Page]:
-        """Those that it holds and that every layer has filled, which snapshots may take."""
+        """The local pages that every layer has filled, which a snapshot may keep."""
         return {
             (group, number): page
             for group, table in ((group, self.tables[group]) for group in self._groups.locals)
@@ -46,7 +46,7 @@ class SequencePages:
         }
 
     def _table(self, group: int) -> PageTable:
-        """With the cached pages that the cone reads."""
+        """Makes the group's page table, starting with the cached pages that the cone reads."""
         groups, cone, window = self._groups, self.plan.cone, self._groups.windows[group]
         queries = [
             rows.queries for rows, g in zip(cone, groups.of_layer, strict=True) if g == group

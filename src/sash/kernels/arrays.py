@@ -91,6 +91,10 @@ class Arrays(ABC):
     def top(self, row: Array, count: int) -> Array:
         """The indices of its largest values, from the largest down."""
 
+    @abstractmethod
+    def pick(self, x: Array, rows: Sequence[int], columns: Sequence[int]) -> list[float]:
+        """One element of each of those rows."""
+
     def free_bytes(self) -> int:
         return machine.free_memory()
 
@@ -131,3 +135,6 @@ class NumpyArrays(Arrays):
     def top(self, row: HostArray, count: int) -> HostArray:
         indices = np.argpartition(row, -count)[-count:]
         return indices[np.lexsort((indices, -row[indices]))]
+
+    def pick(self, x: HostArray, rows: Sequence[int], columns: Sequence[int]) -> list[float]:
+        return list(map(x.item, rows, columns))

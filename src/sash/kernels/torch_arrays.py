@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -84,6 +84,9 @@ class TorchArrays(Arrays):
 
     def top(self, row: Tensor, count: int) -> Tensor:
         return row.topk(count).indices
+
+    def pick(self, x: Tensor, rows: Sequence[int], columns: Sequence[int]) -> list[float]:
+        return x[self.integers(rows), self.integers(columns)].tolist()
 
     def free_bytes(self) -> int:
         if (device := self._device) == CPU:

@@ -39,7 +39,7 @@ class Logits:
     ) -> list[TokenLogprob]:
         """Of one token in each of the rows, with that row's number of likeliest ones."""
         values, arrays = self.values, self._kernels.arrays
-        chosen = values[arrays.integers(rows), arrays.integers(tokens)].tolist()
+        chosen = arrays.pick(values, rows, tokens)
         logprobs = []
         for row, token, logit, count in zip(rows, tokens, chosen, tops, strict=True):
             top, total = [], self.log_sum_exp[row]

@@ -27,8 +27,8 @@ def start_ray(address: str | None) -> None:
         except (OSError, ValueError) as error:
             raise SashError(f"cannot reach the Ray cluster at RAY_ADDRESS: {error}") from error
         return
-    # The dashboard's process starts even when it is off. It probes cloud metadata addresses, and
-    # reports that reporting is off. On a TPU host, counting the chips probes them too.
+    # The dashboard's process starts even when it is off, and no option prevents that. It probes
+    # cloud metadata addresses. On a TPU host, counting the chips probes them too.
     with mock.patch("ray._private.node.Node.start_api_server"):
         ray.init(
             "local",

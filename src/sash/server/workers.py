@@ -1,4 +1,8 @@
-"""Processes that do work on a client's input, so that it can neither stall nor crash the server."""
+"""Processes that do work on a client's input, so that it can neither stall nor crash the server.
+
+The standard library's pool cannot kill one call. Pebble's can, but it starts all its workers at
+once, and each holds a tokenizer of up to 400 MB.
+"""
 
 import asyncio
 import logging

@@ -27,7 +27,7 @@ class StepCosts:
         self._tabulate()
 
     def record(self, sequences: int, rows: int, seconds: float) -> None:
-        """For a step in which every sequence decoded."""
+        """Learns from the time of a step in which every sequence decoded."""
         last_sequences, last_rows, last_seconds = self._last
         self._last = sequences, rows, seconds
         if sequences == last_sequences and rows != last_rows:

@@ -59,7 +59,7 @@ class DraftModelDrafter(ModelDrafter):
             self._cache.free(self._sequence)
 
     def _reserved(self, length: int) -> SequencePages | None:
-        """Its sequence, with room for that length. None while there is no room."""
+        """Returns the draft's sequence with that length reserved, or None if there is no room."""
         cache, state, sequence = self._cache, self._state, self._sequence
         wanted = min(state.final_rows, length + RESERVATION)
         if not sequence or sequence not in cache.running:

@@ -43,11 +43,11 @@ class Drafter(ABC):
         """
 
     def close(self) -> None:  # noqa: B027 (few hold anything)
-        """The request has finished, or was preempted."""
+        """Releases what it holds, once the request has finished or was preempted."""
 
 
 class ModelDrafter(Drafter):
-    """Its guesses take time, so it is asked only when one is likely to pay."""
+    """A drafter that runs a model. That takes time, so it is asked only when it may pay."""
 
     # The chance that a guess is right, by the probability that the model itself gives it.
     _PRIORS = (0.25, 0.4, 0.55, 0.65, 0.75, 0.85, 0.95)

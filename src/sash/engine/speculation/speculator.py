@@ -124,7 +124,7 @@ class Speculator:
     def _ask_model(
         self, model: ModelDrafter, request: _Drafting, plan: _Plan, survival: float, rival: float
     ) -> Guess | None:
-        """Only if it is likely to pay. `rival` is the chance of the best free guess."""
+        """Asks the model if that is likely to pay. `rival` is the best free guess's chance."""
         expected, cost = model.hit_rate.chance, self._guess_seconds / self.costs.seconds
         # A right token also opens the way to the one after it.
         gain = (survival * expected - max(survival * rival, plan.break_even(2))) * (1 + expected)
