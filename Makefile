@@ -71,6 +71,7 @@ gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(if $(RESULTS),--results $(RESULTS))
 
 lint: setup
+	$(BIN)/python -m nanobind.stubgen --quiet -m sash.kernels.cpu._native -o src/sash/kernels/cpu/_native.pyi
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

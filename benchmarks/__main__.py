@@ -32,7 +32,6 @@ SUITES = {
     "window": window.run,
     "many-cores": many_cores.run,
     "attention": attention.run,
-    "training": attention.training,
     "drop-in": drop_in.run,
     "rounding": quality.rounding,
     "streaming": quality.streaming,

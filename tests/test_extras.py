@@ -46,6 +46,14 @@ def test_no_command_imports_torch_or_transformers(model, tmp_path, monkeypatch, 
     assert not HEAVY & imported(done.stderr)
 
 
+def test_a_plot_names_its_extra_before_any_work(model):
+    code = "import sys; sys.modules['matplotlib'] = None; from sash.cli import main; main()"
+    command = [sys.executable, "-c", code, "plan", model, "--context=100", "--plot=plan.png"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "'.[plot]'" in done.stderr
+
+
 def test_neither_do_the_server_and_its_workers(model, tmp_path):
     body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 3, "logprobs": True}
     body["response_format"] = {"type": "json_object"}

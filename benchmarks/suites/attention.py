@@ -37,23 +37,11 @@ def run(race: Race) -> None:
     kinds = {"Sash": "sash", "FlexAttention": "flex", "SDPA": "sdpa"}
     contenders = [Contender(who, "attention:prefill", {"kind": k}) for who, k in kinds.items()]
     vllm = Contender("vLLM", "attention:prefill", {"kind": "vllm"}, PEER_PYTHON, VLLM_ENVIRONMENT)
-    _compare(race, "Prefill attention in bfloat16, ms", SHAPES, [*contenders, vllm])
-
-
-def training(race: Race) -> None:
-    """In float32. In bfloat16, a lead would mostly show how slow torch's backward pass is."""
-    kinds = {"Sash": "sash", "Sliced SDPA": "sliced"}
-    contenders = [Contender(who, "training:step", {"kind": kind}) for who, kind in kinds.items()]
-    shapes = {name: shape for name, shape in SHAPES.items() if shape.window}
-    _compare(race, "Attention forward and backward in float32, ms", shapes, contenders)
-
-
-def _compare(race: Race, title: str, shapes: dict[str, Shape], contenders: list[Contender]) -> None:
     rows: list[dict[str, object]] = []
-    for name, shape in race.chosen(shapes.items()):
-        medians = race.run(contenders[:1] if race.alone else contenders, shape._asdict())
+    for name, shape in race.chosen(SHAPES.items()):
+        medians = race.run(contenders[:1] if race.alone else [*contenders, vllm], shape._asdict())
         times = {who: 1e3 * figures["seconds"] for who, figures in medians.items() if figures}
         rows.append({"Shape": f"{name} ({shape})", **times})
         if peers := [ms for who, ms in times.items() if who != "Sash"]:
             rows[-1]["Lead"] = min(peers) / times["Sash"]
-    race.table(title, rows)
+    race.table("Prefill attention in bfloat16, ms", rows)

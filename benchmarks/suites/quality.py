@@ -1,20 +1,14 @@
 """What the lossy options cost, on a trained model and real text."""
 
 import math
-import shutil
 import statistics
-import tempfile
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 
 import sash
 from benchmarks.race import Race
-from sash.checkpoint.open import open_checkpoint
-from sash.kernels.formats import QUANTIZE_FORMATS
 from sash.kernels.step import Chunk
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,8 +43,8 @@ def rounding(race: Race) -> None:
     truth = [_log_probs(exact, passage) for passage in passages]
     rows: list[dict[str, object]] = []
 
-    def compare(name: str, model: str, **options: Any) -> None:
-        llm = sash.LLM(model, dtype="float32", **options)
+    def compare(name: str, **options: Any) -> None:
+        llm = sash.LLM(MODEL, dtype="float32", **options)
         pairs = [
             (expected, _log_probs(llm, passage))
             for expected, passage in zip(truth, passages, strict=True)
@@ -63,12 +57,9 @@ def rounding(race: Race) -> None:
             {"Rounding": name, "KL divergence": divergence, "Same top token": f"{same:.1%}"}
         )
 
-    for quant_type, kind in QUANTIZE_FORMATS.items():
-        compare(f"Sash {quant_type}", MODEL, quantize=quant_type)
-        with tempfile.TemporaryDirectory() as folder:
-            _save_rounded(Path(folder), kind)
-            compare(f"llama.cpp {kind}", folder)
-    compare("Sash int8 cache", MODEL, kv_dtype="int8")
+    compare("int8", quantize="int8")
+    compare("int4", quantize="int4")
+    compare("int8 cache", kv_dtype="int8")
     race.table(f"Against the unquantised model, on {len(tokens):,} tokens", rows)
 
 
@@ -82,19 +73,3 @@ def _log_probs(llm: sash.LLM, tokens: list[int]) -> torch.Tensor:
     cache.free(sequence)
     assert logits
     return torch.as_tensor(logits.values).log_softmax(1)
-
-
-def _save_rounded(folder: Path, kind: str) -> None:
-    import gguf
-
-    source, quant_type = open_checkpoint(MODEL).source.folder, gguf.GGMLQuantizationType[kind]
-    weights = {
-        name: weight.float() for name, weight in load_file(source / "model.safetensors").items()
-    }
-    for weight in weights.values():
-        if weight.ndim == 2:
-            weight[:] = torch.from_numpy(
-                gguf.dequantize(gguf.quantize(weight.numpy(), quant_type), quant_type)
-            )
-    save_file(weights, folder / "model.safetensors")
-    shutil.copy(source / "config.json", folder)

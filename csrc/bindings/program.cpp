@@ -71,7 +71,7 @@ struct Run {
   }
 };
 
-using Operation = std::function<void(Run&)>;
+using Compiled = std::function<void(Run&)>;
 
 std::string kind_of(nb::handle record) { return field<std::string>(record.type(), "__name__"); }
 
@@ -97,9 +97,9 @@ std::vector<LayerWork> layers_of(nb::handle given) {
 
 class Program {
  public:
-  Program(const Program&) = delete;  // its operations point to it
+  Program(const Program&) = delete;  // its compiled records point to it
   Program(const Path& path, nb::tuple records) : path_(path), records_(records) {
-    using Compile = Operation (Program::*)(nb::handle);
+    using Compile = Compiled (Program::*)(nb::handle);
     static const std::map<std::string, Compile> kinds = {
         {"Embed", &Program::embed},
         {"Zero", &Program::zero},
@@ -116,7 +116,7 @@ class Program {
     for (nb::handle record : records) {
       const auto kind = kinds.find(kind_of(record));
       require(kind != kinds.end(), "the CPU has no such operation");
-      operations_.push_back((this->*kind->second)(record));
+      compiled_.push_back((this->*kind->second)(record));
       previous_ = record;
     }
   }
@@ -140,7 +140,7 @@ class Program {
     }
     {
       const nb::gil_scoped_release unlocked;
-      for (auto next = operations_.begin(); run.rows && next != operations_.end(); ++next) {
+      for (auto next = compiled_.begin(); run.rows && next != compiled_.end(); ++next) {
         if (run.rows > kUninterruptedRows) {
           const nb::gil_scoped_acquire locked;
           if (PyErr_CheckSignals()) throw nb::python_error();
@@ -177,7 +177,7 @@ class Program {
 
   const Operations& on(const Matrix& matrix) const { return path_.operations(matrix.dtype); }
 
-  Operation embed(nb::handle record) {
+  Compiled embed(nb::handle record) {
     return [this, table = matrix_of(record, "table"), into = buffer(record, "into"),
             by_position = field<bool>(record, "by_position")](Run& run) {
       const std::vector<Index>& ids = by_position ? run.positions : run.tokens;
@@ -187,13 +187,13 @@ class Program {
     };
   }
 
-  Operation zero(nb::handle record) {
+  Compiled zero(nb::handle record) {
     return [into = buffer(record, "into"), like = buffer(record, "like")](Run& run) {
       run.set(into, run[like].width, [](Rows out) { std::fill(out[0], out[out.count], 0.0f); });
     };
   }
 
-  Operation copy(nb::handle record) {
+  Compiled copy(nb::handle record) {
     std::vector<int> sources;
     for (nb::handle name : record.attr("sources"))
       sources.push_back(named(nb::cast<std::string>(name)));
@@ -210,12 +210,12 @@ class Program {
     };
   }
 
-  Operation scale(nb::handle record) {
+  Compiled scale(nb::handle record) {
     return [this, factor = float(field<double>(record, "factor")), x = buffer(record, "buffer")](
                Run& run) { path_.operations(DType::kFloat32).scale(run.threads, factor, run[x]); };
   }
 
-  Operation add(nb::handle record) {
+  Compiled add(nb::handle record) {
     return [this, norm = norm_of(record, "norm"), source = buffer(record, "source"),
             into = buffer(record, "into")](Run& run) {
       const Rows from = run[source], to = run.at(into, from.width);
@@ -228,7 +228,7 @@ class Program {
     };
   }
 
-  Operation project(nb::handle record) {
+  Compiled project(nb::handle record) {
     return [this, matrix = matrix_of(record, "matrix"), source = buffer(record, "source"),
             into = buffer(record, "into")](Run& run) {
       run.set(into, matrix->outputs, [&](Rows out) {
@@ -237,7 +237,7 @@ class Program {
     };
   }
 
-  Operation store_keys(nb::handle record) {
+  Compiled store_keys(nb::handle record) {
     return [this, weights = key_weights_of(record), layer = field<Index>(record, "layer"),
             x = named("x")](Run& run) {
       const auto& [index, batch] = run.layers.at(layer).writes;
@@ -253,18 +253,18 @@ class Program {
     };
   }
 
-  Operation attend(nb::handle record) {
+  Compiled attend(nb::handle record) {
     const Index layer = field<Index>(record, "layer"), source = field<Index>(record, "kv_source");
     // It takes over a StoreKeys just before it, so that the two may share their normalised inputs.
     std::optional<KeyWeights> keys;
-    Operation store_alone;
+    Compiled store_alone;
     if (kind_of(previous_) == "StoreKeys" && field<Index>(previous_, "layer") == layer &&
         layer == source && nb::getattr(previous_, "before").is(nb::getattr(record, "before"))) {
       keys = key_weights_of(previous_);
       check_matrix(*keys->key, matrix_of(record, "query")->dtype, keys->key->outputs,
                    matrix_of(record, "query")->inputs);
-      store_alone = std::move(operations_.back());
-      operations_.pop_back();
+      store_alone = std::move(compiled_.back());
+      compiled_.pop_back();
     }
     return [this, weights = attention_weights_of(record), keys, store_alone, layer, source,
             x = named("x")](Run& run) {
@@ -288,7 +288,7 @@ class Program {
     };
   }
 
-  Operation feed_forward(nb::handle record) {
+  Compiled feed_forward(nb::handle record) {
     const auto given = field<std::optional<std::pair<std::string, Index>>>(record, "factors");
     return [this, weights = feed_forward_weights_of(record), source = buffer(record, "source"),
             into = buffer(record, "into"), factors = given ? named(given->first) : -1,
@@ -305,7 +305,7 @@ class Program {
     };
   }
 
-  Operation mixture(nb::handle record) {
+  Compiled mixture(nb::handle record) {
     return [this, weights = mixture_weights_of(record), source = buffer(record, "source"),
             into = buffer(record, "into")](Run& run) {
       const Index width = weights.router->inputs;
@@ -314,7 +314,7 @@ class Program {
     };
   }
 
-  Operation head(nb::handle record) {
+  Compiled head(nb::handle record) {
     return [this, weights = head_weights_of(record), x = named("x"), logits = named("logits"),
             sums = named("log_sum_exp")](Run& run) {
       if (!run.wants_head) return;
@@ -330,7 +330,7 @@ class Program {
   const nb::tuple records_;           // which own the matrices
   nb::handle previous_ = nb::none();  // while compiling
   std::vector<std::string> names_;
-  std::vector<Operation> operations_;
+  std::vector<Compiled> compiled_;
 };
 
 }  // namespace

@@ -25,7 +25,7 @@ _WAIT_SECONDS = 0.01  # the most that an idle engine's next request waits for an
 
 
 class _Chain:
-    """The keys of one sequence's pages."""
+    """The hashes under which one sequence's pages are stored."""
 
     def __init__(self, model: bytes, salt: bytes) -> None:
         self._hashes = [hashlib.sha256(model + salt).digest()]

@@ -35,7 +35,7 @@ class StaleCache(UnfitCache):
 
 
 class Origin(NamedTuple):
-    """Of an engine's keys."""
+    """What computed an engine's keys, which a file must match."""
 
     fingerprint: Mapping[str, str]
     # Of a GGUF model, its lossy options. With the weights, they decide what its config should be.
@@ -83,7 +83,7 @@ def save(cache: PagedCache, path: Path, origin: Origin, note: str, only: PageKey
 
 
 def _stored_length(cache: PagedCache, prefix: CachedPrefix) -> int:
-    """Up to its last page. A salted prefix is left out: any request may use a loaded one."""
+    """How many of its pages to save. None if it is salted, since loading drops the salt."""
     if prefix.root.key:
         return 0
     if cache.groups.globals:
@@ -134,7 +134,7 @@ class CacheFile:
 
 
 def _pages_of(entry: Mapping[str, Any]) -> list[tuple[int, int, str]]:
-    """The KV group, the number and the tensor's name of each."""
+    """Lists an entry's pages, each as its KV group, its number and its tensor's name."""
     groups = enumerate(entry["pages"])
     return [(group, number, name) for group, pages in groups for number, name in pages]
 

@@ -67,7 +67,7 @@ class CacheFolder:
         _run_on(self._writer, self._trim)
 
     def _start(self) -> None:
-        """Also in a child of `fork`, which has none of the threads. Its parent writes the queue."""
+        """Makes the queue and its threads. A child of `fork` starts afresh with its own."""
         self._queued: dict[bytes, bytes] = {}
         self._submitted_bytes = self._finished_bytes = 0  # each is changed by one thread
         self._failing = self._lagging = False  # each is logged once, until it has passed
@@ -289,7 +289,7 @@ def _try_to_lock(lock: int) -> bool:
 
 
 def _run_on(threads: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
-    """Or at once, if the main thread has ended: Python then takes no more work for its pools."""
+    """Runs the work on the pool, or here if Python is exiting and its pools refuse work."""
     try:
         return threads.submit(work)
     except RuntimeError:

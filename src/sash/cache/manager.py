@@ -56,7 +56,7 @@ class CacheManager:
         self.pool = PagePool(page_bytes, budget - budget % math.gcd(*page_bytes))
         self.prefixes = PrefixCache(self.pool, self.groups)
         self.disk: Tier | None = None
-        # With each, the most bytes that it may yet hold. None until that is next worked out.
+        # Each sequence's peak bytes from now on, or None where that must be computed again.
         self.running: dict[SequencePages, int | None] = {}
         # Bytes kept free for requests whose prefixes the disk is reading. `match` adds to it, and
         # the scheduler clears it after each pass over those that wait.
@@ -89,7 +89,8 @@ class CacheManager:
         """Plans a sequence that starts from the longest cached prefix, and may grow to `length`.
 
         Returns None if the request `owner` should wait: a running sequence is about to compute more
-        of its prompt, or the disk is still reading that. The sequence holds no pages yet,
+        of its prompt, or the disk is still reading that. `upcoming` are the prompts that wait
+        behind it. The sequence holds no pages yet,
         and is stale once the cache has changed.
         """
         usable = keys[: (prefill_length - 1) // PAGE_SIZE]
@@ -152,7 +153,7 @@ class CacheManager:
         return stop
 
     def commit(self, sequence: SequencePages, stop: int, tokens: TokenReader) -> None:
-        """Makes the rows before `stop` final, and releases the pages that no later query can see."""
+        """Makes the rows before `stop` final, and releases pages that no later query can see."""
         pages_before, sequence.position = sequence.position // PAGE_SIZE, stop
         self.running[sequence], sequence.step_rows = None, 1
         for table in sequence.tables:
@@ -205,7 +206,7 @@ class CacheManager:
         return claim
 
     def _shared_bytes(self, sequences: Collection[SequencePages]) -> int:
-        """The bytes that several of the sequences count. Only global pages stay shared."""
+        """The bytes that their peaks count more than once. Only global pages stay shared."""
         total = 0
         for group in self.groups.globals:
             pages = list(chain.from_iterable(s.tables[group].pages for s in sequences))
@@ -278,6 +279,7 @@ class CacheManager:
             if self.disk:
                 self.disk.save(sequence, prefix.end_snapshots + prefix.extra_snapshots)
             sequence.prefix = None
+            # An unfinished prefill replaces no earlier prefix, whose snapshots it may still lack.
             self.prefixes.retire(prefix, length, replaces_from=length if sequence.uncomputed else 0)
 
 

@@ -14,7 +14,7 @@ class SequencePages:
         self.start = self.position = min(plan.cone[0])  # rows before the cone are never computed
         self.reused_tokens = self.peak_bytes = 0
         self.reserved = 0  # the length up to which it is sure to get its pages
-        self.step_rows = 1  # that it may compute at once after its prompt
+        self.step_rows = 1  # rows in a decode step, with any drafted ones
         self.prefix: CachedPrefix | None = None
         self.forks = list(plan.forks)
         self.tables = [self._table(group) for group in range(len(groups.shapes))]

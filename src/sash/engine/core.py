@@ -153,7 +153,7 @@ class Engine:
         if not self.speculator and self.runner.can_queue(chunks):
             ahead = bool(self._submitted)
             try:
-                draws = [e.state.sampling.draw(row, ahead) for row, e in enumerate(scheduled)]
+                draws = [e.state.sampling.next_draw(row, ahead) for row, e in enumerate(scheduled)]
             except Exception:  # a grammar's: `draw_tokens` will fail that request alone
                 draws = []
         row = 0
@@ -174,6 +174,7 @@ class Engine:
         scheduler = self._scheduler
         with self._changing():
             # A row's keys do not depend on the token that is drawn from it.
+            # If they are committed already, Ctrl-C has cut short an earlier try at running ahead.
             is_first_try = self._commit(self._submitted[0].scheduled)
             is_possible = all(state.can_run_ahead for state in scheduler.running)
             scheduled = (
@@ -221,7 +222,7 @@ class Engine:
                     entry.add_draft(draft[: stop - entry.chunk.stop])
 
     def _commit(self, scheduled: Sequence[Scheduled]) -> bool:
-        """Makes final the rows that were right. Returns whether any was not yet."""
+        """Commits the verified rows, and returns whether any had not been committed before."""
         committed = False
         for entry in scheduled:
             sequence, stop = entry.sequence, entry.verified_stop

@@ -23,7 +23,7 @@ class Request:
 
     prompt: Sequence[int]
     params: SamplingParams
-    max_tokens: int  # lowered to the room there is, unless `params` insists on it
+    max_tokens: int  # a default is lowered to the room there is; an explicit one is refused
     end_tokens: frozenset[int] = frozenset()
     output_format: OutputFormat = field(default_factory=OutputFormat)
     continues_prompt: bool = True  # as a text does, so that its first token may bring a space

@@ -27,19 +27,19 @@ class SamplingState:
         self._index_of: dict[int, int] = {}  # in those two
         biases = request.params.logit_bias or {}
         self._biases = array("i", biases), array("f", biases.values())
-        self._end_tokens, self._drawn = request.end_tokens, 0
+        self._end_tokens, self._new_tokens = request.end_tokens, 0
         self._suppressed = self._now_suppressed()
 
     @property
     def can_draw_ahead(self) -> bool:
-        """Whether the draw after the next is the same whichever token comes, and is then final."""
+        """Whether sampling the token after the next does not depend on what the next one is."""
         params = self._params
         penalizes = self._seen.distinct or params.presence_penalty or params.frequency_penalty
         steered = self.constraint or params.thinking_token_budget is not None
-        return not (penalizes or steered) and self._drawn >= max(1, params.min_tokens)
+        return not (penalizes or steered) and self._new_tokens >= max(1, params.min_tokens)
 
-    def draw(self, row: int, ahead: bool = False) -> Draw:
-        """It changes nothing, so a step that fails may ask again."""
+    def next_draw(self, row: int, ahead: bool = False) -> Draw:
+        """Describes how to draw the next token, or the one after. It changes nothing."""
         settings, uniform = self._params.kernel_settings, self._uniforms[ahead]
         allowed = self.constraint.bitmask() if self.constraint else b""
         penalized = self._seen.distinct, self._reply_tokens, self._reply_counts
@@ -50,7 +50,7 @@ class SamplingState:
         if not self._forced:
             self._forced, self._banned_next = deque(tokens), banned_next
 
-    def accept(self, token: int) -> int:
+    def advance(self, token: int) -> int:
         """Takes the token that was drawn, and gives the one to write."""
         was_steered = bool(self._banned_next)
         if self._forced:
@@ -59,8 +59,11 @@ class SamplingState:
             self._banned_next = set()
         if self.constraint:
             token = self.constraint.advance(token)
-        self._drawn, self._uniforms = self._drawn + 1, (self._uniforms[1], self._random.random())
-        if was_steered or self._drawn in (1, self._params.min_tokens):
+        self._new_tokens, self._uniforms = (
+            self._new_tokens + 1,
+            (self._uniforms[1], self._random.random()),
+        )
+        if was_steered or self._new_tokens in (1, self._params.min_tokens):
             self._suppressed = self._now_suppressed()
         self._seen.add(token)
         if self._params.presence_penalty or self._params.frequency_penalty:
@@ -72,8 +75,8 @@ class SamplingState:
         return token
 
     def _now_suppressed(self) -> "array[int]":
-        at_first = () if self._drawn else self._defaults.suppressed_first
-        too_early = self._end_tokens if self._drawn < self._params.min_tokens else ()
+        at_first = () if self._new_tokens else self._defaults.suppressed_first
+        too_early = self._end_tokens if self._new_tokens < self._params.min_tokens else ()
         return array("i", {*self._defaults.suppressed, *at_first, *too_early, *self._banned_next})
 
 

@@ -38,7 +38,7 @@ class Scheduled:
     chunk: Chunk
     update: Update  # what the step adds to the request
     draft: Sequence[int] = ()  # the guessed tokens at the end of the chunk
-    first_row: int = 0  # among the step's logits: that of its last token, before the draft's
+    first_row: int = 0  # the index of its first row among the step's logits
 
     def add_draft(self, draft: Sequence[int]) -> None:
         tokens = [*self.chunk.tokens, *draft]
@@ -47,7 +47,7 @@ class Scheduled:
 
     @property
     def verified_stop(self) -> int:
-        """Where its right rows end. Each token drawn after the first confirms a drafted row."""
+        """Where its verified rows end. Each token drawn after the first confirms a drafted row."""
         return self.chunk.stop - len(self.draft) + max(0, len(self.update.tokens) - 1)
 
 

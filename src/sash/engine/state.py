@@ -63,8 +63,8 @@ class RequestState:
         request, start = self.request, sequence.position
         draws = stop >= self.length and request.max_tokens > 0
         targets = request.prompt[start + 1 : stop + 1] if self.unscored else ()
-        rows = self.tokens(start, stop), start, sequence.plan.cone, sequence.tables
-        return Chunk(*rows, int(draws), targets, request.params.top_logprobs)
+        tokens, top = self.tokens(start, stop), request.params.top_logprobs
+        return Chunk(tokens, start, sequence.plan.cone, sequence.tables, int(draws), targets, top)
 
     @property
     def can_run_ahead(self) -> bool:
@@ -88,7 +88,7 @@ class RequestState:
         return self._keys
 
     def append(self, token: TokenLogprob, update: Update) -> None:
-        """Adds the token and its text to the update. Only here does a reply end."""
+        """Adds the token and its text to the update, and decides whether the reply ends."""
         self._drawn.write(array("i", [token.token]).tobytes())
         self.length, self._last_token = self.length + 1, token.token
         ended = token.token in self.request.end_tokens

@@ -1,4 +1,4 @@
-"""Notices when Ctrl-C has left the books half changed."""
+"""Notices when Ctrl-C has interrupted a change to the ownership of pages."""
 
 
 class Transaction:

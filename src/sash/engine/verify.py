@@ -51,7 +51,7 @@ def draw_tokens(logits: Logits, entries: Sequence[Scheduled], already_drawn: boo
                 if update.error or not math.isfinite(logits.log_sum_exp[row]):
                     raise update.error or SashError(NOT_FINITE)
                 if not already_drawn:
-                    draws.append(entry.state.sampling.draw(row))
+                    draws.append(entry.state.sampling.next_draw(row))
                 drawing.append(entry)
                 rows.append(row)
             except Exception as error:
@@ -70,7 +70,7 @@ def _append(
 ) -> None:
     for index, entry in enumerate(entries):
         try:
-            tokens[index] = entry.state.sampling.accept(tokens[index])
+            tokens[index] = entry.state.sampling.advance(tokens[index])
         except Exception as error:
             entry.update.error = error
     logprobs = logits.logprobs(rows, tokens, [entry.chunk.top for entry in entries])

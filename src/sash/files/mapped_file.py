@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from sash.errors import SashError
 
 
@@ -45,7 +47,7 @@ class MappedFile:
         with suppress(ImportError):  # a GPU needs no extension
             from sash.kernels.cpu import MappingGuard
 
-            self._guard = MappingGuard.acquire(memoryview(self.mapping))
+            self._guard = MappingGuard.acquire(np.frombuffer(self.mapping, np.uint8))
             weakref.finalize(self.mapping, self._guard.release)
 
     def check(self) -> None:

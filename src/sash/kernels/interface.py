@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from sash.kernels.arrays import Array, Arrays
-from sash.kernels.program import Operation, Program, Project, Scoring
+from sash.kernels.program import Program, Project, Record, Scoring
 from sash.kernels.step import Chunk, LayerLayout, Step
 from sash.window import Window
 
@@ -75,7 +75,7 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
     proven = True  # tested on real hardware; if not, the engine checks it against the reference
 
     @abstractmethod
-    def compile(self, records: Iterable[Operation]) -> Program:
+    def compile(self, records: Iterable[Record]) -> Program:
         """Takes the records one by one, so that a path may repack each before the next is read."""
 
     def decode_graphs(

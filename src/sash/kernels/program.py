@@ -2,7 +2,8 @@
 
 Records read and write buffers by name. A buffer is float32 `[rows, width]`, lasts for one step, and
 has as many rows as every other. `x` is the residual stream. Only `StoreKeys` keeps anything beyond
-the step. A matrix is whatever the path's `Kernels.matrix` returned.
+the step, and only `Attend` reads other positions than a row's own. A matrix is whatever the path's
+`Kernels.matrix` returned.
 
 `reference/program.py` says exactly what each record computes.
 """
@@ -179,7 +180,7 @@ class Head:
     softcap: float | None
 
 
-Operation = (
+Record = (
     Embed | Zero | Copy | Scale | Add | Project | StoreKeys | Attend | FeedForward | Mixture | Head
 )
 HEAD_BUFFERS = ("logits", "log_sum_exp")

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -79,7 +80,7 @@ class TorchArrays(Arrays):
     def to_host(self, x: Tensor) -> HostArray:
         return (x.view(torch.uint16) if x.dtype == torch.bfloat16 else x).cpu().numpy()
 
-    def to_dlpack(self, x: Tensor) -> object:
+    def to_dlpack(self, x: Tensor) -> Any:
         return to_dlpack(x)
 
     def top(self, row: Tensor, count: int) -> Tensor:

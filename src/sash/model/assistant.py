@@ -16,7 +16,7 @@ from sash.errors import SashError
 from sash.kernels.arrays import Array, HostArray
 from sash.kernels.interface import Span
 from sash.kernels.paging import PAGE_SIZE, PageTable
-from sash.kernels.program import Add, Copy, Embed, Operation, Project, Scale, Zero
+from sash.kernels.program import Add, Copy, Embed, Project, Record, Scale, Zero
 from sash.kernels.step import LayerWork, Selection, Step
 from sash.model.assistant_spec import AssistantSpec
 from sash.model.decoder import Decoder
@@ -77,7 +77,7 @@ class Assistant:
 
 def _records(
     spec: AssistantSpec, reader: WeightReader, target: Decoder, head: object
-) -> Iterator[Operation]:
+) -> Iterator[Record]:
     """From a token and `hidden` to the next `hidden`, and to the `scores` that `head` gives."""
     size, backbone = spec.decoder.hidden_size, target.spec.hidden_size
     yield from (Embed(target.embedding), Scale(target.spec.embedding_scale))

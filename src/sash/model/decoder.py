@@ -7,7 +7,7 @@ import numpy as np
 
 from sash.errors import SashError
 from sash.kernels.interface import AnyKernels
-from sash.kernels.program import Add, Embed, Head, Norm, Operation, Program, Project, Scale, Zero
+from sash.kernels.program import Add, Embed, Head, Norm, Program, Project, Record, Scale, Zero
 from sash.model.layer import LAYER_INPUTS, LayerLoader
 from sash.model.spec import LayerInputs, ModelSpec
 from sash.model.weight_reader import WeightReader, Weights
@@ -36,7 +36,7 @@ def load_decoder(spec: ModelSpec, reader: WeightReader) -> Decoder:
     )
     head = Head(final_norm, output, spec.logit_softcap)
 
-    def records() -> Iterator[Operation]:
+    def records() -> Iterator[Record]:
         yield from _embed(spec, reader, body, embedding)
         if spec.layer_inputs:
             yield from _layer_inputs(spec, spec.layer_inputs, reader, body)
@@ -49,7 +49,7 @@ def load_decoder(spec: ModelSpec, reader: WeightReader) -> Decoder:
     return Decoder(spec, kernels, program, kernels.compile([head]), embedding, final_norm)
 
 
-def _embed(spec: ModelSpec, reader: WeightReader, body: str, table: object) -> Iterator[Operation]:
+def _embed(spec: ModelSpec, reader: WeightReader, body: str, table: object) -> Iterator[Record]:
     if norm := reader.gainless_norm("embedding", spec.hidden_size):
         yield from (Embed(table, "embedded"), Zero("x", "embedded"), Add("embedded", "x", norm))
     else:
@@ -63,7 +63,7 @@ def _embed(spec: ModelSpec, reader: WeightReader, body: str, table: object) -> I
 
 def _layer_inputs(
     spec: ModelSpec, per_layer: LayerInputs, reader: WeightReader, body: str
-) -> Iterator[Operation]:
+) -> Iterator[Record]:
     """Gemma 4's per-layer embeddings: a row of a second table, plus a projection of `x`."""
     width = len(spec.layers) * per_layer.size
     yield Embed(reader.matrix(body + per_layer.table, (spec.vocabulary, width)), LAYER_INPUTS)

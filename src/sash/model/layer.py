@@ -14,7 +14,7 @@ from sash.kernels.program import (
     FeedForward,
     Mixture,
     Norm,
-    Operation,
+    Record,
     Scale,
     Scoring,
     StoreKeys,
@@ -33,9 +33,9 @@ class LayerLoader:
         self._names = {role: prefix + name for role, name in spec.names.roles.items()}
         self._hidden = spec.hidden_size
 
-    def records(self, foreign_keys: int | None = None) -> Iterator[Operation]:
+    def records(self, foreign_keys: int | None = None) -> Iterator[Record]:
         """With `foreign_keys`, the layer stores no keys and reads those of that target layer."""
-        source = "layer_input" if self._spec.parallel else "x"
+        source = "before_attention" if self._spec.parallel else "x"
         if self._spec.parallel:  # the MLP reads what the attention does
             yield Copy(("x",), source)
         before, kv_source = self._norm("before_attention"), self._layer_spec.kv_source
@@ -79,7 +79,7 @@ class LayerLoader:
             layer=self._index,
         )
 
-    def _feed_forward(self, source: str) -> Iterator[Operation]:
+    def _feed_forward(self, source: str) -> Iterator[Record]:
         """The MLP, the experts, or the sum of both."""
         if (experts := self._spec.experts) is None or self._layer_spec.dense:
             yield self._mlp("gate", "up", "down", source, "x")

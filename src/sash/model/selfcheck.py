@@ -33,13 +33,16 @@ _passed: set[str] = set()
 
 def check_kernels(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> None:
     """Runs a batch through prefill and decode, on small models with this one's kinds of layer."""
-    shapes = {
-        (x.heads, x.key_heads, x.head_size, x.values_from_keys, not x.frequencies, x.dense): x
-        for x in reversed(spec.layers)
-    }
-    for layer in shapes.values():
+    kinds = {_kind(layer): layer for layer in reversed(spec.layers)}
+    for layer in kinds.values():
         _check_layer(kernels, spec, layer, dtype)
     _check_sampling(kernels)
+
+
+def _kind(layer: LayerSpec) -> LayerSpec:
+    """The layer without what the check replaces, or what runs the same code at any value."""
+    rotates, mlp_size = (1.0,) if layer.frequencies else (), min(layer.mlp_size, _SMALL)
+    return replace(layer, window=Window(1), kv_source=0, frequencies=rotates, mlp_size=mlp_size)
 
 
 def _check_layer(kernels: AnyKernels, spec: ModelSpec, layer: LayerSpec, dtype: str) -> None:

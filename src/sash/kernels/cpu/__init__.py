@@ -10,17 +10,11 @@ from sash.kernels.cpu import _native, selfcheck
 from sash.kernels.cpu._native import Batch, Matrix, Pages, Threads
 from sash.kernels.interface import Draw, Kernels, Span
 from sash.kernels.paging import dtype_name
-from sash.kernels.program import Attend as Attend
-from sash.kernels.program import FeedForward as FeedForward
-from sash.kernels.program import Head as Head
-from sash.kernels.program import Mixture as Mixture
-from sash.kernels.program import Norm as Norm
 from sash.kernels.program import (
-    Operation,
     Program,
+    Record,
     Scoring,
 )
-from sash.kernels.program import StoreKeys as StoreKeys
 from sash.kernels.step import Step
 from sash.window import Window
 
@@ -43,7 +37,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         self._queue: _native.PackQueue | None = None
         self._queued: list[tuple[Matrix, Array]] = []  # the queue holds only their addresses
 
-    def compile(self, records: Iterable[Operation]) -> Program:
+    def compile(self, records: Iterable[Record]) -> Program:
         run, arrays = _native.Program(self._path, tuple(records)).run, self.arrays
 
         def program(step: Step, wanted: Sequence[str], /, **given: Array) -> list[Array]:

@@ -7,19 +7,12 @@ import torch
 from torch import Tensor
 
 from sash.kernels.interface import Draw, Span
-from sash.kernels.program import Attend as Attend
-from sash.kernels.program import FeedForward as FeedForward
-from sash.kernels.program import Head as Head
-from sash.kernels.program import Mixture as Mixture
-from sash.kernels.program import Norm as Norm
 from sash.kernels.program import (
-    Operation,
     Program,
+    Record,
     Scoring,
 )
-from sash.kernels.program import StoreKeys as StoreKeys
 from sash.kernels.reference import attention, backward, quantize, sampling
-from sash.kernels.reference import layer as layer
 from sash.kernels.reference.attention import Batch, Pages
 from sash.kernels.reference.layer import Matrix
 from sash.kernels.reference.program import TensorProgram
@@ -32,7 +25,7 @@ class ReferenceKernels(TensorKernels[Matrix, Pages, Batch]):
     name = "reference"
     arrays = TorchArrays()
 
-    def compile(self, records: Iterable[Operation]) -> Program:
+    def compile(self, records: Iterable[Record]) -> Program:
         return TensorProgram(records)
 
     def pages(self, storage: Tensor, head_size: int) -> Pages:

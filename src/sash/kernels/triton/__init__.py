@@ -10,17 +10,11 @@ import torch
 from torch import Tensor
 
 from sash.kernels.interface import Draw, Span
-from sash.kernels.program import Attend as Attend
-from sash.kernels.program import FeedForward as FeedForward
-from sash.kernels.program import Head as Head
-from sash.kernels.program import Mixture as Mixture
-from sash.kernels.program import Norm as Norm
 from sash.kernels.program import (
-    Operation,
     Program,
+    Record,
     Scoring,
 )
-from sash.kernels.program import StoreKeys as StoreKeys
 from sash.kernels.reference.layer import Matrix
 from sash.kernels.reference.quantize import effective_weights
 from sash.kernels.step import LayerLayout
@@ -35,7 +29,6 @@ from sash.kernels.triton.graphs import BATCH_SIZES, CudaGraphs
 from sash.kernels.triton.paging import Batch, Pages, Part, make_batch
 from sash.kernels.triton.program import TritonProgram
 from sash.kernels.triton.rows import Pending
-from sash.window import UNBOUNDED as UNBOUNDED
 from sash.window import Window
 
 
@@ -52,7 +45,7 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
         x = torch.ones((1, 16), dtype=torch.float32, device=self.device)
         rows.normalize(self.gpu, x, None, torch.float32).tolist()
 
-    def compile(self, records: Iterable[Operation]) -> Program:
+    def compile(self, records: Iterable[Record]) -> Program:
         return TritonProgram(self.gpu, records)
 
     def decode_graphs(

@@ -52,7 +52,7 @@ class _PendingBuffers(dict[str, Tensor]):
 
 
 class TritonProgram(TensorProgram):
-    def __init__(self, gpu: Gpu, records: Iterable[ops.Operation]) -> None:
+    def __init__(self, gpu: Gpu, records: Iterable[ops.Record]) -> None:
         super().__init__(_fused(gpu, records))
         self._gpu = gpu
 
@@ -101,7 +101,7 @@ class TritonProgram(TensorProgram):
         return True
 
 
-def _fused(gpu: Gpu, records: Iterable[ops.Operation]) -> Iterator[object]:
+def _fused(gpu: Gpu, records: Iterable[ops.Record]) -> Iterator[object]:
     """Joins matrices as the records come, so that few are ever held twice."""
     keys: KeyWriter | None = None  # of the record before
     for record in records:
