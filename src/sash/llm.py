@@ -13,7 +13,6 @@ from sash.cache.file import StaleCache
 from sash.cache.paged import PagedCache
 from sash.engine.blocking import BlockingDriver
 from sash.engine.config import EngineConfig
-from sash.engine.core import Engine
 from sash.engine.inputs import InputProcessor, Prompt
 from sash.engine.loading import open_engine
 from sash.engine.options import check_names, options_of
@@ -55,9 +54,7 @@ class Stream(Iterator[str]):
         """Runs to the end, if it has not got there, and returns the whole output."""
         for _ in self:
             pass
-        if (output := self._transcript.output()) is None:
-            raise SashError("this stream was closed or failed before its end")
-        return output
+        return _output_of(self._transcript)
 
     def close(self) -> None:
         self._pending.clear()
@@ -79,13 +76,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         check_names(options, [option.name for option in options_of(EngineConfig)])
-        engine = open_engine(EngineConfig(model, **options))
+        engine = self.engine = open_engine(EngineConfig(model, **options))
         self.spec, self.dtype = engine.spec, engine.provenance.model.dtype
         self.device, self._driver = engine.runner.kernels.arrays.device, BlockingDriver(engine)
-
-    @property
-    def engine(self) -> Engine:
-        return self._driver.engine
 
     @property
     def inputs(self) -> InputProcessor:
@@ -101,7 +94,7 @@ class LLM:
 
     def close(self) -> None:
         """Gives back the model's memory, threads and files. Any later call is refused."""
-        self._driver.close()
+        self._driver.between_steps(lambda: self.engine.close())
 
     def __enter__(self) -> Self:
         return self
@@ -200,7 +193,7 @@ class LLM:
         with closing(self._run(requests, progress, noun)) as updates:
             for update in updates:
                 transcripts[update.request_id].add(update)
-        return list(filter(None, map(Transcript.output, transcripts.values())))
+        return list(map(_output_of, transcripts.values()))
 
     def _run(
         self, requests: Sequence[Request], progress: Progress | None, noun: str = ""
@@ -215,6 +208,12 @@ class LLM:
             with prefixed_errors(prefixes[request.id]):
                 valid.append(self.engine.validated(request))
         return _checked(self._driver.run(valid), prefixes, _ProgressSum(requests, progress))
+
+
+def _output_of(transcript: Transcript) -> Output:
+    if (output := transcript.output()) is None:
+        raise SashError("this stream was closed or failed before its end")
+    return output
 
 
 def _checked(

@@ -1,6 +1,7 @@
 """Requests that share steps get what they would get alone."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -153,6 +154,18 @@ def test_ctrl_c_at_any_line_leaves_the_engine_right(tiny):
         assert results(llm.generate_many(prompts, **options)) == expected
         assert_pages_conserved(llm.cache)
     assert interrupted > 100
+
+
+def test_ctrl_c_at_any_line_gives_a_request_a_whole_last_update_or_an_error(tiny):
+    llm = sash.LLM(tiny("mistral"), reuse=False)
+    for lines in range(1, 260):
+        llm.engine.add(*llm.inputs.text([[5, 6]], {"max_tokens": 1}))
+        updates = []
+        with suppress(KeyboardInterrupt), ctrl_c_after(lines, "sash/engine"):
+            updates += llm.engine.step()
+        updates += llm.engine.step()
+        assert all(update.stats or update.error for update in updates)
+        assert llm.engine.stats()[:2] == (0, 0)
 
 
 def test_chat_many_gives_what_chat_would(load):

@@ -15,22 +15,15 @@ T = TypeVar("T")
 
 # Python's locks are not fair, so a caller that waits for one looks at its inbox this often.
 _POLL_SECONDS = 0.005
-_CLOSED = "this LLM has been closed"
 
 
 class BlockingDriver:
     def __init__(self, engine: Engine) -> None:
-        self._engine: Engine | None = engine
+        self._engine = engine
         self._inboxes: dict[str, deque[Update]] = {}  # by request
         self._orders: deque[Callable[[], object]] = deque()  # for the holder of the lock
         self._lock = threading.RLock()  # which, unlike a Lock, only its holder can release
         self._holder: int | None = None  # the thread that is inside the engine
-
-    @property
-    def engine(self) -> Engine:
-        if self._engine is None:
-            raise SashError(_CLOSED)
-        return self._engine
 
     def run(self, requests: Sequence[ValidRequest]) -> Generator[Update, None, None]:
         """Yields their updates. However it ends, those that have not finished are aborted."""
@@ -55,20 +48,6 @@ class BlockingDriver:
 
     def between_steps(self, action: Callable[[], T]) -> T:
         return self._locked(action, -1)[0]
-
-    def close(self) -> None:
-        """Waits for the step in progress. Requests that are still open then fail."""
-
-        def close() -> None:
-            engine, self._engine = self._engine, None
-            if engine:
-                engine.close()
-
-        self.between_steps(close)
-
-    def _abort(self, request_id: str) -> None:
-        if self._engine:
-            self._engine.abort(request_id)
 
     def _locked(self, action: Callable[[], T], timeout: float) -> list[T]:
         """Carries out the orders and the action, and gives its result, unless the wait times out.
@@ -96,17 +75,20 @@ class BlockingDriver:
     def _add(self, request: ValidRequest) -> None:
         """It may be called twice, if the first call is interrupted, and in any caller's thread."""
         try:
-            self.engine.abort(request.id)
-            self.engine.add(request)
+            self._engine.abort(request.id)
+            self._engine.add(request)
         except Exception as error:
             self._deliver(Update(request.id, error=error))
+
+    def _abort(self, request_id: str) -> None:
+        self._engine.abort(request_id)  # looked up only now, since the engine may have closed
 
     def _step(self, inbox: deque[Update]) -> None:
         if inbox:  # another thread's step has just filled it
             return
         undelivered: deque[Update] = deque()
         try:
-            undelivered += self.engine.step()
+            undelivered += self._engine.step()
             while undelivered:
                 self._deliver(undelivered[0])
                 undelivered.popleft()

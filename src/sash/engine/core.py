@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from sash.cache import file
 from sash.cache.prefix import page_keys
@@ -32,6 +32,18 @@ class _Submitted(NamedTuple):
     scheduled: list[Scheduled]
     wait: Callable[[], StepResult]
     is_queued: bool  # on a GPU, which draws its tokens too
+
+
+class _Closed:
+    """What an engine becomes, so that no holder of it keeps any of its parts alive."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise SashError("this LLM has been closed")
+
+    def close(self, *_: object) -> None:
+        pass
+
+    abort = close
 
 
 class Engine:
@@ -138,7 +150,7 @@ class Engine:
         """Finishes the cache folder's writes, and gives back all memory, threads and files."""
         if self.folder:
             self.folder.close()
-        kernels = self.runner.kernels
+        kernels, self.__class__ = self.runner.kernels, _Closed  # type: ignore[assignment]
         vars(self).clear()
         gc.collect()  # a request's parser is a cycle, and holds the tokenizer
         kernels.release()
@@ -192,6 +204,7 @@ class Engine:
             for entry, scored in zip(scheduled, scores, strict=True):
                 if scheduler.running.get(entry.state) is not entry.sequence:  # it has ended since
                     continue
+                entry.state.drafted_tokens += len(entry.draft)
                 if entry.draft and logits and overflowed(entry, logits):
                     entry.state.may_draft = False
                     scheduler.preempt(entry.state)
@@ -242,10 +255,8 @@ class Engine:
         if update.error and update.tokens:  # without drafts, these would have come a step sooner
             self._updates.append(replace(update, error=None))
             update = Update(update.request_id, error=update.error)
-        self._updates.append(update)
         if update.is_last:
             self._scheduler.remove(state)
-            del self._states[update.request_id]
             update.stats = Stats(
                 prompt_tokens=len(state.request.prompt),
                 reused_tokens=state.reused_tokens,
@@ -259,6 +270,10 @@ class Engine:
                 accepted_tokens=state.accepted_tokens,
                 reasoning_tokens=state.reasoning_tokens,
             )
+        # In this order, an interrupt gives the request a whole last update, or an error.
+        self._updates.append(update)
+        if update.is_last:
+            del self._states[update.request_id]
 
     def _changing(self) -> Transaction:
         if self._transaction.cut_short:

@@ -59,7 +59,7 @@ class InputProcessor:
             sampling_params({}, {**defaults.options, "do_sample": True}, limits.vocabulary)
 
     def with_openai_defaults(self) -> "InputProcessor":
-        """A copy that by default samples, and writes as long as there is room. It can be pickled."""
+        """A copy that by default samples, and writes while there is room. It can be pickled."""
         defaults = replace(self.defaults, options={**self.defaults.options, "do_sample": True})
         limits = self._limits._replace(max_length=self.max_prompt)
         return InputProcessor(self.tokenizer, defaults, limits, limits.positions)

@@ -43,7 +43,6 @@ class Scheduled:
     def add_draft(self, draft: Sequence[int]) -> None:
         tokens = [*self.chunk.tokens, *draft]
         self.draft, self.chunk = draft, self.chunk._replace(tokens=tokens, logit_rows=len(tokens))
-        self.state.drafted_tokens += len(draft)
 
     @property
     def verified_stop(self) -> int:

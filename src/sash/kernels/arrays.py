@@ -61,9 +61,6 @@ class Arrays(ABC):
     def reserve(self, shape: Shape, dtype: str) -> Reservation: ...
 
     @abstractmethod
-    def empty(self, shape: Shape, dtype: str) -> Array: ...
-
-    @abstractmethod
     def empty_like(self, x: Array) -> Array:
         """A contiguous array that costs few page faults to fill."""
 
@@ -107,9 +104,6 @@ class NumpyArrays(Arrays):
         mapping = machine.map_zeros(count * element.itemsize)
         array = np.frombuffer(mapping, element, count).reshape(shape)
         return Reservation(array, partial(machine.drop_pages, mapping))
-
-    def empty(self, shape: Shape, dtype: str) -> HostArray:
-        return np.empty(shape, numpy_dtype(dtype))
 
     def empty_like(self, x: HostArray) -> HostArray:
         return np.empty(x.shape, x.dtype)  # NumPy asks for huge pages itself

@@ -54,9 +54,6 @@ class TorchArrays(Arrays):
             zeros = torch.frombuffer(mapping, dtype=element, count=count).view(shape)
             return Reservation(zeros, partial(machine.drop_pages, mapping))
 
-    def empty(self, shape: Shape, dtype: str) -> Tensor:
-        return torch.empty(tuple(shape), dtype=torch_dtype(dtype), device=self._device)
-
     def empty_like(self, x: Tensor) -> Tensor:
         if x.nbytes < MMAP_THRESHOLD:
             return x.new_empty(x.shape)

@@ -14,7 +14,7 @@ from sash.model.logprobs import TokenLogprob
 from sash.model.step_builder import StepBuilder
 
 # Scoring projects at most this many logits at once, and this many rows.
-_SCORE_LOGITS = 1 << 24
+_SCORE_LOGITS = 8 << 20
 _SCORE_ROWS = 96
 _WITH_LOGITS = ("x", *HEAD_BUFFERS)
 

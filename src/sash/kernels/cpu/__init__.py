@@ -10,11 +10,7 @@ from sash.kernels.cpu import _native, selfcheck
 from sash.kernels.cpu._native import Batch, Matrix, Pages, Threads
 from sash.kernels.interface import Draw, Kernels, Span
 from sash.kernels.paging import dtype_name
-from sash.kernels.program import (
-    Program,
-    Record,
-    Scoring,
-)
+from sash.kernels.program import Program, Record, Scoring
 from sash.kernels.step import Step
 from sash.window import Window
 

@@ -7,11 +7,7 @@ import torch
 from torch import Tensor
 
 from sash.kernels.interface import Draw, Span
-from sash.kernels.program import (
-    Program,
-    Record,
-    Scoring,
-)
+from sash.kernels.program import Program, Record, Scoring
 from sash.kernels.reference import attention, backward, quantize, sampling
 from sash.kernels.reference.attention import Batch, Pages
 from sash.kernels.reference.layer import Matrix

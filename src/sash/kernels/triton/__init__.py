@@ -10,16 +10,12 @@ import torch
 from torch import Tensor
 
 from sash.kernels.interface import Draw, Span
-from sash.kernels.program import (
-    Program,
-    Record,
-    Scoring,
-)
+from sash.kernels.program import Program, Record, Scoring
 from sash.kernels.reference.layer import Matrix
 from sash.kernels.reference.quantize import effective_weights
 from sash.kernels.step import LayerLayout
 from sash.kernels.tensors import Gradients, SavedForBackward, TensorKernels
-from sash.kernels.torch_arrays import TorchArrays, with_adjacent_features
+from sash.kernels.torch_arrays import TorchArrays, torch_dtype, with_adjacent_features
 from sash.kernels.triton import heads, rows, sampling
 from sash.kernels.triton.attention import attend, attend_band
 from sash.kernels.triton.backward import attend_backward
@@ -122,7 +118,7 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
         byte_inputs: bool = False,
     ) -> Matrix:
         """Every format is widened to `dtype`."""
-        weight, first = self.arrays.empty(shape, dtype), 0
+        weight, first = torch.empty(shape, dtype=torch_dtype(dtype), device=self.device), 0
         for slab in slabs:
             weight[first : first + len(slab)] = effective_weights(
                 slab.to(self.device), dtype, format

@@ -45,13 +45,6 @@ class _Inputs(NamedTuple):
         return [(size,), (size,), settings, records, records, (groups, size, 2)]
 
 
-class _Outputs(NamedTuple):
-    hidden: Tensor
-    logits: Tensor
-    log_sum_exp: Tensor
-    tokens: Tensor
-
-
 class CudaGraphs:
     """The `DecodeGraphs` of the Triton path."""
 
@@ -67,7 +60,7 @@ class CudaGraphs:
         self._pages, self._tables, self._record = pages, tables, gpu.graph_capture()
         with torch.inference_mode(False):
             self._drawn = torch.zeros(BATCH_SIZES[-1], dtype=torch.int64, device=gpu.device)
-        self._graphs: dict[int, tuple[Tensor, Callable[[], _Outputs]]] = {}
+        self._graphs: dict[int, tuple[Tensor, Callable[[], list[Tensor]]]] = {}
 
     def can_run(self, chunks: Sequence[Chunk]) -> bool:
         return len(chunks) <= BATCH_SIZES[-1] and all(
@@ -77,7 +70,7 @@ class CudaGraphs:
     def launch(
         self, chunks: Sequence[Chunk], draws: Sequence[Draw], page_moves: int
     ) -> tuple[Tensor, Tensor, Callable[[], list[list[float]]]]:
-        count, size = len(chunks), _padded(len(chunks))
+        count, size = len(chunks), BATCH_SIZES[bisect_left(BATCH_SIZES, len(chunks))]
         in_graph, seats = all(map(sampling.is_plain, draws)), self._tables.seat(chunks, page_moves)
         words = self._words(chunks, seats, draws if in_graph else (), size)
         if size not in self._graphs:  # capturing takes seconds
@@ -132,7 +125,7 @@ class CudaGraphs:
                 inputs.anchor_bounds[group] = [anchor_bounds(window, p) for p in positions.tolist()]
         return words
 
-    def _step(self, buffer: Tensor, size: int) -> Callable[[], _Outputs]:
+    def _step(self, buffer: Tensor, size: int) -> Callable[[], list[Tensor]]:
         """With no reference to this object, so that the graphs go as soon as the engine does."""
         program, gpu, drawn, pages = self._program, self._gpu, self._drawn, self._pages
         inputs, entries = self._views(buffer, size), self._tables.entries
@@ -149,15 +142,11 @@ class CudaGraphs:
 
         layers, settings = list(map(work_of, self._layouts)), inputs.settings.view(torch.float64)
 
-        def run() -> _Outputs:
+        def run() -> list[Tensor]:
             pending = drawn.index_select(0, (-1 - inputs.tokens).clamp_(min=0))
             tokens = torch.where(inputs.tokens < 0, pending, inputs.tokens)
             step = Step(tokens, inputs.positions, layers, pages)
             hidden, logits, log_sum_exp = program(step, ("x", *HEAD_BUFFERS))
-            return _Outputs(hidden, logits, log_sum_exp, sampling.choose(gpu, logits, settings))
+            return [hidden, logits, log_sum_exp, sampling.choose(gpu, logits, settings)]
 
         return run
-
-
-def _padded(count: int) -> int:
-    return BATCH_SIZES[bisect_left(BATCH_SIZES, count)]

@@ -60,16 +60,13 @@ class Attention:
 
     def update(self, inputs: Tensor, pages: Pages, batch: Batch, with_keys: bool) -> Pending:
         """`with_keys` also stores the keys of the same rows, if it has joined their matrix."""
-        query = self._weights.query.weight
-        if not (self.keys and with_keys):
-            return self._attended(inputs, self._gpu.multiply(inputs, query), (), pages, batch)
-        queries, rest = self._gpu.multiply(inputs, self._joined).tensor_split([len(query)], dim=1)
-        return self._attended(inputs, queries, self.keys.split(rest, pages), pages, batch)
-
-    def _attended(
-        self, inputs: Tensor, projected: Tensor, keys: Sequence[Pending], pages: Pages, batch: Batch
-    ) -> Pending:
-        gpu, weights = self._gpu, self._weights
+        gpu, weights, keys = self._gpu, self._weights, list[Pending]()
+        if self.keys and with_keys:
+            joined = gpu.multiply(inputs, self._joined)
+            projected, rest = joined.tensor_split([len(weights.query.weight)], dim=1)
+            keys = self.keys.split(rest, pages)
+        else:
+            projected = gpu.multiply(inputs, weights.query.weight)
         pending = Pending(projected, weights.query.bias, weights.query_norm)
         if weights.growth:
             values = grown(with_bias(pending), batch.positions(len(inputs)), weights.growth)

@@ -8,15 +8,7 @@ from pydantic import Field
 
 from sash.engine.inputs import InputProcessor
 from sash.errors import PromptTooLong, SashError
-from sash.server.body import (
-    MAX_TOOLS,
-    Items,
-    Json,
-    List,
-    Strict,
-    ToolList,
-    unsupported,
-)
+from sash.server.body import MAX_TOOLS, Items, Json, List, Strict, ToolList, unsupported
 from sash.server.errors import ApiError
 from sash.server.job import Job
 from sash.server.protocols.conversation import Conversation, ConversationBody
