@@ -191,7 +191,7 @@ def test_ctrl_c_at_any_line_of_the_driver_leaves_other_threads_a_way_in(folder):
     expected = llm.generate([5], max_tokens=2).logprobs
     for lines in count():
         try:
-            with ctrl_c_after(lines, "sash/blocking.py"):
+            with ctrl_c_after(lines, "sash/engine/blocking.py"):
                 llm.generate([5], max_tokens=2)
             break
         except KeyboardInterrupt:

@@ -207,7 +207,7 @@ def test_a_program_may_start_from_vectors_and_end_in_them(fast_path, rows):
 @pytest.mark.parametrize(
     ("records", "message"),
     [
-        (lambda _: [Scale(2, "y")], "read before it is written"),
+        (lambda _: [Add("y")], "read before it is written"),
         (lambda m: [Project(m, "x", "x")], "do not match the weights"),
         (lambda m: [Embed(m)], "no such row"),
         (lambda m: [FeedForward(None, m, None, "silu", m, None)], "wrong shape"),
@@ -217,4 +217,6 @@ def test_a_program_may_start_from_vectors_and_end_in_them(fast_path, rows):
 def test_the_cpu_refuses_a_program_that_does_not_fit(native_path, records, message):
     seeded = SeededWeights(current_kernels(), torch.float32, False)
     with pytest.raises(ValueError, match=message):
-        run_records(seeded.kernels, records(seeded.matrix(5, 7)), torch.ones(1, 9), Step([5]))
+        run_records(
+            seeded.kernels, [Scale(1), *records(seeded.matrix(5, 7))], torch.ones(1, 9), Step([5])
+        )

@@ -1,5 +1,7 @@
 """A path that computes wrongly is stopped before it gives a result."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -32,12 +34,27 @@ class Faulty:
 
         return spoiled if name == self._operation else real
 
+    def compile(self, records, program=cpu._native.Program):
+        """For a record, `output` is the buffer that is off."""
+        run = program(cpu.NATIVE_PATHS["portable"], records).run
+        if self._operation not in {type(record).__name__ for record in records}:
+            return SimpleNamespace(run=run)
+
+        def spoiled(threads, step, wanted, given):
+            results = zip(wanted, run(threads, step, wanted, given), strict=True)
+            return [x * self._factor if name == self._output else x for name, x in results]
+
+        return SimpleNamespace(run=spoiled)
+
 
 @pytest.fixture
 def use(monkeypatch):
     monkeypatch.setattr(cpu.NativeKernels, "loading", Kernels.loading)  # the queue is native too
 
-    def register(path):
+    def register(path, program=cpu._native.Program):
+        monkeypatch.setattr(
+            cpu._native, "Program", lambda p, r: path.compile(r) if p is path else program(p, r)
+        )
         monkeypatch.setitem(cpu.NATIVE_PATHS, path.name, path)
         monkeypatch.setenv("SASH_KERNEL", path.name)
         return path
@@ -48,12 +65,12 @@ def use(monkeypatch):
 @pytest.mark.parametrize(
     ("operation", "output", "factor", "run"),
     [
-        ("embed", 2, 1.001, "projections"),
-        ("add_feed_forward", 3, 1.001, "feed_forward"),
-        ("linear", 3, 1.001, "projections"),
-        ("add_experts", 3, float("nan"), "feed_forward"),
-        ("head", 3, 1.001, "feed_forward"),
-        ("add_attention", 2, 1.001, "attention"),
+        ("Embed", "x", 1.001, "projections"),
+        ("FeedForward", "mlp", 1.001, "feed_forward"),
+        ("Project", "x", 1.001, "projections"),
+        ("Mixture", "experts", float("nan"), "feed_forward"),
+        ("Head", "logits", 1.001, "feed_forward"),
+        ("Attend", "x", 1.001, "attention"),
         ("sample", None, 0.9, "sampling"),
     ],
 )
