@@ -1,4 +1,4 @@
-"""Published shapes with seeded random weights; speed does not depend on their values."""
+"""Trained models, and published shapes with seeded random weights, which run just as fast."""
 
 import json
 import math
@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.worker import HOME
 
@@ -28,6 +31,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "gemma-3-1b": _GEMMA3
     | {"num_hidden_layers": 26, "hidden_size": 1152, "intermediate_size": 6912},
     "gpt-oss-4-layers": {  # of the 20b's 24
+        "architectures": ["GptOssForCausalLM"],
         "model_type": "gpt_oss",
         "dtype": "bfloat16",
         "quantization_config": {"quant_method": "mxfp4"},
@@ -56,8 +60,13 @@ SHAPES["gemma-3-4b-12-layers"] = _GEMMA3 | {
 
 
 def checkpoint(name: str) -> Path:
+    """The folder of one of `SHAPES`, or of a model on the hub."""
     folder = HOME / "models" / name
-    if not (folder / "config.json").exists():
+    if name not in SHAPES:
+        for file in ("tokenizer.json", "tokenizer_config.json", "model.safetensors", "config.json"):
+            if not (folder / file).exists():
+                hf_hub_download(name, file, local_dir=folder)
+    elif not (folder / "config.json").exists():
         folder.mkdir(parents=True, exist_ok=True)
         # Every tensor is cut from one stretch of noise, since billions of draws take minutes.
         shapes, generator = _tensor_shapes(SHAPES[name]), torch.Generator().manual_seed(0)
@@ -78,9 +87,6 @@ def checkpoint(name: str) -> Path:
 
 def with_words(name: str) -> Path:
     """The same weights, with a chat template and a tokenizer whose token `n` is the word `wn`."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
     source, folder = checkpoint(name), HOME / "models" / f"{name}-words"
     if not folder.exists():
         special = ["<pad>", "<eos>", "<bos>", "<unk>", "<system>", "<user>", "<assistant>"]
@@ -102,42 +108,11 @@ def with_words(name: str) -> Path:
 
 
 def _tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    hidden, inner, head = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    layer: dict[str, tuple[int, ...]] = {
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-        "input_layernorm": (hidden,),
-        "post_attention_layernorm": (hidden,),
-    }
-    gemma = config["model_type"] == "gemma3_text"
-    if gemma:
-        layer |= {f"self_attn.{part}_norm": (head,) for part in "qk"}
-        layer |= {f"{side}_feedforward_layernorm": (hidden,) for side in ("pre", "post")}
-    shapes = {"embed_tokens": (config["vocab_size"], hidden), "norm": (hidden,)}
-    for index in range(config["num_hidden_layers"]):
-        shapes |= {f"layers.{index}.{key}": shape for key, shape in layer.items()}
-    untied = {} if gemma else {"lm_head.weight": shapes["embed_tokens"]}
-    named = {f"model.{key}.weight": shape for key, shape in shapes.items()} | untied
-    if not (count := config.get("num_local_experts")):
-        return named
-    named = {key: shape for key, shape in named.items() if ".mlp." not in key}
-    extras = {f"{key}.bias": shape[:1] for key, shape in layer.items() if "self_attn" in key}
-    extras |= {"self_attn.sinks": (config["num_attention_heads"],), "mlp.router.bias": (count,)}
-    extras["mlp.router.weight"] = (count, hidden)
-    for part, outputs, inputs in (("gate_up", 2 * inner, hidden), ("down", hidden, inner)):
-        for kind, rest in (
-            ("blocks", (inputs // 32, 16)),
-            ("scales", (inputs // 32,)),
-            ("bias", ()),
-        ):
-            extras[f"mlp.experts.{part}_proj_{kind}"] = (count, outputs, *rest)
-    layers = range(config["num_hidden_layers"])
-    return named | {
-        f"model.layers.{i}.{key}": shape for i in layers for key, shape in extras.items()
-    }
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    shapes = {key: tuple(weight.shape) for key, weight in model.named_parameters()}
+    for key in [key for key in shapes if ".experts." in key and key.endswith("_proj")]:
+        experts, inputs, outputs = shapes.pop(key)  # which are stored in MXFP4
+        shapes[f"{key}_scales"] = experts, outputs, inputs // 32
+        shapes[f"{key}_blocks"] = experts, outputs, inputs // 32, 16
+    return shapes

@@ -6,12 +6,9 @@ has its own process and time limit, writes its file as it goes, and runs even if
 
 import argparse
 import os
-import signal
-import subprocess
 import sys
-import threading
-from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen, run
 
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = ("correctness", "sweep", "race")
@@ -39,7 +36,7 @@ def main() -> None:
         os.environ.update(SASH_KERNEL="triton", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     else:
         probe = "import sash.kernels.devices as p; p.engine_kernels(p.choose_device('cuda'))"
-        if (done := subprocess.run([sys.executable, "-c", probe], capture_output=True)).returncode:
+        if (done := run([sys.executable, "-c", probe], capture_output=True)).returncode:
             sys.exit(done.stderr.decode().splitlines()[-1])
     options.results.mkdir(parents=True, exist_ok=True)
     failed = [
@@ -62,34 +59,16 @@ def _command(stage: str, small: bool) -> list[str]:
 
 
 def _passes(arguments: list[str], results: Path) -> bool:
-    process = subprocess.Popen(
-        [sys.executable, *arguments],
-        cwd=ROOT,
-        env=os.environ | {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        start_new_session=True,
-    )
-
-    def send(number: int) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, number)
-
-    # Interrupted first, so that pytest reports the failures so far.
-    limits = {STAGE_SECONDS - 15: signal.SIGINT, STAGE_SECONDS: signal.SIGKILL}
-    timers = [threading.Timer(seconds, send, [number]) for seconds, number in limits.items()]
-    try:
-        for timer in timers:
-            timer.start()
-        with results.open("wb", buffering=0) as file:
-            while data := process.stdout.read1():
-                file.write(data)
-                os.write(sys.stdout.fileno(), data)
-        return process.wait() == 0
-    finally:
-        for timer in timers:
-            timer.cancel()
-        send(signal.SIGKILL)
+    # Interrupted before it is killed, so that pytest reports the failures so far.
+    limit = ["timeout", "--signal=INT", "--kill-after=15", str(STAGE_SECONDS - 15)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    with Popen(["tee", results], stdin=PIPE) as tee:
+        command = [*limit, sys.executable, *arguments]
+        stage = Popen(command, cwd=ROOT, env=environment, stdout=tee.stdin, stderr=STDOUT)
+        try:
+            return stage.wait() == 0
+        finally:
+            stage.terminate()  # after Ctrl-C. `timeout` passes it on to the stage's processes
 
 
 if __name__ == "__main__":

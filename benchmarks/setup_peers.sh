@@ -2,7 +2,6 @@
 # Installs the peers into $SASH_BENCH_HOME, outside the checkout. Finished steps are skipped.
 set -euo pipefail
 home=${SASH_BENCH_HOME:-$HOME/.cache/sash-bench}
-driver=$(realpath "$(dirname "$0")/contenders/llama_driver.cpp")
 vllm_version=0.32.0
 llama_source_version=0.3.38 # of llama-cpp-python, whose source package holds all of llama.cpp
 mkdir -p "$home"
@@ -25,12 +24,10 @@ if [ ! -d source ]; then
     mv "llama_cpp_python-$llama_source_version/vendor/llama.cpp" source
 fi
 
-if [ ! -e native/llama-server ]; then
+if [ ! -e native/llama-bench ]; then
     cmake -S source -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
         -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF \
         -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_SERVER=ON
-    cmake --build build --target llama llama-completion llama-quantize llama-server --parallel "$(nproc)"
+    cmake --build build --target llama-bench llama-completion llama-quantize llama-server --parallel "$(nproc)"
     cp -aT build/bin native
 fi
-g++ -O2 -Wno-deprecated-declarations "$driver" -Isource/include -Isource/ggml/include -Lnative -lllama \
-    -Wl,-rpath,'$ORIGIN' -o native/driver

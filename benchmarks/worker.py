@@ -17,7 +17,8 @@ from typing import Any
 
 HOME = Path(os.environ.get("SASH_BENCH_HOME", "~/.cache/sash-bench")).expanduser()
 RESULTS = Path(os.environ.get("SASH_BENCH_RESULTS", HOME / "results"))
-PEER_PYTHON = str(HOME / "vllm/bin/python")
+PEER_PYTHON, LLAMA = str(HOME / "vllm/bin/python"), HOME / "llama"
+CORES = len(os.sched_getaffinity(0))
 
 Figures = dict[str, Any]
 
@@ -34,15 +35,10 @@ class Contender:
 class Worker:
     def __init__(self, contender: Contender) -> None:
         self._name = contender.name
+        arguments = contender.setup, json.dumps(contender.arguments)
         with (RESULTS / "workers.log").open("a") as log:
             self._process = subprocess.Popen(
-                [
-                    contender.python,
-                    "-m",
-                    __name__,
-                    contender.setup,
-                    json.dumps(contender.arguments),
-                ],
+                [contender.python, "-m", __name__, *arguments],
                 cwd=Path(__file__).parent.parent,
                 env=os.environ | contender.environment,
                 stdin=subprocess.PIPE,

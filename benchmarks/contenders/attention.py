@@ -105,9 +105,4 @@ def _vllm(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Call:
     return call
 
 
-PREPARE: dict[str, Prepare] = {
-    "sash": _sash,
-    "flex": _flex,
-    "sdpa": _sdpa,
-    "vllm": _vllm,
-}
+PREPARE: dict[str, Prepare] = {"sash": _sash, "flex": _flex, "sdpa": _sdpa, "vllm": _vllm}

@@ -1,7 +1,6 @@
 """Whole engines: a prompt of random token ids, then greedy tokens, timed from outside."""
 
 import importlib
-import os
 import random
 import re
 import subprocess
@@ -10,7 +9,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from benchmarks.contenders.clock import peak_bytes
-from benchmarks.worker import HOME, Figures
+from benchmarks.worker import CORES, LLAMA, Figures
 
 
 class Timing(NamedTuple):
@@ -21,17 +20,13 @@ class Timing(NamedTuple):
 
 Generate = Callable[[list[int], int], Timing]  # takes the prompt, and the count of new tokens
 
-_POSITIONS = 4096  # that llama.cpp and vLLM make room for
+_WARM_UP = 256  # tokens of a first prompt, which is not timed
+_RATE = r'"avg_ts": ([\d.]+)'
 
 
 def engine(kind: str, **options: Any) -> Callable[..., Figures]:
-    loaders: dict[str, Callable[..., Generate]] = {
-        "sash": _sash,
-        "transformers": _transformers,
-        "vllm": _vllm,
-        "llama": _llama,
-    }
-    generate, rng = loaders[kind](**options), random.Random(0)
+    load = {"sash": _sash, "transformers": _transformers, "vllm": _vllm}[kind]
+    generate, rng = load(**options), random.Random(0)
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:
         timing = generate(rng.choices(range(10, 256), k=prompt_tokens), new_tokens)
@@ -42,7 +37,7 @@ def engine(kind: str, **options: Any) -> Callable[..., Figures]:
             "peak_bytes": peak_bytes(),
         }
 
-    measure(600, 8)
+    measure(_WARM_UP, 8)
     return measure
 
 
@@ -96,7 +91,7 @@ def _vllm(model: str, dtype: str) -> Generate:
         dtype=dtype,
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
-        max_model_len=_POSITIONS,
+        max_model_len=4096,
         max_num_seqs=1,
     ).llm_engine
 
@@ -111,36 +106,34 @@ def _vllm(model: str, dtype: str) -> Generate:
     return generate
 
 
-def _llama(model: str) -> Generate:
-    command = [HOME / "llama/native/driver", model, _POSITIONS, len(os.sched_getaffinity(0))]
-    driver = subprocess.Popen(
-        list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    )
+def llama(model: str) -> Callable[..., Figures]:
+    def rate(*test: object) -> float:
+        printed = _llama_bench(LLAMA / "native/llama-bench", model, "--no-warmup", *test)
+        return _last(_RATE, printed)
 
-    def generate(prompt: list[int], count: int) -> Timing:
-        assert driver.stdout
-        print(len(prompt), count, file=driver.stdin, flush=True)
-        prefill, decode = map(float, driver.stdout.readline().split())
-        return Timing(prefill, decode)
-
-    return generate
+    return lambda prompt_tokens, new_tokens: {
+        "prefill": rate("-p", f"{_WARM_UP},{prompt_tokens}", "-n", 0),
+        "decode": rate("-p", 0, "-d", prompt_tokens, "-n", new_tokens),
+    }
 
 
 def ik_llama(program: str, model: str, repack: bool) -> Callable[..., Figures]:
-    """Its llama-bench, with huge pages. Repacking at load helps some files and hurts others."""
+    """With huge pages. Repacking at load helps some files and hurts others."""
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:
-        command = [program, "-m", model, "-t", len(os.sched_getaffinity(0)), "-r", 1, "-o", "json"]
-        command += ["-rtr", int(repack), "-thp", 1, "-fa", 1, "-p", 128, "-n", 0]  # a warm-up
-        command += ["-gp", f"{prompt_tokens},{new_tokens}", "-v"]
-        printed = subprocess.check_output(
-            list(map(str, command)), text=True, stderr=subprocess.STDOUT
-        )
+        tests = ["-p", _WARM_UP, "-n", 0, "-gp", f"{prompt_tokens},{new_tokens}"]
+        printed = _llama_bench(program, model, "-rtr", int(repack), "-thp", 1, "-v", *tests)
         # For such a test its result is the decode rate, and only its log has the prompt's.
-        patterns = {
-            "prefill": r"prompt eval time.* ([\d.]+) tokens per",
-            "decode": r'"avg_ts": ([\d.]+)',
-        }
-        return {phase: float(re.findall(text, printed)[-1]) for phase, text in patterns.items()}
+        prefill = _last(r"prompt eval time.* ([\d.]+) tokens per", printed)
+        return {"prefill": prefill, "decode": _last(_RATE, printed)}
 
     return measure
+
+
+def _llama_bench(program: object, model: str, *flags: object) -> str:
+    command = [program, "-m", model, "-t", CORES, "-fa", 1, "-r", 1, "-o", "json", *flags]
+    return subprocess.check_output(list(map(str, command)), text=True, stderr=subprocess.STDOUT)
+
+
+def _last(pattern: str, printed: str) -> float:
+    return float(re.findall(pattern, printed)[-1])

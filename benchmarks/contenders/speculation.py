@@ -1,6 +1,5 @@
 """Greedy replies to real prompts, given as token ids, with or without speculation."""
 
-import os
 import zlib
 from collections.abc import Callable
 from time import perf_counter
@@ -10,7 +9,7 @@ import httpx
 
 import sash
 from benchmarks.contenders.server import start
-from benchmarks.worker import HOME, Figures
+from benchmarks.worker import CORES, LLAMA, Figures
 from sash.engine.core import Engine
 
 
@@ -48,8 +47,8 @@ def _figures(tokens: list[int], seconds: float) -> Figures:
 
 
 def llama_server(model: str, flags: list[str]) -> Callable[..., Figures]:
-    command = [HOME / "llama/native/llama-server", "-m", model, "-c", 1024, "-np", 1, "-fa", "on"]
-    _, url = start(list(map(str, [*command, "-t", len(os.sched_getaffinity(0)), *flags])))
+    command = [LLAMA / "native/llama-server", "-m", model, "-c", 1024, "-np", 1, "-fa", "on"]
+    _, url = start(list(map(str, [*command, "-t", CORES, *flags])))
 
     def measure(prompt: list[int], new_tokens: int) -> Figures:
         body = {"prompt": prompt, "n_predict": new_tokens, "temperature": 0, "return_tokens": True}

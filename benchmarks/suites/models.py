@@ -48,7 +48,7 @@ def _peers(file: Path, folder: Path | None) -> list[Contender]:
     for repack in (False, True) if IK_LLAMA_BENCH else ():
         arguments = {"program": IK_LLAMA_BENCH, "model": str(file), "repack": repack}
         peers.append(Contender("ik, repacked" if repack else "ik", "engines:ik_llama", arguments))
-    peers.append(engine("llama.cpp", "llama", file))
+    peers.append(Contender("llama.cpp", "engines:llama", {"model": str(file)}))
     if folder:
         peers += [
             engine(name, name.lower(), folder, dtype=TORCH_DTYPE)

@@ -3,9 +3,9 @@
 from pathlib import Path
 from statistics import geometric_mean
 
+from benchmarks.gguf_files import ensure_gguf
 from benchmarks.race import Medians, Race
 from benchmarks.suites.start import MODEL as DRAFT
-from benchmarks.suites.start import real_gguf
 from benchmarks.tasks import tasks
 from benchmarks.worker import Contender
 from sash.engine.config import EngineConfig
@@ -22,7 +22,7 @@ _DRAFTS = [(3, 0.4), (8, 0.75)]  # the most tokens, and the least confidence
 
 def run(race: Race) -> None:
     """Each task has one turn. `--quick` takes the tasks for tuning."""
-    file, draft = real_gguf(MODEL, "Q4_K_M"), real_gguf(DRAFT, "Q8_0")
+    file, draft = ensure_gguf(MODEL, "Q4_K_M"), ensure_gguf(DRAFT, "Q8_0")
     ours, peers = _sash(file, draft), [] if race.alone else _llama(file, draft)
     inputs, rows = read_model(EngineConfig(file))[2](), list[dict[str, object]]()
     for task in tasks(tuning=race.alone):

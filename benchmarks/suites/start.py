@@ -1,28 +1,22 @@
 """What a user waits for: whole commands, with a model's real tokenizer and files in the cache."""
 
-import os
-import subprocess
 import sys
-from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-
-from benchmarks.gguf_files import quantized
+from benchmarks.checkpoints import checkpoint
+from benchmarks.gguf_files import ensure_gguf
 from benchmarks.race import Race
 from benchmarks.suites.common import SASH
-from benchmarks.worker import HOME, PEER_PYTHON, Contender
+from benchmarks.worker import CORES, LLAMA, Contender
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "A sash window is"
-LLAMA = HOME / "llama"
 
-_FILES = ("tokenizer.json", "tokenizer_config.json", "model.safetensors", "config.json")
 _TRANSFORMERS = """import sys; from transformers import pipeline
 print(pipeline("text-generation", sys.argv[1])(sys.argv[2], max_new_tokens=1))"""
 
 
 def run(race: Race) -> None:
-    folder, file = _downloaded(MODEL), real_gguf(MODEL, "Q4_K_M")
+    folder, file = checkpoint(MODEL), ensure_gguf(MODEL, "Q4_K_M")
     commands: dict[str, list] = {
         f"Sash, {kind}": [SASH, "generate", model, PROMPT, "--max-tokens", 1]
         for kind, model in (("safetensors", folder), ("Q4_K_M", file))
@@ -30,7 +24,7 @@ def run(race: Race) -> None:
     if not race.alone:
         commands["llama.cpp, Q4_K_M"] = [
             *(LLAMA / "native/llama-completion", "-m", file, "-p", PROMPT, "-n", 1, "-c", 2048),
-            *("-t", len(os.sched_getaffinity(0)), "-no-cnv", "--no-warmup"),
+            *("-t", CORES, "-no-cnv", "--no-warmup"),
         ]
         commands["transformers"] = [sys.executable, "-c", _TRANSFORMERS, folder, PROMPT]
     contenders = [
@@ -42,19 +36,3 @@ def run(race: Race) -> None:
         for name, figures in race.run(contenders, {}, repeats=2).items()
     ]
     race.table(f"{MODEL}: a whole command that writes one token", rows)
-
-
-def _downloaded(name: str) -> Path:
-    folder = HOME / "models" / name
-    for file in _FILES:
-        if not (folder / file).exists():
-            hf_hub_download(name, file, local_dir=folder)
-    return folder
-
-
-def real_gguf(name: str, kind: str) -> Path:
-    folder = _downloaded(name)
-    converter = [PEER_PYTHON, LLAMA / "source/convert_hf_to_gguf.py", folder, "--outtype", "bf16"]
-    return quantized(
-        folder, kind, lambda path: subprocess.run([*converter, "--outfile", path], check=True)
-    )

@@ -25,6 +25,13 @@ class ChatPrompt(NamedTuple):
     in_reasoning: bool  # whether the prompt ends inside an open reasoning block
 
 
+class _Conversation(NamedTuple):
+    turns: Sequence[Turn]
+    tools: Sequence[Tool]
+    variables: Mapping[str, Any]  # of the template
+    mark: str  # a character that is in none of those, nor in the template
+
+
 class PromptBuilder:
     def __init__(self, tokenizer: Tokenizer, probe: Probe, can: Capabilities) -> None:
         self._tokenizer, self._probe, self._can = tokenizer, probe, can
@@ -47,9 +54,9 @@ class PromptBuilder:
         mark = _unused_character(
             repr((turns, tools, template_kwargs)) + self._probe.template.source
         )
-        render = self._render_unfinished if continues else self._render
-        text = render(turns, tools, template_kwargs, mark)
-        self._check_complete(turns, tools, template_kwargs, mark)
+        conversation = _Conversation(turns, tools, template_kwargs, mark)
+        text = self._render_unfinished(conversation) if continues else self._render(conversation)
+        self._check_complete(conversation)
 
         in_reasoning = bool(self._tags and text.rstrip().endswith(self._tags.opener))
         if self._tags and in_reasoning and template_kwargs.get("enable_thinking") is False:
@@ -60,17 +67,12 @@ class PromptBuilder:
         tokens = self._tokenizer.encode_escaped("".join(parts), escaped, max_tokens)
         return ChatPrompt(tokens, in_reasoning)
 
-    def _render(
-        self,
-        turns: Sequence[Turn],
-        tools: Sequence[Tool],
-        template_kwargs: Mapping[str, Any],
-        mark: str,
-    ) -> str:
-        """Renders with `mark` inserted into each control token's string in the inputs.
+    def _render(self, conversation: _Conversation) -> str:
+        """Renders with the mark inserted into each control token's string in the inputs.
 
         The mark tells the encoder to keep that string as text, and also hides it from the template.
         """
+        turns, tools, variables, mark = conversation
 
         def escape(text: str, spellings: re.Pattern[str] = self._any_spelling) -> str:
             return spellings.sub(lambda found: found[0][0] + mark + found[0][1:], text)
@@ -88,19 +90,11 @@ class PromptBuilder:
             return Turn(**fields)
 
         fitted = [escaped(turn) for turn in fit_turns(turns, tools, self._can)]
-        return self._probe.render(
-            fitted, _map_text(tools, escape), **_map_text(template_kwargs, escape)
-        )
+        return self._probe.render(fitted, _map_text(tools, escape), **_map_text(variables, escape))
 
-    def _render_unfinished(
-        self,
-        turns: Sequence[Turn],
-        tools: Sequence[Tool],
-        template_kwargs: Mapping[str, Any],
-        mark: str,
-    ) -> str:
+    def _render_unfinished(self, conversation: _Conversation) -> str:
         """Renders up to the end of the last turn's content."""
-        *earlier, last = turns
+        *earlier, last = conversation.turns
         if not last.is_answer:
             raise SashError("only a final assistant message without tool calls can be continued")
         if self._tags and self._split_reasoning(last.content)[1].lstrip().startswith(
@@ -109,20 +103,15 @@ class PromptBuilder:
             raise SashError("a message cannot be continued inside its reasoning; close that first")
         end = f"sash{secrets.token_hex(8)}x"
         turns = [*earlier, replace(last, content=f"{last.content}{end} ")]
-        text = self._render(turns, tools, {**template_kwargs, "add_generation_prompt": False}, mark)
+        variables = {**conversation.variables, "add_generation_prompt": False}
+        text = self._render(conversation._replace(turns=turns, variables=variables))
         text, found, after = text.partition(end)
         if not found:
             raise SashError("this model's chat template would leave the final message out")
         # A template that trims messages would have trimmed this one.
         return text if after.startswith(" ") else text.rstrip()
 
-    def _check_complete(
-        self,
-        turns: Sequence[Turn],
-        tools: Sequence[Tool],
-        template_kwargs: Mapping[str, Any],
-        mark: str,
-    ) -> None:
+    def _check_complete(self, conversation: _Conversation) -> None:
         """Raises an error if the template drops a message, a call or a tool.
 
         Renders the conversation again with unique labels around each part, and looks for the
@@ -154,12 +143,10 @@ class PromptBuilder:
             function = {**tool["function"], "name": labelled(name, f"the tool {name}")}
             return {**tool, "function": function}
 
-        text = self._render(
-            [labelled_turn(turn, f"message {i} ({turn.role})") for i, turn in enumerate(turns)],
-            [labelled_tool(tool) for tool in tools],
-            template_kwargs,
-            mark,
-        )
+        numbered = enumerate(conversation.turns)
+        turns = [labelled_turn(turn, f"message {i} ({turn.role})") for i, turn in numbered]
+        tools = [labelled_tool(tool) for tool in conversation.tools]
+        text = self._render(conversation._replace(turns=turns, tools=tools))
         found = set(re.findall(f"{prefix}[0-9]+x", text))
         if missing := next((what for label, what in labels.items() if label not in found), None):
             raise SashError(
