@@ -10,6 +10,7 @@ import torch
 from benchmarks.race import Race
 from benchmarks.suites import (
     attention,
+    context,
     drop_in,
     many_cores,
     models,
@@ -25,7 +26,10 @@ from sash.kernels.tensor_paths import choose_kernels
 
 SUITES = {
     "models": models.run,
-    "speculation": speculation.run,
+    "context": context.run,
+    "prose": speculation.prose,
+    "tasks": speculation.greedy_tasks,
+    "without-gain": speculation.without_gain,
     "start": start.run,
     "reuse": reuse.run,
     "serve": serve.run,

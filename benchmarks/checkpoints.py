@@ -56,6 +56,7 @@ SHAPES["gemma-3-4b-12-layers"] = _GEMMA3 | {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "sliding_window": 1024,
+    "max_position_embeddings": 131_072,
 }
 
 

@@ -1,7 +1,10 @@
 """The benchmarks' checkpoints as GGUF files, converted and quantized by llama.cpp's programs."""
 
+import re
 import subprocess
 from pathlib import Path
+
+import gguf
 
 from benchmarks.checkpoints import SHAPES, checkpoint, with_words
 from benchmarks.worker import HOME, LLAMA, PEER_PYTHON
@@ -29,3 +32,29 @@ def ensure_gguf(name: str, kind: str) -> Path:
         subprocess.run(command, check=True, capture_output=True, cwd=LLAMA / "source")
         partial.rename(path)
     return path
+
+
+def with_inert_layers(source: Path, layers: int) -> Path:
+    """A Gemma 3 that writes the same text, with copies of its layers whose outputs are zero."""
+    if (path := HOME / "models" / f"{source.stem}-{layers}-layers.gguf").exists():
+        return path
+    reader, writer = (
+        gguf.GGUFReader(source),
+        gguf.GGUFWriter(path.with_suffix(".partial"), "gemma3"),
+    )
+    own = reader.fields["gemma3.block_count"].contents()
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            value = layers if key == "gemma3.block_count" else field.contents()
+            writer.add_key_value(key, value, *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+        if found := re.fullmatch(r"blk\.(\d+)\.(.+)", tensor.name):
+            data = tensor.data * 0 if found[2].startswith("post_") else tensor.data
+            for index in range(own + int(found[1]), layers, own):
+                writer.add_tensor(f"blk.{index}.{found[2]}", data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path.with_suffix(".partial").rename(path)

@@ -1,4 +1,4 @@
-"""Requests for timing speculation: two sets of eight kinds, one to tune on and one to report."""
+"""Requests for timing speculation: of each kind, a set to tune on and a set to report."""
 
 import json
 import random
@@ -64,7 +64,7 @@ def tasks(tuning: bool) -> list[Task]:
     ]
     listing, code = json.dumps(records, indent=2), pick(_INVENTORY, _ROUTES)
     old, new = pick(("shortages", "lacking"), ("visited", "seen"))
-    questions = {
+    asked = {
         "Edit code": f"Rename {old} to {new}. Reply with the whole function.\n\n{code}",
         "Proofread": f"Correct the spelling mistakes, and change nothing else:\n\n{misspelt}",
         "Edit JSON": f"Set the price of {names[2]} to 99. Reply with the whole JSON.\n\n{listing}",
@@ -83,9 +83,44 @@ def tasks(tuning: bool) -> list[Task]:
         '{"tool": "list_items", "arguments": {}}',
         result,
     ]
-    turns = {kind: [question] for kind, question in questions.items()} | {"Tool loop": loop}
+    turns = {kind: [question] for kind, question in asked.items()} | {"Tool loop": loop}
     roles = ("user", "assistant")
     return [
         Task(kind, [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)])
         for kind, texts in turns.items()
+    ]
+
+
+def openings(tuning: bool) -> list[str]:
+    """The starts of prose for a base model to continue: half in English, and half not."""
+    if tuning:
+        return [
+            "The old lighthouse keeper climbed the stairs one last time, and",
+            "Photosynthesis is the process by which green plants",
+            "The city council voted on Tuesday to",
+            "Am frühen Morgen verließ der Zug den Bahnhof, und",
+            "La cuisine française est connue dans le monde entier pour",
+            "长江是中国最长的河流。它",
+        ]
+    return [
+        "When Marta opened the letter from her brother, she",
+        "The Bronze Age collapse was a period in which",
+        "If you are planning a first trip to the mountains, the most useful advice is",
+        "Central banks raise interest rates when",
+        "Die Geschichte des Buchdrucks beginnt",
+        "El viejo pescador salió del puerto antes del amanecer, y",
+        "Москва расположена в центре европейской части России. Город",
+        "日本の四季はそれぞれに特徴があります。春には",
+    ]
+
+
+def questions(tuning: bool) -> list[str]:
+    """Requests for prose, for a chat model."""
+    if tuning:
+        return ["Describe life in a medieval castle.", "Why do cats purr?"]
+    return [
+        "Write a letter to a friend about moving to a new city.",
+        "Explain how bridges carry their load.",
+        "Tell a story about a baker who could not sleep.",
+        "Explique pourquoi les saisons changent.",
     ]

@@ -7,6 +7,7 @@ NB_MODULE(_native, m) {
   sash::bind_records(m);
   sash::bind_paths(m);
   sash::bind_program(m);
+  sash::bind_shortlist(m);
   using sash::MappingGuard;
   nanobind::class_<MappingGuard>(m, "MappingGuard")
       .def_static(

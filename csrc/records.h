@@ -248,7 +248,7 @@ struct HeadWeights {
 struct Draw {
   Index row;
   std::map<std::string, double> settings;
-  double uniform;
+  std::uint32_t seed;
   std::span<const std::int32_t> seen, repeated, repeats, biased, suppressed;
   std::span<const float> biases;
   std::span<const std::uint8_t> allowed;

@@ -138,4 +138,32 @@ void repack_row(const Matrix& matrix, Index output, const Byte* row) {
   });
 }
 
+void append_row(const Matrix& from, Index output, Matrix& to) {
+  const Index target = to.outputs++;
+  // Every part of a panel is a series of lines, with an element for each of its rows.
+  const auto copy = [&]<class Element>(Element, const Byte* source, Byte* place, Index bytes) {
+    if (target % kPanel == 0) std::memset(place, 0, bytes);
+    for (Index line = 0; line < bytes; line += kPanel * sizeof(Element)) {
+      std::memcpy(place + line + target % kPanel * sizeof(Element),
+                  source + line + output % kPanel * sizeof(Element), sizeof(Element));
+    }
+  };
+  if (!is_quantized(from.format)) {
+    const Index size = from.format == Format::kFloat32 ? 4 : 2, bytes = kPanel * from.depth * size;
+    const Byte* const source = static_cast<const Byte*>(from.data) + output / kPanel * bytes;
+    Byte* const place = static_cast<Byte*>(to.data) + target / kPanel * bytes;
+    if (from.format == Format::kFloat16) return copy(std::uint16_t{}, source, place, bytes);
+    return copy(std::uint32_t{}, source, place, bytes);  // a float, or a pair of bfloat16
+  }
+  const Layout& layout = layout_of(from.format);
+  const Index scales = layout.factors();
+  for (Index group = 0; group < from.depth / kGroup; group += layout.groups) {
+    const Byte* const source = from.block_of(output, group);
+    Byte* const place = to.block_of(target, group);
+    layout.exponent_scale ? copy(Byte{}, source, place, scales)
+                          : copy(std::uint16_t{}, source, place, scales);
+    copy(std::uint32_t{}, source + scales, place + scales, layout.bytes() - scales);
+  }
+}
+
 }  // namespace sash

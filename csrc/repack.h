@@ -18,4 +18,7 @@ void put_block(const Matrix& matrix, Index output, Index group, const RowBlock& 
 // `row` is as a GGUF file has it.
 void repack_row(const Matrix& matrix, Index output, const std::uint8_t* row);
 
+// Copies a row to the end of `to`, a matrix of the same format and depth that has room for it.
+void append_row(const Matrix& from, Index output, Matrix& to);
+
 }  // namespace sash

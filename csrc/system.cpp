@@ -36,13 +36,13 @@ void drop_file_pages(const void* data, std::size_t bytes) {
   madvise(reinterpret_cast<void*>(start - before), before + bytes, MADV_DONTNEED);
 }
 
-void* allocate(std::size_t bytes) {
+Allocation allocate(std::size_t bytes) {
   constexpr std::size_t kCacheLine = 64, kHugePage = 2 << 20;
   const bool is_large = bytes >= 2 * kHugePage;
   void* data = nullptr;
   if (posix_memalign(&data, is_large ? kHugePage : kCacheLine, bytes)) throw std::bad_alloc();
   if (is_large) madvise(data, bytes, MADV_HUGEPAGE);
-  return data;
+  return Allocation(data);
 }
 
 bool request_amx() {

@@ -3,6 +3,8 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdlib>
+#include <memory>
 
 namespace sash {
 
@@ -15,8 +17,13 @@ int fork_count();
 // readable, and in the system's page cache.
 void drop_file_pages(const void* data, std::size_t bytes);
 
-// Memory for std::free. A large block asks for huge pages, whose faults cost far less.
-void* allocate(std::size_t bytes);
+struct Free {
+  void operator()(void* data) const { std::free(data); }
+};
+using Allocation = std::unique_ptr<void, Free>;
+
+// A large block asks for huge pages, whose faults cost far less.
+Allocation allocate(std::size_t bytes);
 
 // A process may use the AMX tiles only once it has asked, and the system may refuse.
 bool request_amx();

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from sash.engine.speculation.drafter import Drafter, Guess, HitRate
+from sash.engine.speculation.planner import Plan
 
 
 class Scripted(Drafter):
@@ -17,11 +18,22 @@ class Scripted(Drafter):
         return Guess(token, self._learnt or HitRate(self._chance))
 
 
-def script(llm, replies, is_wrong=lambda _: False):
+def script(
+    llm,
+    replies,
+    is_wrong=lambda _: False,
+):
     """`replies` has the tokens for each prompt, as a tuple. Their drafts are always verified."""
+    llm.engine.speculator.defers_head = False
     llm.engine.speculator.sources = [
         lambda state, _: Scripted(state, replies.get(tuple(state.request.prompt), ()), is_wrong)
     ]
+
+
+def always_ask_models(monkeypatch):
+    """A tiny draft is no faster than its tiny target, so it would never be thought to pay."""
+    monkeypatch.setattr(Plan, "_ask_model", lambda _, model, r, *__: model.guess(r.draft))
+    monkeypatch.setattr("sash.engine.speculation.costs.StepCosts.record", lambda *_: None)
 
 
 def same(output, expected):

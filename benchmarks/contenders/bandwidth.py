@@ -1,15 +1,13 @@
 """Decode's share of the memory's bandwidth, which is the best of several ways to read it."""
 
 import ctypes
-import subprocess
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from statistics import median, quantiles
 
 import sash
-from benchmarks.contenders.clock import seconds
-from benchmarks.worker import HOME, Figures
+from benchmarks.contenders.clock import compiled, seconds
+from benchmarks.worker import Figures
 from sash.kernels.paging import ELEMENT_BYTES
 from sash.kernels.tensor_paths import choose_kernels
 
@@ -18,11 +16,7 @@ _READ_BYTES = 1 << 29
 
 def _reads() -> list[Callable[[], object]]:
     """Ways to read `_READ_BYTES` of memory."""
-    library = HOME / "read_memory.so"
-    source = Path(__file__).with_name("read_memory.cpp")
-    flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
-    subprocess.run(["g++", *flags, source, "-o", library], check=True)
-    read_memory = ctypes.CDLL(str(library)).read_memory
+    read_memory = ctypes.CDLL(str(compiled("read_memory"))).read_memory
     memory = choose_kernels().arrays.reserve((_READ_BYTES,), "uint8").array.fill_(1)
 
     def read(streams: int, ahead: int) -> object:

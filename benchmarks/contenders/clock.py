@@ -1,11 +1,14 @@
-"""Times work, and reads peak memory."""
+"""What the contenders measure with: the clock, peak memory, and helpers in C++."""
 
 import re
+import subprocess
 from collections.abc import Callable
 from pathlib import Path
 from timeit import timeit
 
 import psutil
+
+from benchmarks.worker import HOME
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -22,3 +25,10 @@ def peak_bytes() -> int:
         Path(f"/proc/{p.pid}/status").read_text() for p in (process, *process.children(True))
     )
     return 1024 * sum(int(kb) for text in statuses for kb in re.findall(r"VmHWM:\s*(\d+)", text))
+
+
+def compiled(name: str) -> Path:
+    source, library = Path(__file__).with_name(f"{name}.cpp"), HOME / f"{name}.so"
+    flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+    subprocess.run(["g++", *flags, source, "-o", library], check=True)
+    return library

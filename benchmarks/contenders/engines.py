@@ -20,8 +20,7 @@ class Timing(NamedTuple):
 
 Generate = Callable[[list[int], int], Timing]  # takes the prompt, and the count of new tokens
 
-_WARM_UP = 256  # tokens of a first prompt, which is not timed
-_RATE = r'"avg_ts": ([\d.]+)'
+LLAMA_BENCH = LLAMA / "native/llama-bench"
 
 
 def engine(kind: str, **options: Any) -> Callable[..., Figures]:
@@ -37,7 +36,7 @@ def engine(kind: str, **options: Any) -> Callable[..., Figures]:
             "peak_bytes": peak_bytes(),
         }
 
-    measure(_WARM_UP, 8)
+    measure(600, 8)
     return measure
 
 
@@ -108,11 +107,10 @@ def _vllm(model: str, dtype: str) -> Generate:
 
 def llama(model: str) -> Callable[..., Figures]:
     def rate(*test: object) -> float:
-        printed = _llama_bench(LLAMA / "native/llama-bench", model, "--no-warmup", *test)
-        return _last(_RATE, printed)
+        return rate_in(llama_bench(LLAMA_BENCH, model, "--no-warmup", "-lm", "none", *test))
 
     return lambda prompt_tokens, new_tokens: {
-        "prefill": rate("-p", f"{_WARM_UP},{prompt_tokens}", "-n", 0),
+        "prefill": rate("-p", f"16,{prompt_tokens}", "-n", 0),
         "decode": rate("-p", 0, "-d", prompt_tokens, "-n", new_tokens),
     }
 
@@ -121,19 +119,19 @@ def ik_llama(program: str, model: str, repack: bool) -> Callable[..., Figures]:
     """With huge pages. Repacking at load helps some files and hurts others."""
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:
-        tests = ["-p", _WARM_UP, "-n", 0, "-gp", f"{prompt_tokens},{new_tokens}"]
-        printed = _llama_bench(program, model, "-rtr", int(repack), "-thp", 1, "-v", *tests)
+        tests = ["-p", 16, "-n", 0, "-gp", f"{prompt_tokens},{new_tokens}"]
+        printed = llama_bench(program, model, "-rtr", int(repack), "-thp", 1, "-v", *tests)
         # For such a test its result is the decode rate, and only its log has the prompt's.
-        prefill = _last(r"prompt eval time.* ([\d.]+) tokens per", printed)
-        return {"prefill": prefill, "decode": _last(_RATE, printed)}
+        prefill = rate_in(printed, r"prompt eval time.* ([\d.]+) tokens per")
+        return {"prefill": prefill, "decode": rate_in(printed)}
 
     return measure
 
 
-def _llama_bench(program: object, model: str, *flags: object) -> str:
+def llama_bench(program: object, model: str, *flags: object) -> str:
     command = [program, "-m", model, "-t", CORES, "-fa", 1, "-r", 1, "-o", "json", *flags]
     return subprocess.check_output(list(map(str, command)), text=True, stderr=subprocess.STDOUT)
 
 
-def _last(pattern: str, printed: str) -> float:
+def rate_in(printed: str, pattern: str = r'"avg_ts": ([\d.]+)') -> float:
     return float(re.findall(pattern, printed)[-1])

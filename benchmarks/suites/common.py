@@ -7,6 +7,7 @@ from pathlib import Path
 from benchmarks.worker import PEER_PYTHON, Contender
 from sash.kernels.paths import available_paths
 
+IK_LLAMA_BENCH = os.environ.get("SASH_BENCH_IK_LLAMA")  # the path of its llama-bench, if built
 LONG = 16_384
 SASH = str(Path(sys.executable).with_name("sash"))
 # Without bfloat16 instructions, the peers on torch are far faster in float32.
@@ -28,3 +29,11 @@ def engine(name: str, kind: str, model: Path, **options: object) -> Contender:
     if kind == "vllm":
         return Contender(name, "engines:engine", arguments, PEER_PYTHON, VLLM_ENVIRONMENT)
     return Contender(name, "engines:engine", arguments)
+
+
+def llama_benches(file: Path) -> list[Contender]:
+    peers = []
+    for repack in (False, True) if IK_LLAMA_BENCH else ():
+        arguments = {"program": IK_LLAMA_BENCH, "model": str(file), "repack": repack}
+        peers.append(Contender("ik, repacked" if repack else "ik", "engines:ik_llama", arguments))
+    return [*peers, Contender("llama.cpp", "engines:llama", {"model": str(file)})]

@@ -1,13 +1,12 @@
 """Whole models: every engine on the same weights, and decode beside the memory's bandwidth."""
 
-import os
 from pathlib import Path
 from statistics import median
 
 from benchmarks.checkpoints import checkpoint
 from benchmarks.gguf_files import ensure_gguf
 from benchmarks.race import Race, with_spread
-from benchmarks.suites.common import TORCH_DTYPE, engine
+from benchmarks.suites.common import TORCH_DTYPE, engine, llama_benches
 from benchmarks.worker import Contender
 
 CASES = [
@@ -19,7 +18,6 @@ CASES = [
     ("gpt-oss-4-layers", "MXFP4_MOE"),
 ]
 PROMPT, NEW_TOKENS = 2048, 64
-IK_LLAMA_BENCH = os.environ.get("SASH_BENCH_IK_LLAMA")  # the path of its llama-bench, if built
 
 
 def run(race: Race) -> None:
@@ -44,11 +42,7 @@ def run(race: Race) -> None:
 
 def _peers(file: Path, folder: Path | None) -> list[Contender]:
     """`folder` has the same weights, for the engines that read no GGUF."""
-    peers = []
-    for repack in (False, True) if IK_LLAMA_BENCH else ():
-        arguments = {"program": IK_LLAMA_BENCH, "model": str(file), "repack": repack}
-        peers.append(Contender("ik, repacked" if repack else "ik", "engines:ik_llama", arguments))
-    peers.append(Contender("llama.cpp", "engines:llama", {"model": str(file)}))
+    peers = llama_benches(file)
     if folder:
         peers += [
             engine(name, name.lower(), folder, dtype=TORCH_DTYPE)

@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "records.h"
+#include "system.h"
 
 namespace sash {
 
@@ -35,6 +36,13 @@ DType dtype_of(const auto& array) {
 
 Index size(const auto& array, int axis) { return static_cast<Index>(array.shape(axis)); }
 
+// Gives the floats to a NumPy array.
+inline nb::object to_numpy(Allocation floats, Index rows, Index width) {
+  const nb::capsule owner(floats.get(), [](void* data) noexcept { std::free(data); });
+  const std::size_t shape[] = {std::size_t(rows), std::size_t(width)};
+  return nb::ndarray<nb::numpy, float>(floats.release(), 2, shape, owner).cast();
+}
+
 // These hold a reference to their array, so that `data` stays valid.
 struct OwnedPages : Pages {
   Array<4> storage;
@@ -43,8 +51,11 @@ struct OwnedMatrix : Matrix {
   Array<1, std::uint8_t, nb::c_contig> storage;
 };
 
+Index matrix_bytes(Index outputs, Index inputs, Format format);
+
 void bind_records(nb::module_& m);
 void bind_paths(nb::module_& m);
 void bind_program(nb::module_& m);
+void bind_shortlist(nb::module_& m);
 
 }  // namespace sash

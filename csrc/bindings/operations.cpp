@@ -146,7 +146,7 @@ Draw draw_of(nb::handle fields, Index width, OpenBuffers& buffers) {
   };
   Draw draw{.row = nb::cast<Index>(fields[0]),
             .settings = nb::cast<std::map<std::string, double>>(fields[1]),
-            .uniform = nb::cast<double>(fields[2]),
+            .seed = nb::cast<std::uint32_t>(fields[2]),
             .seen = tokens(3),
             .repeated = tokens(4),
             .repeats = buffers.span_of<std::int32_t>(fields[5]),

@@ -30,8 +30,9 @@ struct LayerWork {
 };
 
 struct Buffer {
-  std::unique_ptr<float, decltype(&std::free)> data{nullptr, std::free};
+  Allocation memory;
   Index width = 0;
+  Rows rows(Index count) const { return {static_cast<float*>(memory.get()), count, width}; }
 };
 
 // One run of a program: its step and its buffers.
@@ -45,8 +46,8 @@ struct Run {
   bool wants_head = false;
 
   Rows operator[](int name) const {
-    require(bool(buffers[name].data), "a buffer is read before it is written");
-    return {buffers[name].data.get(), rows, buffers[name].width};
+    require(bool(buffers[name].memory), "a buffer is read before it is written");
+    return buffers[name].rows(rows);
   }
 
   Rows at(int name, Index width) const {
@@ -56,8 +57,8 @@ struct Run {
 
   // The buffer is replaced only afterwards, so `fill` may still read it.
   void set(int name, Index width, const auto& fill) {
-    Buffer made{{static_cast<float*>(allocate(rows * width * sizeof(float))), std::free}, width};
-    fill(Rows{made.data.get(), rows, width});
+    Buffer made{allocate(rows * width * sizeof(float)), width};
+    fill(made.rows(rows));
     buffers[name] = std::move(made);
   }
 
@@ -150,11 +151,9 @@ class Program {
     }
     nb::list results;
     for (std::size_t i = 0; run.rows && i < wanted.size(); ++i) {
-      const Rows rows = run[find(wanted[i])];
-      const nb::capsule owner(run.buffers[find(wanted[i])].data.release(),
-                              [](void* data) noexcept { std::free(data); });
-      const std::size_t shape[] = {std::size_t(rows.count), std::size_t(rows.width)};
-      results.append(nb::ndarray<nb::numpy, float>(rows.data, 2, shape, owner));
+      const int name = find(wanted[i]);
+      const Index width = run[name].width;
+      results.append(to_numpy(std::move(run.buffers[name].memory), run.rows, width));
     }
     return results;
   }
@@ -273,8 +272,8 @@ class Program {
       const bool together = keys && writes.batch == batch && !writes.index && !index;
       if (keys && !together) store_alone(run);
       if (index) {
-        for (const auto& [data, width] : run.buffers) {
-          if (data) run.gather(*index, {data.get(), run.rows, width}, data.get());
+        for (const Buffer& buffer : run.buffers) {
+          if (const Rows all = buffer.rows(run.rows); all.data) run.gather(*index, all, all.data);
         }
       }
       run.rows = !batch ? 0 : index ? std::ssize(*index) : run.rows;

@@ -15,14 +15,6 @@ Index depth_of(Index inputs, Format format) {
   return padded_depth(inputs, format == Format::kBFloat16 ? DType::kBFloat16 : DType::kFloat32);
 }
 
-Index matrix_bytes(Index outputs, Index inputs, Format format) {
-  const Index panels = ceil_div(outputs, kPanel), depth = depth_of(inputs, format);
-  if (!is_quantized(format)) return panels * depth * kPanel * (format == Format::kFloat32 ? 4 : 2);
-  const Layout& layout = layout_of(format);
-  require(depth / kGroup % layout.groups == 0, "the rows are not whole blocks");
-  return panels * (depth / kGroup / layout.groups) * layout.bytes();
-}
-
 void bind_storage(nb::module_& m) {
   nb::enum_<DType>(m, "DType")
       .value("float32", DType::kFloat32)
@@ -104,6 +96,14 @@ void bind_batch(nb::module_& m) {
 }
 
 }  // namespace
+
+Index matrix_bytes(Index outputs, Index inputs, Format format) {
+  const Index panels = ceil_div(outputs, kPanel), depth = depth_of(inputs, format);
+  if (!is_quantized(format)) return panels * depth * kPanel * (format == Format::kFloat32 ? 4 : 2);
+  const Layout& layout = layout_of(format);
+  require(depth / kGroup % layout.groups == 0, "the rows are not whole blocks");
+  return panels * (depth / kGroup / layout.groups) * layout.bytes();
+}
 
 void bind_records(nb::module_& m) {
   bind_storage(m);

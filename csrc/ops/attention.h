@@ -103,19 +103,25 @@ class Attention {
       if (slice == 0) std::copy_n(space.totals, block.rows, partials.at(row));
     });
 
-    parallel_for(threads, std::ssize(split_blocks), [&](Index index, int worker) {
-      const Block& block = *split_blocks[index];
-      const Totals totals = start(block, *workspaces.at(worker));
+    // A long decode on one KV head has a single block, whose rows the threads can share.
+    const bool is_long = split_rows > 8 * group_ * std::ssize(split_blocks);
+    const Index parts = is_long && std::ssize(split_blocks) < threads.count ? group_ : 1;
+    parallel_for(threads, std::ssize(split_blocks) * parts, [&](Index index, int worker) {
+      const Block& block = *split_blocks[index / parts];
+      const Index first = block.rows * (index % parts) / parts;
+      Block part = block;
+      part.first += first, part.rows = block.rows * (index % parts + 1) / parts - first;
+      const Totals totals = start(part, *workspaces.at(worker));
       for (Index s = 0; s < block.segments; ++s) {
-        const Index row = split_row(block, block.first_segment + s);
+        const Index row = split_row(block, block.first_segment + s) + first;
         const Totals next{partials.at(row), partial_values.at(row * size_)};
-        for (Index r = 0; r < block.rows; ++r) {
+        for (Index r = 0; r < part.rows; ++r) {
           if (next.partials[r].sum == 0) continue;
           softmax_.merge(totals.partials[r], totals.values + r * size_, next.partials[r],
                          next.values + r * size_, size_);
         }
       }
-      finish(block, *workspaces.at(worker), result);
+      finish(part, *workspaces.at(worker), result);
     });
   }
 
@@ -212,7 +218,7 @@ class Attention {
     Lookahead lookahead{Lookahead::kWithinPage, 0, strips};
     if (strips <= 2) {
       const bool is_short = block.segments <= 2 && block.head + 1 < pages_.heads;
-      lookahead.target = is_short ? Lookahead::kNextHead : Lookahead::kNextSegment;
+      lookahead.target = is_short ? Lookahead::kNextHead : Lookahead::kLaterPage;
     }
     for (Index s = task.first_segment; s < task.first_segment + task.segments; ++s) {
       for (Index first = 0; first < block.rows; first += height) {

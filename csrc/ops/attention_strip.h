@@ -6,7 +6,7 @@ constexpr Index kSegment = 256;
 // most of the arithmetic. So the strips of a block each fetch their share of the same page in the
 // thread's next piece of work.
 struct Lookahead {
-  enum { kWithinPage, kNextSegment, kNextHead } target;
+  enum { kWithinPage, kLaterPage, kNextHead } target;
   Index strip, strips;
 };
 
@@ -124,7 +124,9 @@ class Strip {
     const auto [target, strip, strips] = lookahead_;
     Index distance = 2 * pages_.slab;
     if (target != Lookahead::kNextHead) {
-      const Index page = (base_ + start) / kPage - span_.first_page, next = page + kSegment / kPage;
+      // A lone strip fetches as fast as it reads, and a nearer page then stays in a nearer cache.
+      const Index page = (base_ + start) / kPage - span_.first_page;
+      const Index next = page + (strips == 1 ? 1 : kSegment / kPage);
       if (target == Lookahead::kWithinPage || next >= std::ssize(span_.table))
         return {panels, depth, kPrefetchDistance};
       distance = (span_.table[next] - span_.table[page]) * pages_.stride;

@@ -15,31 +15,51 @@ struct SamplingSettings {
   double top_k, top_p, min_p, presence_penalty, frequency_penalty;
 };
 
+// A token's random bits, for one token or a vector of them. reference/sampling.py has the method.
+template <class Tokens>
+SASH_INLINE Tokens noise_bits(Tokens x, std::uint32_t seed) {
+  for (int round = 0; round < 2; ++round) {
+    x = round ? x ^ seed : x + seed;
+    x = (x ^ x >> 16) * 0x85ebca6bu;
+    x = (x ^ x >> 13) * 0xc2b2ae35u;
+    x ^= x >> 16;
+  }
+  return x;
+}
+
 // Top-k, top-p and min-p each keep the logits at or above a threshold; the first two find it by
-// bisection. Blocks whose maximum is below it are skipped, which for a trained model is nearly all.
+// bisection. Blocks whose maximum is below it are dropped, which for a trained model is nearly all.
 class RowSampler {
   static constexpr Index kBlock = 256;
 
  public:
+  struct Block {
+    float largest;
+    std::int32_t first;
+  };
+
   static Index blocks_in(Index count) { return ceil_div(count, kBlock); }
 
-  // `block_maxima` is space for blocks_in(count) floats, which `scan` must fill before `draw`.
-  RowSampler(const float* logits, Index count, float* block_maxima)
-      : logits_(logits), count_(count), blocks_(blocks_in(count)), block_maxima_(block_maxima) {}
+  // `blocks` is space for blocks_in(count), which `scan` must fill before `draw`.
+  RowSampler(const float* logits, Index count, Block* blocks)
+      : logits_(logits), count_(count), blocks_(blocks, blocks_in(count)) {}
 
   void scan(Index part, Index parts) const {
-    for (Index b = blocks_ * part / parts; b < blocks_ * (part + 1) / parts; ++b)
-      block_maxima_[b] = largest_of(logits_ + b * kBlock, size_of(b));
+    for (Index b = blocks_in(count_) * part / parts; b < blocks_in(count_) * (part + 1) / parts;
+         ++b) {
+      blocks_[b].first = b * kBlock;
+      blocks_[b].largest = largest_of(logits_ + b * kBlock, size_of(blocks_[b]));
+    }
   }
 
-  Index draw(const SamplingSettings& filters, double uniform) {
-    const Index best_block =
-        std::max_element(block_maxima_, block_maxima_ + blocks_) - block_maxima_;
-    const float* start = logits_ + best_block * kBlock;
-    const Index best = std::max_element(start, start + size_of(best_block)) - logits_;
-    if (filters.temperature == 0 || logits_[best] == -kInfinity) return best;
+  Index draw(const SamplingSettings& filters, std::uint32_t seed) {
+    Block top = blocks_[0];
+    for (const Block block : blocks_) top = block.largest > top.largest ? block : top;
+    const float* start = logits_ + top.first;
+    Index chosen = std::max_element(start, start + size_of(top)) - logits_;
+    const float largest = logits_[chosen];
+    if (filters.temperature == 0 || largest == -kInfinity) return chosen;
 
-    const float largest = logits_[best];
     const float to_exponent = std::min(kLog2E / filters.temperature, 1e30f);
     const auto one = [&](Vec) { return splat(1); };
     const auto weight = [=](Vec logit) { return exp2((logit - largest) * to_exponent); };
@@ -53,50 +73,63 @@ class RowSampler {
       threshold =
           std::max<float>(threshold, largest + filters.temperature * std::log(filters.min_p));
     }
+    drop_below(threshold);
 
-    double rest = uniform * total(threshold, weight);
-    Index chosen = best;
-    for (Index b = 0; b < blocks_; ++b) {
-      const double mass = block_total(b, threshold, weight);
-      if (rest >= mass) {
-        rest -= mass;
-        continue;
-      }
-      for (Index i = b * kBlock; i < b * kBlock + size_of(b) && rest >= 0; ++i) {
-        const float share = logits_[i] >= threshold ? weight(splat(logits_[i]))[0] : 0;
-        if (share > 0) chosen = i;
-        rest -= share;
-      }
-      break;
+    // A token's wait is at least its uniform number. So few need the logarithm to be ruled out.
+    const auto wait_of = [&](Index token) {
+      return -std::log1p((noise_bits(std::uint32_t(token), seed) + 0.5) * -0x1p-32);
+    };
+    double best = 1 / wait_of(chosen);
+    for (const Block block : blocks_) {
+      for_vectors(size_of(block), [&](Index i, auto n) {
+        const Index first = block.first + i;
+        const Vec logit = first_lanes(load(logits_ + first, n), n, -kInfinity);
+        const Vec weights = logit >= threshold ? weight(logit) : 0;
+        const Bits tokens =
+            Bits(__builtin_convertvector(lane_numbers(), Ints)) + std::uint32_t(first);
+        const Vec bits = __builtin_convertvector(Ints(noise_bits(tokens, seed) >> 1), Vec);
+        const Vec leads = weights - bits * static_cast<float>(best * 0x1.fffp-32);
+        if (!(max_lanes(leads) > 0)) return;
+        for (Index lane = 0; lane < n; ++lane) {
+          const double speed = leads[lane] > 0 ? weights[lane] / wait_of(first + lane) : 0;
+          if (speed > best) best = speed, chosen = first + lane;
+        }
+      });
     }
     return chosen;
   }
 
  private:
-  Index size_of(Index block) const { return std::min(kBlock, count_ - block * kBlock); }
+  Index size_of(Block block) const { return std::min(kBlock, count_ - block.first); }
 
-  template <class Measure>
-  SASH_INLINE float block_total(Index block, float threshold, const Measure& measure) const {
-    if (block_maxima_[block] < threshold) return 0;
-    Vec sum{};
-    for_vectors(size_of(block), [&](Index i, auto n) {
-      const Vec logit = first_lanes(load(logits_ + block * kBlock + i, n), n, -kInfinity);
-      sum += logit >= threshold ? measure(logit) : 0;
-    });
-    return sum_lanes(sum);
+  void drop_below(float threshold) {
+    Index kept = 0;
+    for (const Block block : blocks_) {
+      blocks_[kept] = block;
+      kept += block.largest >= threshold;
+    }
+    blocks_ = blocks_.first(kept);
   }
 
   // Sums `measure` over the logits at or above `threshold`. Stops once the sum reaches `enough`.
   template <class Measure>
   double total(float threshold, const Measure& measure, double enough = kInfinity) const {
-    double sum = 0;
-    for (Index b = 0; b < blocks_ && sum < enough; ++b) sum += block_total(b, threshold, measure);
-    return sum;
+    double total = 0;
+    for (const Block block : blocks_) {
+      if (block.largest < threshold) continue;
+      Vec sum{};
+      for_vectors(size_of(block), [&](Index i, auto n) {
+        const Vec logit = first_lanes(load(logits_ + block.first + i, n), n, -kInfinity);
+        sum += logit >= threshold ? measure(logit) : 0;
+      });
+      if ((total += sum_lanes(sum)) >= enough) break;
+    }
+    return total;
   }
 
   // The highest threshold in [low, high] whose total is still at least `wanted`.
   template <class Measure>
-  float find_threshold(float low, float high, double wanted, const Measure& measure) const {
+  float find_threshold(float low, float high, double wanted, const Measure& measure) {
     // Maps a float's bits to an integer of the same order, and back.
     const auto flip = [](std::int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; };
     const auto threshold_at = [&](Index rank) {
@@ -107,13 +140,14 @@ class RowSampler {
     while (bad - good > 1) {
       const Index middle = (good + bad) / 2;
       (total(threshold_at(middle), measure, wanted) >= wanted ? good : bad) = middle;
+      if (good == middle) drop_below(threshold_at(good));
     }
     return threshold_at(good);
   }
 
   const float* const logits_;
-  const Index count_, blocks_;
-  float* const block_maxima_;
+  const Index count_;
+  std::span<Block> blocks_;
 };
 
 inline bool changes_logits(const Draw& draw) {
@@ -153,7 +187,8 @@ inline void sample_rows(const Threads& threads, Rows logits, std::span<const Dra
   for (const Draw& draw : draws) settings.emplace_back(draw.settings);
   const Index width = logits.width, blocks = RowSampler::blocks_in(width),
               count = std::ssize(draws);
-  const Scratch<float> copies(threads.count * width), maxima(count * blocks);
+  const Scratch<float> copies(threads.count * width);
+  const Scratch<RowSampler::Block> maxima(count * blocks);
   // Few rows leave threads idle, which can share the one pass that reads a whole row.
   const Index parts = std::min(threads.count / count, blocks / 64);
   const auto is_shared = [&](const Draw& draw) { return parts > 1 && !changes_logits(draw); };
@@ -173,6 +208,6 @@ inline void sample_rows(const Threads& threads, Rows logits, std::span<const Dra
     }
     RowSampler sampler(row, width, maxima.at(task * blocks));
     if (!is_shared(draw)) sampler.scan(0, 1);
-    tokens[task] = sampler.draw(settings[task], draw.uniform);
+    tokens[task] = sampler.draw(settings[task], draw.seed);
   });
 }

@@ -5,17 +5,16 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import gguf_files
 import sash
-from drafting import same
+from drafting import always_ask_models, same
 from sash.engine.speculation.assistant import AssistantDrafter
-from sash.engine.speculation.speculator import Speculator
 from sash.kernels.arrays import NumpyArrays
 from support import (
     TINY,
     assert_pages_conserved,
-    edited,
     load_transformers,
     randomized,
     token_ids,
@@ -27,9 +26,8 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 @pytest.fixture
 def always_asked(monkeypatch):
-    """A tiny draft is no faster than its tiny target, so it would never be thought to pay."""
-    monkeypatch.setattr(Speculator, "_ask_model", lambda _, model, r, *__: model.guess(r.draft))
-    monkeypatch.setattr("sash.engine.speculation.costs.StepCosts.record", lambda *_: None)
+    always_ask_models(monkeypatch)
+    monkeypatch.setattr("sash.model.hot_tokens.FIRST_SHARE", 1)
 
 
 def draft_cache(llm):
@@ -52,6 +50,14 @@ def test_a_model_drafts_for_itself_past_its_windows(tiny, always_asked, family, 
     assert bool(draft_cache(llm).used_bytes) == reuse
     llm.clear_cache()
     assert llm.engine.stats().used_bytes == 0
+
+
+def test_a_draft_shares_the_request_s_noise(tiny, always_asked):
+    llm = sash.LLM(tiny("gemma2"), draft=tiny("gemma2"))
+    del llm.engine.speculator.sources[:-1]
+    llm.engine.speculator.defers_head = False
+    out = llm.generate([5], max_tokens=150, temperature=3, seed=0, ignore_eos=True)
+    assert out.stats.accepted_tokens > 100
 
 
 def test_a_gguf_file_may_draft(tiny, always_asked, tmp_path):
@@ -140,7 +146,26 @@ def save_assistant(folder, target="gemma4_text", **options):
     return folder
 
 
-CLUSTERED = {"use_ordered_embeddings": True, "num_centroids": 43, "centroid_intermediate_top_k": 5}
+def proposals(llm, prompt):
+    """The first six tokens that its assistant drafts, and the probabilities that it gives them."""
+    draft, probabilities, source = [], [], llm.engine.speculator.sources[-1]
+
+    def spy(state, frontier):
+        drafter = source(state, frontier)
+        assert isinstance(drafter, AssistantDrafter)
+        drafter._rated = lambda token, probability: (token, probability)
+        for _ in range(6):
+            token, probability = drafter.guess(draft)
+            draft.append(token)
+            probabilities.append(probability)
+
+    llm.engine.speculator.sources = [spy]
+    llm.generate(prompt, max_tokens=3, **GREEDY)
+    return draft, probabilities
+
+
+# Sash has no use for the clusters. With all of them searched, they change nothing in transformers.
+CLUSTERED = {"use_ordered_embeddings": True, "num_centroids": 43, "centroid_intermediate_top_k": 43}
 
 
 @pytest.mark.parametrize("length", [5, 100], ids=["inside the window", "past it"])
@@ -150,7 +175,7 @@ CLUSTERED = {"use_ordered_embeddings": True, "num_centroids": 43, "centroid_inte
     ids=["whole head", "clusters", "unified"],
 )
 def test_an_assistant_proposes_what_transformers_does(
-    path, tiny, tmp_path, target, options, length
+    path, tiny, tmp_path, always_asked, target, options, length
 ):
     with torch.device("cpu"):
         assistant = save_assistant(tmp_path, target, **options)
@@ -168,26 +193,52 @@ def test_an_assistant_proposes_what_transformers_does(
     ids = torch.cat([ids, outputs.logits[:, -1:].argmax(-1)], dim=1)
     expected, logits = generator.get_candidates(ids, {}, outputs, False, 0)
 
-    states, (source,) = [], llm.engine.speculator.sources[-1:]
-    draft, probabilities = [], []
-
-    def spy(state, sequence):
-        drafter = source(state, sequence)
-        drafter._rated = lambda token, probability: (token, probability)
-        for _ in range(6):
-            token, probability = drafter.guess(draft)
-            draft.append(token)
-            probabilities.append(probability)
-        states.append(drafter)
-
-    llm.engine.speculator.sources = [spy]
-    llm.generate(prompt, max_tokens=3, **GREEDY)
-    assert isinstance(states[0], AssistantDrafter)
+    draft, probabilities = proposals(llm, prompt)
     assert draft == expected[0, length + 1 :].tolist()
-    # transformers gives the tokens outside the clusters a logit too, the lowest.
-    if options:
-        logits = logits.masked_fill(logits == logits.amin(-1, keepdim=True), -torch.inf)
     assert probabilities == pytest.approx(logits[0].softmax(-1).amax(-1).tolist(), abs=1e-4)
+
+
+def gguf_assistant(folder, path):
+    """As llama.cpp's converter writes one: without the clusters, and with every layer a drafter."""
+    weights, config = (
+        load_file(folder / "model.safetensors"),
+        transformers.AutoConfig.from_pretrained(folder),
+    )
+    body = {key: weight for key, weight in weights.items() if key.startswith("model.")}
+    tensors = gguf_files._tensors(body, "gemma4", config.text_config)
+    keys = gguf_files._keys("gemma4", config.text_config, tensors)
+    keys |= {"embedding_length_out": 40, "nextn_predict_layers": 3}
+    tensors |= {f"nextn.{key}": x.numpy() for key, x in weights.items() if "_projection" in key}
+    keys = {f"gemma4-assistant.{key}": value for key, value in keys.items()}
+    return gguf_files.write(path, "gemma4-assistant", keys, tensors)
+
+
+def test_either_model_may_be_a_gguf_file(tiny, tmp_path, always_asked):
+    target, assistant = tiny("gemma4_text"), save_assistant(tmp_path / "assistant", **CLUSTERED)
+    target_file = gguf_files.write(tmp_path / "model.gguf", *gguf_files.converted(target))
+    assistant_file, prompt = gguf_assistant(assistant, tmp_path / "other.gguf"), token_ids(100)
+    draft, probabilities = proposals(sash.LLM(target, draft=assistant), prompt)
+    for pair in ((target_file, assistant), (target, assistant_file), (target_file, assistant_file)):
+        found = proposals(sash.LLM(pair[0], draft=pair[1]), prompt)
+        assert found == (draft, pytest.approx(probabilities, abs=1e-4))
+    with pytest.raises(sash.SashError, match="give it as the draft"):
+        sash.LLM(assistant_file)
+
+
+def test_an_assistant_beside_the_model_is_used_if_it_fits(tiny, tmp_path, always_asked):
+    target, assistant = tiny("gemma4_text"), save_assistant(tmp_path / "assistant")
+    (folder := tmp_path / "files").mkdir()
+    file = gguf_files.write(folder / "model.gguf", *gguf_files.converted(target))
+    other = gguf_files.write(tmp_path / "other.gguf", *gguf_files.converted(tiny("gemma2")))
+    whole = gguf_assistant(assistant, tmp_path / "whole.gguf").read_bytes()
+    (folder / "mtp-cut.gguf").write_bytes(whole[:-999])
+    (folder / "mtp-empty.gguf").touch()
+    without = len(sash.LLM(file).engine.speculator.sources)
+    (folder / "mtp-model.gguf").write_bytes(whole)
+    expected = proposals(sash.LLM(file, draft=tmp_path / "whole.gguf"), [5, 6])
+    assert proposals(sash.LLM(folder), [5, 6]) == expected
+    assert sash.LLM(file, speculate=False).engine.speculator is None
+    assert len(sash.LLM(other.rename(folder / "other.gguf")).engine.speculator.sources) == without
 
 
 @pytest.mark.parametrize("engine", [{}, {"dtype": "bfloat16", "kv_dtype": "int8"}], ids=str)
@@ -210,7 +261,5 @@ def test_an_assistant_of_another_model_is_refused(tiny, tmp_path):
     ):
         with pytest.raises(sash.SashError, match=f"assists another model: .*{message}"):
             sash.LLM(target, draft=assistant)
-    with pytest.raises(sash.SashError, match="num_centroids=50 does not divide"):
-        sash.LLM(tiny("gemma4_text"), draft=edited(assistant, tmp_path / "x", num_centroids=50))
     with pytest.raises(sash.SashError, match="give it as the draft"):
         sash.LLM(assistant)

@@ -254,7 +254,7 @@ def test_the_cost_of_rows_is_learnt_through_noise_and_drift(free_rows):
         rows, speed = rng.choice([1, 1, 2, 3, 4, 6, 8, 16, 32]), speed * rng.uniform(0.97, 1.03)
         costs.record(1, rows, speed * true(rows) * rng.choice([*[1] * 20, 0.9, 1.1, 5]))
     for rows in (2, 4, 8, 16, 32):
-        assert costs.of_rows[rows] == pytest.approx(true(rows), rel=0.2)
+        assert costs.of_rows(rows) == pytest.approx(true(rows), rel=0.2)
 
 
 def test_it_is_on_by_default_only_where_rows_repeat_to_the_bit(path, tiny):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from gguf_files import QUANTIZED, TYPES, random_blocks
 from sash.kernels.cpu import _native
 from sash.kernels.formats import FORMATS
-from sash.kernels.program import FeedForward
+from sash.kernels.program import FeedForward, Head
 from sash.kernels.reference import ReferenceKernels
 from sash.kernels.reference.quantize import to_byte_precision
 from sash.kernels.step import Step
@@ -37,6 +37,29 @@ def test_any_bytes_have_exactly_the_package_s_values(path, kind, rng, rows, bloc
     matrix, values = packed(stored, kind)
     found = matrix_rows(matrix, rows)
     torch.testing.assert_close(found, values, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", [*QUANTIZED, "float32", "bfloat16", "float16"])
+def test_a_shortlist_has_the_head_s_own_logits(native_path, kind):
+    rng, kernels, reference = np.random.default_rng(0), current_kernels(), ReferenceKernels()
+    if kind in QUANTIZED:
+        matrix, weight = packed(random_blocks(kind, 100, 512, rng), kind)
+    else:
+        weight = torch.tensor(rng.standard_normal((100, 512))).to(getattr(torch, kind))
+        matrix = kernels.matrix(weight.shape, weight.dtype, [weight])
+    x = torch.tensor(rng.standard_normal((3, 512))).bfloat16().float()
+    (whole,) = kernels.compile([Head(None, matrix, 30.0)])(Step(), ["logits"], x=x)
+    plain = reference.matrix(weight.shape, weight.dtype, [weight])
+    ours = kernels.shortlist(Head(None, matrix, 30.0), 21, 40)
+    theirs = reference.shortlist(Head(None, plain, 30.0), 21, 40)
+    for tokens in np.split(rng.permutation(np.arange(21, 100))[:40], [0, 1, 18]):
+        ours.add(tokens.tolist())
+        theirs.add(tokens.tolist())
+        (found, totals), (expected, _) = ours.logits(x), theirs.logits(x)
+        assert torch.equal(found, torch.where(expected == -torch.inf, expected, whole))
+        assert totals == pytest.approx(found.logsumexp(1).tolist())
+    with pytest.raises(ValueError, match="full"):
+        ours.add([99])
 
 
 @each_format

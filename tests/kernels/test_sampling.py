@@ -1,4 +1,5 @@
 import collections
+import itertools
 from array import array
 
 import pytest
@@ -37,13 +38,36 @@ def settings(temperature=1, top_k=0, top_p=1, min_p=0, repetition=1, presence=0,
     ],
 )
 @pytest.mark.long
-def test_the_quantiles_trace_the_filtered_distribution(path, filters, weights):
+def test_draws_follow_the_filtered_distribution(path, filters, weights):
     logits = LOGITS[None].to(torch.get_default_device())
-    draws = [Draw(0, filters, i / 500) for i in range(500)]
+    count = 400 if path == "triton" else 4000 if path == "reference" else 40_000
+    draws = [Draw(0, filters, seed) for seed in range(count)]
     counts = collections.Counter(current_kernels().sample(logits, draws))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
-    shares = [counts[token] / 500 for token in range(5)]
-    assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.0041)
+    for token, share in enumerate(weight / sum(weights) for weight in weights):
+        assert abs(counts[token] - count * share) <= 4 * (count * share * (1 - share)) ** 0.5
+
+
+def test_a_long_tail_gets_its_share_and_successive_tokens_are_independent(native_path):
+    """Half of the mass is on two tokens, and half on 40,000."""
+    logits, count = torch.zeros(1, 40_002), 1500 if "model" in native_path else 12_000
+    logits[0, :2] = torch.tensor(20_000).log()
+    draws = [Draw(0, settings(), n * 0x9E3779B9 % 2**32) for n in range(count)]
+    kinds = [min(t, 2 + t % 2) for t in current_kernels().sample(logits, draws)]
+    pairs = collections.Counter(itertools.pairwise(kinds))
+    assert sum((n - count / 16) ** 2 / (count / 16) for n in pairs.values()) < 45  # chi-square
+    assert len(pairs) == 16
+
+
+def test_a_token_that_is_left_out_changes_no_draw_of_another(path):
+    logits = LOGITS[None].to(torch.get_default_device())
+    whole, without = (
+        current_kernels().sample(
+            logits, [Draw(0, settings(), seed, allowed=m) for seed in range(60)]
+        )
+        for m in (b"\x1f", b"\x1e")
+    )
+    assert [a == b for a, b in zip(whole, without, strict=True)] == [t != 0 for t in whole]
 
 
 def test_the_least_temperature_is_greedy_where_division_takes_the_reciprocal(monkeypatch):
@@ -51,11 +75,11 @@ def test_the_least_temperature_is_greedy_where_division_takes_the_reciprocal(mon
     monkeypatch.setattr(
         torch.Tensor, "__truediv__", lambda x, y: x * (1 / torch.tensor(y, dtype=x.dtype))
     )
-    assert ReferenceKernels().sample(LOGITS[None], [Draw(0, settings(1e-320), 0.9)]) == [1]
+    assert ReferenceKernels().sample(LOGITS[None], [Draw(0, settings(1e-320), 9)]) == [1]
 
 
 def test_a_row_with_every_token_masked_gives_some_token(path):
-    draws = [Draw(0, settings(top_p=0.5), 0.5, allowed=b"\0"), Draw(0, settings(0), 0.5)]
+    draws = [Draw(0, settings(top_p=0.5), 5, allowed=b"\0"), Draw(0, settings(0), 5)]
     stuck, other = current_kernels().sample(LOGITS[None].to(torch.get_default_device()), draws)
     assert (stuck in range(5), other) == (True, 1)
 
@@ -72,7 +96,7 @@ def draws_for(pick, size):
     return Draw(
         pick(st.integers(0, 2)),
         settings(*(pick(st.sampled_from(values)) for values in chosen)),
-        pick(st.integers(1, 996)) / 997,
+        pick(st.integers(0, 2**32 - 1)),
         tokens(),
         repeated,
         array("i", (1 + token % 5 for token in repeated)),

@@ -28,8 +28,7 @@ class Tensors:
                 if re.search(ignored, name):
                     continue
                 is_mxfp4 = format == "uint8" and name.endswith(("_blocks", "_scales"))
-                is_token_ids = format == "int64" and name.endswith(".token_ordering")
-                if format not in FORMATS and not (is_mxfp4 or is_token_ids):
+                if format not in FORMATS and not is_mxfp4:
                     raise SashError(
                         f"{name} is stored as {format}; Sash reads float32, bfloat16 and float16"
                     )

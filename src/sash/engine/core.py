@@ -3,6 +3,7 @@
 import gc
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
@@ -22,6 +23,7 @@ from sash.engine.state import RequestState
 from sash.engine.transaction import Transaction
 from sash.engine.verify import add_scores, draw_tokens, overflowed
 from sash.errors import SashError
+from sash.kernels.interface import Draw
 from sash.model.runner import ModelRunner, StepResult
 from sash.model.spec import ModelSpec
 from sash.system.machine import return_freed_memory
@@ -157,24 +159,21 @@ class Engine:
         return_freed_memory()
 
     def _submit(self, scheduled: list[Scheduled]) -> None:
+        draws, wait = list[Draw](), None
         # Beside a prompt's rows, a drafted one would cost as much as a step of its own.
-        speculator = self.speculator if self.speculator and self._scheduler.all_decode else None
-        if speculator:
-            self._add_drafts(speculator, scheduled)
-        chunks, draws = [entry.chunk for entry in scheduled], []
-        if not self.speculator and self.runner.can_queue(chunks):
-            ahead = bool(self._submitted)
-            try:
-                draws = [e.state.sampling.next_draw(row, ahead) for row, e in enumerate(scheduled)]
-            except Exception:  # a grammar's: `draw_tokens` will fail that request alone
-                draws = []
-        row = 0
+        if self.speculator and self._scheduler.all_decode:
+            with self._changing():
+                self._drop_unused()  # scheduling may have preempted some
+            rooms = [self._scheduler.draft_room(entry.state) for entry in scheduled]
+            wait = self.speculator.decode(scheduled, rooms)
+        chunks, row = [entry.chunk for entry in scheduled], 0
         for entry in scheduled:
             entry.first_row, row = row, row + entry.chunk.logit_rows
-        submitting, wait = perf_counter(), self.runner.submit(chunks, draws)
-        if speculator:
-            wait()  # on a GPU, so that the step is timed
-            speculator.costs.record(len(chunks), row, perf_counter() - submitting)
+        if not self.speculator and self.runner.can_queue(chunks):
+            ahead = len(self._submitted)
+            with suppress(Exception):  # a grammar's: `draw_tokens` will fail that request alone
+                draws = [e.state.sampling.next_draw(row, ahead) for row, e in enumerate(scheduled)]
+        wait = wait or self.runner.submit(chunks, draws)
         self._submitted.append(_Submitted(scheduled, wait, bool(draws)))
 
     def _run_ahead(self) -> None:
@@ -220,19 +219,8 @@ class Engine:
                 entry.state.count_step(entry.update, started, now)
                 self._publish(entry.state, entry.update)
             self._drop_unused()
-
-    def _add_drafts(self, speculator: Speculator, scheduled: Sequence[Scheduled]) -> None:
-        """Lengthens the chunks by as many drafted tokens as there are pages for."""
-        rooms = {entry.state: self._scheduler.draft_room(entry.state) for entry in scheduled}
-        with self._changing():
-            self._drop_unused()  # scheduling may have preempted some
-        if not (drafts := speculator.propose(self._scheduler.running, rooms)):
-            return
-        with self._changing():
-            for entry in scheduled:
-                if draft := drafts.get(entry.state):
-                    stop = self.cache.extend(entry.sequence, entry.chunk.stop + len(draft))
-                    entry.add_draft(draft[: stop - entry.chunk.stop])
+        if self.speculator and logits:
+            self.speculator.learn(live, logits)
 
     def _commit(self, scheduled: Sequence[Scheduled]) -> bool:
         """Commits the verified rows, and returns whether any had not been committed before."""

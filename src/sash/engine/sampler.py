@@ -4,11 +4,17 @@ import random
 from array import array
 from collections import Counter, deque
 from collections.abc import Sequence
+from copy import copy
+from typing import Self, TypeVar
 
 from sash.engine.request import Request
 from sash.kernels.interface import Draw
 from sash.model.generation_config import GenerationConfig
 from sash.text.grammar.constraint import Constraint
+
+T = TypeVar("T")
+
+_SEED_STEP = 0x9E3779B9  # from one token's seed to the next. It is odd, so none comes twice
 
 
 class SamplingState:
@@ -18,8 +24,7 @@ class SamplingState:
         self, request: Request, defaults: GenerationConfig, constraint: Constraint | None
     ) -> None:
         self._params, self.constraint, self._defaults = request.params, constraint, defaults
-        self._random = random.Random(request.params.seed)
-        self._uniforms = self._random.random(), self._random.random()  # for the next two tokens
+        self._seed = random.Random(request.params.seed).getrandbits(32)
         span = request.params.repeat_last_n if request.params.repetition_penalty != 1 else 0
         self._seen = _RecentTokens(request.prompt, span)
         self._forced, self._banned_next = deque[int](), set[int]()
@@ -38,12 +43,22 @@ class SamplingState:
         steered = self.constraint or params.thinking_token_budget is not None
         return not (penalizes or steered) and self._new_tokens >= max(1, params.min_tokens)
 
-    def next_draw(self, row: int, ahead: bool = False) -> Draw:
-        """Describes how to draw the next token, or the one after. It changes nothing."""
-        settings, uniform = self._params.kernel_settings, self._uniforms[ahead]
-        allowed = self.constraint.bitmask() if self.constraint else b""
+    def next_draw(self, row: int, ahead: int = 0, masked: bool = True) -> Draw:
+        """Describes how to draw the next token. It changes nothing.
+
+        For a token that is further `ahead`, the noise is right, and the rest may not be.
+        """
+        settings = self._params.kernel_settings
+        seed = (self._seed + (self._new_tokens + ahead) * _SEED_STEP) % 2**32
+        allowed = self.constraint.bitmask() if self.constraint and masked else b""
         penalized = self._seen.distinct, self._reply_tokens, self._reply_counts
-        return Draw(row, settings, uniform, *penalized, *self._biases, self._suppressed, allowed)
+        return Draw(row, settings, seed, *penalized, *self._biases, self._suppressed, allowed)
+
+    def fork(self) -> Self:
+        """A copy that can advance without changing this one."""
+        return _with_copies(
+            self, "constraint", "_seen", "_forced", "_reply_tokens", "_reply_counts", "_index_of"
+        )
 
     def force(self, tokens: Sequence[int], banned_next: set[int]) -> None:
         """The next tokens are these, whatever is drawn, unless others are being forced already."""
@@ -59,10 +74,7 @@ class SamplingState:
             self._banned_next = set()
         if self.constraint:
             token = self.constraint.advance(token)
-        self._new_tokens, self._uniforms = (
-            self._new_tokens + 1,
-            (self._uniforms[1], self._random.random()),
-        )
+        self._new_tokens += 1
         if was_steered or self._new_tokens in (1, self._params.min_tokens):
             self._suppressed = self._now_suppressed()
         self._seen.add(token)
@@ -89,6 +101,11 @@ class _RecentTokens:
         self.distinct = array("i", self._counts)
         self._place = {token: index for index, token in enumerate(self.distinct)}
 
+    def __copy__(self) -> Self:
+        if self._span == 0:  # it never changes
+            return self
+        return _with_copies(self, "_recent", "_counts", "distinct", "_place")
+
     def add(self, token: int) -> None:
         if self._span == 0:
             return
@@ -106,3 +123,10 @@ class _RecentTokens:
             place, last = self._place[token], self.distinct[-1]
             self.distinct[place], self._place[last] = last, place
             del self.distinct[-1], self._place[token], self._counts[token]
+
+
+def _with_copies(original: T, *names: str) -> T:
+    """A copy that shares all but those attributes."""
+    twin, values = object.__new__(type(original)), vars(original)
+    vars(twin).update(values, **{name: copy(values[name]) for name in names})
+    return twin

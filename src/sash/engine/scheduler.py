@@ -40,8 +40,8 @@ class Scheduled:
     draft: Sequence[int] = ()  # the guessed tokens at the end of the chunk
     first_row: int = 0  # the index of its first row among the step's logits
 
-    def add_draft(self, draft: Sequence[int]) -> None:
-        tokens = [*self.chunk.tokens, *draft]
+    def set_draft(self, draft: Sequence[int]) -> None:
+        tokens = [self.chunk.tokens[0], *draft]
         self.draft, self.chunk = draft, self.chunk._replace(tokens=tokens, logit_rows=len(tokens))
 
     @property

@@ -68,6 +68,9 @@ class Arrays(ABC):
     def contiguous(self, x: Array) -> Array: ...
 
     @abstractmethod
+    def stack(self, rows: list[Array]) -> Array: ...
+
+    @abstractmethod
     def view(self, raw: Array, dtype: str, shape: Shape) -> Array:
         """The same memory as an array of bytes."""
 
@@ -110,6 +113,9 @@ class NumpyArrays(Arrays):
 
     def contiguous(self, x: HostArray) -> HostArray:
         return np.require(x, requirements=["C_CONTIGUOUS", "ALIGNED"])
+
+    def stack(self, rows: list[HostArray]) -> HostArray:
+        return np.array(rows)
 
     def view(self, raw: HostArray, dtype: str, shape: Shape) -> HostArray:
         return raw.view(numpy_dtype(dtype)).reshape(shape)

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from sash.kernels.arrays import Array, Arrays
-from sash.kernels.program import Program, Project, Record, Scoring
+from sash.kernels.program import Head, Program, Project, Record, Scoring
 from sash.kernels.step import Chunk, LayerLayout, Step
 from sash.window import Window
 
@@ -40,7 +40,7 @@ class Draw(NamedTuple):
 
     row: int  # of the logits
     settings: dict[str, float]  # the fields of SamplingParams that are for this kernel
-    uniform: float  # from [0, 1)
+    seed: int  # 32 bits, from which each token gets its noise
     seen: Sequence[int] = array("i")  # the distinct tokens that the repetition penalty applies to
     repeated: Sequence[int] = array("i")  # tokens with a presence or frequency penalty
     repeats: Sequence[int] = array("i")  # how often each of `repeated` was generated
@@ -63,6 +63,14 @@ class DecodeGraphs(Protocol):
         Returns its hidden states and logits, which last until the next launch, and a function that
         waits for three lists: the tokens, their logits, and the rows' log-sum-exp.
         """
+
+
+class Shortlist(NamedTuple):
+    """A head that reads only some of its rows: its first ones, and copies of those added."""
+
+    add: Callable[[Sequence[int]], None]
+    # From the head's input to its logits, -inf outside the list, and each row's log-sum-exp.
+    logits: Callable[[Array], tuple[Array, list[float]]]
 
 
 class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
@@ -88,6 +96,10 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
     ) -> DecodeGraphs | None:
         """None unless the path has graphs. `capacities` are the KV groups' numbers of pages."""
         return None
+
+    def shortlist(self, head: Head, first: int, capacity: int) -> Shortlist:
+        """Up to `capacity` distinct tokens may be added. Only the CPU's paths have one."""
+        raise NotImplementedError(f"the {self.name} path has no shortlist")
 
     def linear(self, matrix: MatrixT) -> Callable[[Array], Array]:
         """A program that only projects."""
@@ -169,7 +181,8 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
         """Samples one token per draw, without modifying `logits`.
 
-        It inverts the filtered distribution's CDF, in order of token id, at `draw.uniform`.
+        A token's noise depends only on its id and the seed. So with one seed, similar logits give
+        the same token, which is what lets a guess be right.
         """
 
 

@@ -63,6 +63,9 @@ class TorchArrays(Arrays):
     def contiguous(self, x: Tensor) -> Tensor:
         return x.contiguous()
 
+    def stack(self, rows: list[Tensor]) -> Tensor:
+        return torch.stack(rows)
+
     def view(self, raw: Tensor, dtype: str, shape: Shape) -> Tensor:
         with torch.inference_mode(False):
             return raw.view(torch_dtype(dtype)).view(shape)

@@ -7,7 +7,7 @@ import numpy as np
 
 from sash.errors import SashError
 from sash.kernels.interface import AnyKernels
-from sash.kernels.program import Add, Embed, Head, Norm, Program, Project, Record, Scale, Zero
+from sash.kernels.program import Add, Embed, Head, Program, Project, Record, Scale, Zero
 from sash.model.layer import LAYER_INPUTS, LayerLoader
 from sash.model.spec import LayerInputs, ModelSpec
 from sash.model.weight_reader import WeightReader, Weights
@@ -20,9 +20,9 @@ class Decoder:
     kernels: AnyKernels
     program: Program  # from tokens to `x` and the logits
     head: Program  # its last record alone, from `x` to the logits
-    # An assistant shares these two.
+    # Drafters use these two.
     embedding: object
-    final_norm: Norm
+    output: Head
 
 
 def load_decoder(spec: ModelSpec, reader: WeightReader) -> Decoder:
@@ -46,7 +46,7 @@ def load_decoder(spec: ModelSpec, reader: WeightReader) -> Decoder:
         yield head
 
     program = kernels.compile(records())
-    return Decoder(spec, kernels, program, kernels.compile([head]), embedding, final_norm)
+    return Decoder(spec, kernels, program, kernels.compile([head]), embedding, head)
 
 
 def _embed(spec: ModelSpec, reader: WeightReader, body: str, table: object) -> Iterator[Record]:

@@ -1,6 +1,5 @@
 """The head's output, from which the engine reads plain numbers."""
 
-import math
 from collections.abc import Sequence
 
 from sash.kernels.arrays import Array
@@ -25,11 +24,6 @@ class Logits:
     def hidden(self, row: int) -> Array:
         """The head's input, which is good until the next step runs."""
         return self._hidden[row : row + 1]
-
-    def likeliest(self) -> tuple[int, float]:
-        """The first row's token, and its probability."""
-        token = int(self.values[0].argmax())
-        return token, math.exp(min(float(self.values[0, token]) - self.log_sum_exp[0], 0))
 
     def sample(self, draws: Sequence[Draw]) -> list[int]:
         return self._kernels.sample(self.values, draws)

@@ -61,6 +61,13 @@ class ModelRunner:
             result = self._with_separate_head(step, chunks, counts)
         return lambda: result
 
+    def hidden(self, chunks: Sequence[Chunk]) -> Array:
+        """Runs a step without the head, and returns the top layer's rows. There must be some."""
+        return self.decoder.program(self._steps.build(chunks)[0], ["x"])[0]
+
+    def logits(self, hidden: Array) -> Logits:
+        return Logits.of(self.kernels, *self.decoder.head(Step(), _WITH_LOGITS, x=hidden))
+
     def _with_separate_head(
         self, step: Step, chunks: Sequence[Chunk], counts: Sequence[int]
     ) -> StepResult:
@@ -71,7 +78,7 @@ class ModelRunner:
             start, stop = stop, stop + count
             scores.append(self._score(rows[start:stop], chunk))
             last_rows += range(stop - chunk.logit_rows, stop)
-        logits = self._logits(rows[self.kernels.arrays.integers(last_rows)]) if last_rows else None
+        logits = self.logits(rows[self.kernels.arrays.integers(last_rows)]) if last_rows else None
         return StepResult(logits, scores)
 
     def _score(self, rows: Array, chunk: Chunk) -> list[TokenLogprob]:
@@ -79,9 +86,6 @@ class ModelRunner:
         size = min(_SCORE_ROWS, max(1, _SCORE_LOGITS // self.decoder.spec.vocabulary))
         for start in range(0, len(chunk.targets), size):
             targets = chunk.targets[start : start + size]
-            logits = self._logits(rows[start : start + len(targets)])
+            logits = self.logits(rows[start : start + len(targets)])
             scores += logits.logprobs(range(len(targets)), targets, [chunk.top] * len(targets))
         return scores
-
-    def _logits(self, hidden: Array) -> Logits:
-        return Logits.of(self.kernels, *self.decoder.head(Step(), _WITH_LOGITS, x=hidden))

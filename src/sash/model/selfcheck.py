@@ -97,7 +97,7 @@ def _check_sampling(kernels: AnyKernels) -> None:
         {"temperature": 0.8, "top_p": 1},
         {"temperature": 2, "top_k": 20, "top_p": 0.8},
     ]
-    draws = [Draw(i % 2, defaultdict(float, given), 0.7) for i, given in enumerate(settings)]
+    draws = [Draw(i % 2, defaultdict(float, given), 7) for i, given in enumerate(settings)]
     if (case := repr((kernels.name, kernels.arrays.device))) not in _passed:
         with CPU:
             paths = ReferenceKernels(), kernels

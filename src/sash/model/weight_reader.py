@@ -78,12 +78,6 @@ class WeightReader:
         stored = self.tensors.format(f"{module}.weight")
         return self._packed((len(rows), shape[1]), slabs, bias, stored, plain)
 
-    def gathered(self, module: str, shape: tuple[int, int], rows: HostArray) -> list[object]:
-        """A matrix for each list of row indices."""
-        whole = self.tensors.part(f"{module}.weight", shape, _ALL)
-        stored = self.tensors.format(f"{module}.weight")
-        return [self._packed((len(some), shape[1]), [whole[some]], None, stored) for some in rows]
-
     def expert(
         self, names: Sequence[str], experts: ExpertSpec, index: int, biased: bool
     ) -> list[object]:

@@ -8,6 +8,7 @@ from sash.errors import SashError
 
 Config = dict[str, Any]
 
+ASSISTANT = "gemma4-assistant"
 _SOFTMAX, _SIGMOID = 1, 2  # the values of expert_gating_func
 
 
@@ -82,6 +83,11 @@ def _gemma4(keys: Keys) -> Config:
         "moe_intermediate_size": keys.get("expert_feed_forward_length", int),
     }
     return config | experts | {"enable_moe_block": "blk.0.ffn_gate_inp.weight" in keys.tensors}
+
+
+def _gemma4_assistant(keys: Keys) -> Config:
+    backbone = keys.require("embedding_length_out", int)
+    return _gemma4(keys) | {"model_type": "gemma4_assistant", "backbone_hidden_size": backbone}
 
 
 def _gpt_oss(keys: Keys) -> Config:
@@ -182,6 +188,7 @@ ARCHITECTURES = {
         scales_local_rope=False,
         names={"before_experts": "pre_ffw_norm_2"},
     ),
+    ASSISTANT: Architecture(_gemma4_assistant, period=6, scales_local_rope=False, drafts=True),
     "gpt-oss": Architecture(_gpt_oss, period=2, names={"before_experts": "post_attention_norm"}),
     "laguna": Architecture(_laguna, period=4, global_first=True, scales_local_rope=False),
     "llama": Architecture(_llama, pairs_neighbours=True),

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from sash.checkpoint.gguf.architectures import ASSISTANT
 from sash.checkpoint.gguf.config import read_config
 from sash.checkpoint.gguf.converters import corrected
 from sash.checkpoint.gguf.files import split_names
@@ -32,7 +33,8 @@ class GgufCheckpoint(Checkpoint):
         self._splits = {file: self._read_header(file) for file in filenames}
         with prefixed_errors(f"in {filenames[0]}, "):
             self.header = corrected(_joined([header for header, _ in self._splits.values()]))
-            if kind := other_kind(self.header):
+            is_assistant = self.header.metadata.get("general.architecture", str, "") == ASSISTANT
+            if not is_assistant and (kind := other_kind(self.header)):
                 raise SashError(f"there is no model but {kind}")
             self.config = read_config(self.header)
         elements = Counter[str]()

@@ -14,6 +14,7 @@ _COUNTS = {
     "num_attention_heads": "attention.head_count",
 }
 _NO_EFFECT_ON_TEXT = r"(vocab_size$|audio\.|mm\.|vision\.)"
+_WRAPPER_KEYS = ("model_type", "tie_word_embeddings", "backbone_hidden_size")
 _OTHER_TRANSFORMS = ("prism.hadamard.",)
 
 
@@ -53,8 +54,7 @@ def read_config(header: Header) -> dict[str, Any]:
         own = key.startswith(f"{name}.") and not re.match(_NO_EFFECT_ON_TEXT, key[len(name) + 1 :])
         if own or key.startswith(_OTHER_TRANSFORMS):
             raise SashError(f"the key {key[:100]!r} is not supported, and may change the results")
-    if config["model_type"] == "muse_glimmer":  # which exists only inside its wrapper
-        return {key: config[key] for key in ("model_type", "tie_word_embeddings")} | {
-            "text_config": config
-        }
+    if config["model_type"] in ("muse_glimmer", "gemma4_assistant"):  # which exist only in wrappers
+        outer = {key: config[key] for key in _WRAPPER_KEYS if key in config}
+        return outer | {"text_config": config}
     return config

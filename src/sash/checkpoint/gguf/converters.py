@@ -264,7 +264,10 @@ _CORRECTIONS = (
     _Correction(
         "gemma2", defaults={"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     ),
-    _Correction("gemma3 gemma4", defaults={"rope.freq_base": 1e6, "rope.freq_base_swa": 1e4}),
+    _Correction(
+        "gemma3 gemma4 gemma4-assistant",
+        defaults={"rope.freq_base": 1e6, "rope.freq_base_swa": 1e4},
+    ),
     _Correction("gpt-oss", defaults={"rope.scaling.yarn_truncate": False}),
 )
 

@@ -2,32 +2,33 @@
 
 from collections.abc import Sequence
 
-from sash.cache.sequence import SequencePages
-from sash.engine.speculation.drafter import Guess, ModelDrafter
+from sash.engine.speculation.drafter import Frontier, Guess, ModelDrafter, common_length
 from sash.engine.state import RequestState
-from sash.model.assistant import Assistant, Prediction
+from sash.kernels.arrays import Array
+from sash.model.assistant import Assistant
 
 
 class AssistantDrafter(ModelDrafter):
-    def __init__(self, assistant: Assistant, state: RequestState, sequence: SequencePages) -> None:
-        super().__init__()
-        self._assistant, self._state, self._sequence = assistant, state, sequence
-        self._length = 0  # the request's, for which these were made
-        self._predictions: list[Prediction] = []
+    def __init__(self, assistant: Assistant, state: RequestState, frontier: Frontier) -> None:
+        super().__init__(state, frontier)
+        self._assistant, self._start = assistant, None  # the target's row that these follow from
+        self._steps: list[tuple[int, Array, Array]] = []  # a token, and what was predicted from it
 
     def guess(self, draft: Sequence[int]) -> Guess | None:
-        state, position = self._state, self._sequence.position
-        if self._length != state.length or len(self._predictions) > len(draft):
-            self._length, self._predictions = state.length, []
+        assistant, frontier, steps = self._assistant, self._frontier, self._steps
+        length = self._state.length
+        tokens = [*self._state.tokens(length - 1, length), *draft][frontier.depth :]
+        kept = common_length((step[0] for step in steps), tokens)
+        del steps[kept if self._start is frontier.hidden else 0 :]
+        self._start = frontier.hidden
         # Each prediction starts from the hidden state of the one before, so it can skip no token.
-        if len(draft) > len(self._predictions) + 1:
+        if len(tokens) > len(steps) + 2:
             return None
-        for token in [*state.tokens(position, position + 1), *draft][len(self._predictions) :]:
-            if self._predictions:
-                hidden = self._predictions[-1].hidden
-            else:
-                hidden = self._assistant.first_hidden(state.hidden)
-            self._predictions.append(
-                self._assistant.predict(token, hidden, position, self._sequence.tables)
-            )
-        return self._rated(self._predictions[-1].token, self._predictions[-1].probability)
+        position, tables = frontier.sequence.position + frontier.depth, frontier.sequence.tables
+        for token in tokens[len(steps) :]:
+            hidden = steps[-1][1] if steps else assistant.first_hidden(frontier.hidden)
+            hidden, x = assistant.predict(token, hidden, position, tables)
+            steps.append((token, hidden, x))
+        x, hot, vocabulary = steps[-1][2], frontier.hot, assistant.spec.decoder.vocabulary
+        logits = hot.logits(assistant.output, vocabulary, x) if hot else assistant.logits(x)
+        return self._drawn(logits, draft, same_vocabulary=True)

@@ -1,15 +1,14 @@
 """Drafts with a smaller model, which has a cache of its own."""
 
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import eq
 
 from sash.cache.sequence import SequencePages
 from sash.engine.scheduler import RESERVATION
-from sash.engine.speculation.drafter import Guess, ModelDrafter
+from sash.engine.speculation.drafter import Frontier, Guess, ModelDrafter, common_length
 from sash.engine.state import RequestState
 from sash.engine.transaction import Transaction
 from sash.kernels.step import Chunk
+from sash.model.logits import Logits
 from sash.model.runner import ModelRunner
 
 
@@ -21,12 +20,13 @@ class DraftModelDrafter(ModelDrafter):
         runner: ModelRunner,
         transaction: Transaction,
         reuse: bool,
+        same_vocabulary: bool,
         state: RequestState,
-        _: SequencePages,
+        frontier: Frontier,
     ) -> None:
-        super().__init__()
+        super().__init__(state, frontier)
         self._runner, self._cache, self._transaction = runner, runner.cache, transaction
-        self._reuse, self._state = reuse, state
+        self._reuse, self._same_vocabulary = reuse, same_vocabulary
         self._sequence: SequencePages | None = None
         self._scratch: list[int] = []  # the tokens of the rows past its committed position
         self._length = 0  # the request's, when those were computed
@@ -38,20 +38,23 @@ class DraftModelDrafter(ModelDrafter):
             if length > (spec.max_length or length) or not (sequence := self._reserved(length)):
                 return None
             self._commit(sequence)
-            start = sequence.position + len(self._scratch)
-            stop = self._cache.extend(
-                sequence, min(length, sequence.position + self._cache.chunk_size)
-            )
-        if stop <= start:
+            start = sequence.position
+            stop = self._cache.extend(sequence, min(length, start + self._cache.chunk_size))
+        tokens = [*state.tokens(start, min(stop, state.length)), *draft][: stop - start]
+        # The last row is computed in any case, if its logits are wanted.
+        del self._scratch[common_length(self._scratch, tokens[: length - 1 - start]) :]
+        if not (new := tokens[len(self._scratch) :]):
             return None
-        tokens = [*state.tokens(min(start, state.length), min(stop, state.length))]
-        tokens += draft[max(0, start - state.length) : max(0, stop - state.length)]
         # The target may have more rows of padding in its vocabulary.
-        known = [min(token, spec.vocabulary - 1) for token in tokens]
-        chunk = Chunk(known, start, sequence.plan.cone, sequence.tables, int(stop == length))
-        logits = runner.submit([chunk])().logits
-        self._scratch += tokens
-        return self._rated(*logits.likeliest()) if logits else None
+        known = [min(token, spec.vocabulary - 1) for token in new]
+        chunk = Chunk(known, stop - len(new), sequence.plan.cone, sequence.tables, stop == length)
+        logits: Logits | None
+        if (hot := self._frontier.hot) and stop == length:
+            logits = hot.logits(runner.decoder.output, spec.vocabulary, runner.hidden([chunk])[-1:])
+        else:
+            logits = runner.submit([chunk])().logits
+        self._scratch = tokens
+        return self._drawn(logits, draft, self._same_vocabulary) if logits else None
 
     def close(self) -> None:
         if self._sequence and self._sequence in self._cache.running:
@@ -79,6 +82,6 @@ class DraftModelDrafter(ModelDrafter):
         if self._length != state.length:
             # The last token's row is computed again, for its logits.
             actual = state.tokens(start, min(start + len(self._scratch), state.length - 1))
-            right = sum(takewhile(bool, map(eq, self._scratch, actual)))
+            right = common_length(self._scratch, actual)
             self._cache.commit(sequence, start + right, state.tokens)
             self._scratch, self._length = [], state.length

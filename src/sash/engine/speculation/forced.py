@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from sash.cache.sequence import SequencePages
-from sash.engine.speculation.drafter import Drafter, Guess, HitRate
+from sash.engine.speculation.drafter import Drafter, Frontier, Guess, HitRate
 from sash.engine.state import RequestState
 from sash.text.grammar.constraint import Constraint
 
@@ -24,5 +23,5 @@ class Forced(Drafter):
         return None
 
 
-def forced(state: RequestState, _: SequencePages) -> Drafter | None:
+def forced(state: RequestState, _: Frontier) -> Drafter | None:
     return Forced(state, constraint) if (constraint := state.sampling.constraint) else None

@@ -1,10 +1,13 @@
-"""Opens what `draft=` names, and refuses a pair of models that cannot work together."""
+"""Finds and opens a draft, and refuses a pair of models that cannot work together."""
 
+from contextlib import suppress
 from functools import partial
 
 from sash.cache.groups import KVGroups
+from sash.checkpoint.gguf.architectures import ASSISTANT
+from sash.checkpoint.gguf.kinds import read_header
+from sash.checkpoint.interface import Checkpoint
 from sash.checkpoint.open import open_checkpoint
-from sash.engine.config import EngineConfig
 from sash.engine.speculation.assistant import AssistantDrafter
 from sash.engine.speculation.draft_model import DraftModelDrafter
 from sash.engine.speculation.drafter import Source
@@ -26,14 +29,14 @@ _MOST_PADDING = 1024  # rows by which two embeddings of one vocabulary may diffe
 class DraftLoader:
     """Making one reads no weights, so most refusals come before any download."""
 
-    def __init__(self, config: EngineConfig, target: ModelSpec, kernels: AnyKernels) -> None:
-        assert config.draft is not None
-        self._config, self._kernels, self._assistant = config, kernels, None
+    def __init__(self, name: str, target: ModelSpec, kernels: AnyKernels, reuse: bool) -> None:
+        self._prefix, self._kernels, self._reuse = f"the draft {name}: ", kernels, reuse
+        self._assistant = None
         self.budget_share = 0.0  # of the cache
         with prefixed_errors(self._prefix):
-            self._checkpoint = open_checkpoint(config.draft)
+            self._checkpoint = open_checkpoint(name)
             if is_assistant(self._checkpoint.config):
-                self._assistant = read_assistant_spec(self._checkpoint.config, target)
+                self._assistant = read_assistant_spec(self._checkpoint, target)
                 self.spec = self._assistant.decoder
                 return
             self.spec = spec_of(self._checkpoint)
@@ -47,10 +50,6 @@ class DraftLoader:
             sum(KVGroups(s.topology, "float16").page_bytes) for s in (self.spec, target)
         )
         self.budget_share = ours / (ours + theirs)
-
-    @property
-    def _prefix(self) -> str:
-        return f"the draft {self._config.draft}: "
 
     def load(
         self, target: OpenModel, tokenizer: Tokenizer | None, transaction: Transaction
@@ -68,9 +67,9 @@ class DraftLoader:
             opened, _ = open_model(
                 self._checkpoint, self.spec, self._kernels, "auto", budget, cache.chunk_size, check
             )
-        return partial(DraftModelDrafter, opened.runner, transaction, self._config.reuse), [
-            opened.runner
-        ]
+        same = self.spec.vocabulary == vocabulary
+        source = partial(DraftModelDrafter, opened.runner, transaction, self._reuse, same)
+        return source, [opened.runner]
 
     def _check_vocabulary(self, target: Tokenizer | None, size: int) -> None:
         if not (target and self._tokenizer):
@@ -88,6 +87,16 @@ class DraftLoader:
                         f"it has another vocabulary: its token {token} is {ours!r}, "
                         f"and the model's is {theirs!r}"
                     )
+
+
+def assistants_beside(target: Checkpoint) -> list[str]:
+    """The GGUF assistants in the folder of a GGUF model, the smallest first."""
+    found = []
+    for path in target.source.folder.glob("mtp-*.gguf") if target.header else ():
+        with suppress(SashError, OSError):
+            if read_header(path).metadata.get("general.architecture", str, "") == ASSISTANT:
+                found.append((path.stat().st_size, str(path)))
+    return [name for _, name in sorted(found)]
 
 
 def _other_size(ours: int, theirs: int) -> SashError:

@@ -4,8 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sash.cache.sequence import SequencePages
-from sash.engine.speculation.drafter import Drafter, Guess, HitRate
+from sash.engine.speculation.drafter import Drafter, Frontier, Guess, HitRate, common_length
 from sash.engine.state import RequestState
 
 MAX_TEXT = 1 << 17  # a request that outgrows it forgets its older half
@@ -56,17 +55,18 @@ class Lookup(Drafter):
         self._index = _Index(prediction[:MAX_TEXT] or own)
         self._context = list(own[-_LONGEST:])
         self._match = _Match(0, 4) if prediction else self._found(_Match(), self._context)
-        self._drafted = self._match, self._context
+        self._draft, self._steps = list[int](), [(self._match, self._context)]  # along that draft
         self._hit_rates = list(map(HitRate, _PRIORS))
 
     def guess(self, draft: Sequence[int]) -> Guess | None:
-        if not draft:
+        if self._read < self._state.length:
             self._read_reply()
-        match, context = self._drafted if draft else (self._match, self._context)
-        if draft:
-            context = [*context[1 - _LONGEST :], draft[-1]]
-            match = self._after(match, context, draft)
-        self._drafted = match, context
+        del self._steps[common_length(self._draft, draft) + 1 :]
+        self._draft, (match, context) = list(draft), self._steps[-1]
+        for length in range(len(self._steps), len(draft) + 1):
+            context = [*context[1 - _LONGEST :], draft[length - 1]]
+            match = self._found(self._after(match, context[-1], draft[:length]), context)
+            self._steps.append((match, context))
         if not match.length or (token := self._token_at(match.end, draft)) is None:
             return None
         return Guess(token, self._hit_rates[min(match.length, _LONGEST).bit_length() - 1])
@@ -80,7 +80,9 @@ class Lookup(Drafter):
                     if len(self._index.text) < len(text):
                         self._match = _Match()
                 self._index.text.append(token)
-            self._match = self._after(self._match, self._context, ())
+            self._match = self._after(self._match, token, ())
+        self._match = self._found(self._match, self._context)
+        self._draft, self._steps = [], [(self._match, self._context)]
 
     def _token_at(self, place: int, draft: Sequence[int]) -> int | None:
         """A text that repeats itself is copied from the draft too."""
@@ -88,16 +90,17 @@ class Lookup(Drafter):
             return text[place]
         return draft[past] if self._grows and past < len(draft) else None
 
-    def _after(self, match: _Match, context: Sequence[int], draft: Sequence[int]) -> _Match:
-        """The match once the context has gained its last token."""
+    def _after(self, match: _Match, token: int, draft: Sequence[int]) -> _Match:
+        """The same match a token later, or none if that token breaks it."""
         end, length, resume = match
-        if length and self._token_at(end, draft) == context[-1]:
-            match = _Match(end + 1, length + 1, resume)
-        else:
-            match = _Match(0, 0, end if length >= _ORDERS[0] else resume)
-        return match if match.length >= _ORDERS[0] else self._found(match, context)
+        if length and self._token_at(end, draft) == token:
+            return _Match(end + 1, length + 1, resume)
+        return _Match(0, 0, end if length >= _ORDERS[0] else resume)
 
     def _found(self, best: _Match, context: Sequence[int]) -> _Match:
+        """A longer match, if this one is short and there is any."""
+        if best.length >= _ORDERS[0]:
+            return best
         text, resume = self._index.text, best.resume
         nearby = range(resume, min(resume + _RESUME_WITHIN, len(text) - 1)) if resume else ()
         ends = [place + 1 for place in nearby if text[place] == context[-1]]
@@ -110,9 +113,9 @@ class Lookup(Drafter):
         return best
 
 
-def own_text(state: RequestState, _: SequencePages) -> Drafter:
+def own_text(state: RequestState, _: Frontier) -> Drafter:
     return Lookup(state)
 
 
-def predicted_text(state: RequestState, _: SequencePages) -> Drafter | None:
+def predicted_text(state: RequestState, _: Frontier) -> Drafter | None:
     return Lookup(state, prediction) if (prediction := state.request.prediction) else None

@@ -1,144 +1,182 @@
-"""Decides which guesses a step verifies: those that give the most tokens for its time."""
+"""Runs a step in which every request decodes, with as many guessed rows as are worth their time.
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+On a CPU it may defer the output head, which is much of a small model. The layers then run in
+several passes, each on the token that the hot part of the head guessed from the pass before. The
+whole head reads its weights once, for the rows of all passes. To the engine that is one step with a
+long draft, which it verifies as any other.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 
 from sash.cache.sequence import SequencePages
-from sash.engine.speculation.costs import MAX_ROWS, StepCosts
-from sash.engine.speculation.drafter import Drafter, Guess, HitRate, ModelDrafter, Source
+from sash.engine.scheduler import Scheduled
+from sash.engine.speculation.costs import MAX_ROWS, GuessTime, StepCosts
+from sash.engine.speculation.drafter import Source
+from sash.engine.speculation.drafting import Drafting
 from sash.engine.speculation.forced import forced
 from sash.engine.speculation.lookup import own_text, predicted_text
+from sash.engine.speculation.planner import Plan
 from sash.engine.state import RequestState
+from sash.engine.transaction import Transaction
+from sash.kernels.arrays import Array
+from sash.model.logits import Logits
+from sash.model.runner import ModelRunner, StepResult
 
 MAX_DRAFT = 31  # tokens of one request in one step
 _MAX_DRAFTED = 96  # of all requests, since each takes a row of logits
-_LOOK_AHEAD = 8  # rows, since kernels work in tiles and a dear row may have cheap ones after it
-# In a batch, a drafted row counts as this much dearer: a request that ends sooner leaves the others
-# a smaller batch, and the row may open a tile that stays half empty. So a batch that is already
-# bound by arithmetic drafts nothing.
-_BATCH_SURCHARGE = 0.4
-
-
-class _Drafting:
-    """One request's drafters, and the guesses that the next tokens will prove right or wrong."""
-
-    def __init__(self, state: RequestState, sequence: SequencePages, sources: Sequence[Source]):
-        self.sequence, self._state = sequence, state
-        self.drafters: list[Drafter] = [d for source in sources if (d := source(state, sequence))]
-        self.open: list[tuple[int, int, HitRate]] = []  # with the depth and the token
-        self.draft: list[int] = []
-        self._length = state.length
-
-    def settle(self) -> None:
-        state, draft = self._state, self.draft
-        tokens = list(state.tokens(self._length, min(state.length, self._length + MAX_DRAFT + 1)))
-        for depth, token, hit_rate in self.open:
-            if depth < len(tokens) and tokens[:depth] == draft[:depth]:
-                hit_rate.record(token == tokens[depth])
-        self._length, self.open, self.draft = state.length, [], []
-
-
-class _Plan:
-    """A step's expected tokens and cost, as guesses join it. Costs are in steps of one row."""
-
-    def __init__(self, costs: StepCosts, sequences: int) -> None:
-        self._of_rows, self.rows, self.tokens = costs.of_rows, sequences, float(sequences)
-        self._plain, self._weight = costs.of_rows[sequences], 1 + _BATCH_SURCHARGE * (sequences > 1)
-        self.drafting_cost = 0.0
-        self.rate = self.rate_with(sequences, sequences)  # the best so far
-
-    def rate_with(self, rows: int, tokens: float) -> float:
-        added = self._weight * (self._of_rows[rows] - self._plain)
-        return tokens / (self._plain + added + self.drafting_cost)
-
-    def break_even(self, ahead: int = _LOOK_AHEAD) -> float:
-        """The chance of acceptance that one more row needs, if up to `ahead` were to follow."""
-        costs, rows = self._of_rows, self.rows
-        counts = (1, min(ahead, MAX_ROWS - rows))
-        return self.rate * self._weight * min((costs[rows + n] - costs[rows]) / n for n in counts)
-
-    def add(self, chance: float) -> None:
-        self.rows, self.tokens = self.rows + 1, self.tokens + chance
-        self.rate = max(self.rate, self.rate_with(self.rows, self.tokens))
+MAX_HOT = 8  # requests have hot tokens only while no more than these run
+MAX_SECONDS = 0.25  # no further pass starts if the step would then keep a stream waiting longer
+_LEAST_GAIN = 1.04  # from deferring, since the times are estimates
+_TRIAL_PERIOD = 32  # steps after which the layers and the head are timed apart again
+_IDEAL = 0.98  # the chance of a hot guess, for judging whether deferring could pay at all
 
 
 class Speculator:
-    def __init__(self, vocabulary: int, *models: Source) -> None:
-        self._vocabulary = vocabulary  # a tokenizer or a draft model may have more tokens
+    def __init__(self, runner: ModelRunner, transaction: Transaction, *models: Source) -> None:
+        self._runner, self._transaction = runner, transaction
         self.sources: list[Source] = [forced, predicted_text, own_text, *models]
-        self.costs = StepCosts()
-        self._requests: dict[RequestState, _Drafting] = {}
-        self._guess_seconds = 0.0  # of a model
+        self.defers_head = runner.kernels.repeatable
+        self._step_costs, self._layer_costs, self._head_costs = (
+            StepCosts(),
+            StepCosts(),
+            StepCosts(),
+        )
+        self._hot_time = GuessTime(1 / 4)
+        self._upkeep = GuessTime(1 / 4)  # of the hot tokens, for each token that is drawn
+        self._has_models, self._model_time = bool(models), GuessTime(1 / 1000)
+        self._passes, self._may_defer = 1, True  # as of the last step that ran in passes
+        self._steps = self._batch_size = 0  # since the batch last changed in size, and that size
+        self._requests: dict[RequestState, Drafting] = {}
 
-    def propose(
-        self, running: Mapping[RequestState, SequencePages], rooms: Mapping[RequestState, int]
-    ) -> dict[RequestState, list[int]]:
-        """Drafts for a step in which all decode. `rooms` has the longest that each may have."""
-        plan, most = _Plan(self.costs, len(running)), min(MAX_DRAFT, _MAX_DRAFTED // len(running))
-        candidates: list[tuple[float, RequestState]] = []
-        for state, room in rooms.items():
-            if room:
-                if state not in self._requests:
-                    self._requests[state] = _Drafting(state, running[state], self.sources)
-                chances = self._draft(self._requests[state], min(room, most), plan)
-                candidates += [(chance, state) for chance in chances]
-        # A draft's chances only fall, so any number of the likeliest are the starts of drafts.
-        candidates.sort(key=lambda candidate: -candidate[0])
-        tokens = list(accumulate((chance for chance, _ in candidates), initial=len(running)))
-        count = max(range(len(tokens)), key=lambda n: plan.rate_with(len(running) + n, tokens[n]))
-        drafts: dict[RequestState, list[int]] = {}
-        for _, state in candidates[:count]:
-            draft = drafts.setdefault(state, [])
-            draft.append(self._requests[state].draft[len(draft)])
-        return drafts
+    def decode(
+        self, scheduled: Sequence[Scheduled], rooms: Sequence[int]
+    ) -> Callable[[], StepResult]:
+        """Like `ModelRunner.submit`, but it gives the entries drafts of up to those lengths."""
+        requests, most = list(map(self._drafting, scheduled)), _most_drafted(len(scheduled))
+        for request, entry, room in zip(requests, scheduled, rooms, strict=True):
+            request.start_step(entry, min(room, most))
+        self._steps = self._steps + 1 if len(requests) == self._batch_size else 0
+        self._batch_size = len(requests)
+        is_promising = self._may_defer and not all(request.is_hopeless for request in requests)
+        is_trial = self._steps % _TRIAL_PERIOD < 2  # two, since the costs compare consecutive steps
+        if self.defers_head and len(requests) <= MAX_HOT and (is_promising or is_trial):
+            result = StepResult(self._decode_in_passes(requests), [()] * len(requests))
+        else:
+            self._add_drafts(requests, self._step_costs)
+            chunks, started = [entry.chunk for entry in scheduled], perf_counter()
+            result, rows = self._runner.submit(chunks)(), sum(chunk.logit_rows for chunk in chunks)
+            self._step_costs.record(len(chunks), rows, perf_counter() - started)
+        return lambda: result
+
+    def learn(self, entries: Sequence[Scheduled], logits: Logits) -> None:
+        """Shows the requests that go on what any step has drawn for them."""
+        is_wanted = self.defers_head and (self._may_defer or self._has_models)
+        for entry in entries if len(self._runner.cache.running) <= MAX_HOT else ():
+            if (count := len(entry.update.tokens)) and not entry.update.is_last:
+                request, started = self._drafting(entry), perf_counter()
+                if is_wanted:
+                    request.learn(entry, logits, self._runner.decoder)
+                    self._upkeep.record((perf_counter() - started) / count)
+                else:
+                    request.frontier.hot = None
+        self._hot_time.fade(0.998)
+        self._upkeep.fade(0.998)
 
     def keep_only(self, running: Mapping[RequestState, SequencePages]) -> None:
         """Closes the other requests' drafters. Call it inside the engine's transaction."""
-        for state in [s for s, d in self._requests.items() if running.get(s) is not d.sequence]:
-            for drafter in self._requests.pop(state).drafters:
-                drafter.close()
+        for state, request in list(self._requests.items()):
+            if running.get(state) is not request.frontier.sequence:
+                self._requests.pop(state).close()
+            elif len(running) > MAX_HOT:
+                request.frontier.hot = None
 
-    def _draft(self, request: _Drafting, limit: int, plan: _Plan) -> list[float]:
-        """Fills its draft, and gives the chance that each token and all before it are accepted."""
-        request.settle()
-        draft, chances, survival = request.draft, list[float](), 1.0
-        while len(draft) < limit:
-            token, chance = 0, 0.0
-            for drafter in request.drafters:
-                if isinstance(drafter, ModelDrafter):
-                    guess = self._ask_model(drafter, request, plan, survival, chance)
-                else:
-                    guess = drafter.guess(draft)
-                if guess and guess.token < self._vocabulary:
-                    request.open.append((len(draft), *guess))
-                    if guess.hit_rate.chance > chance:
-                        token, chance = guess.token, guess.hit_rate.chance
-            if (survival := survival * chance) <= plan.break_even():
+    def _drafting(self, entry: Scheduled) -> Drafting:
+        if entry.state not in self._requests:
+            self._requests[entry.state] = Drafting(entry, self.sources)
+        return self._requests[entry.state]
+
+    def _decode_in_passes(self, requests: Sequence[Drafting]) -> Logits:
+        decoder, started = self._runner.decoder, perf_counter()
+        plan = self._add_drafts(requests, self._pass_seconds)
+        outputs, count = self._run_layers(requests), len(requests)
+        rows, guessing = sum(map(len, outputs.values())), [r for r in requests if r.frontier.hot]
+        chance = sum(request.hot_chance for request in guessing) / count
+        self._passes = self._best_passes(plan, count, rows, chance) if guessing else 1
+        self._may_defer = self._passes > 1 or self._best_passes(plan, count, rows, _IDEAL) > 1
+        for done in range(1, self._passes):
+            rows = sum(len(request.rows) for request in requests)
+            with_another = (perf_counter() - started) * (done + 1) / done
+            if with_another + self._head_costs(rows) > MAX_SECONDS:
                 break
-            draft.append(token)
-            chances.append(survival)
-            plan.add(survival)
-        return chances
-
-    def _ask_model(
-        self, model: ModelDrafter, request: _Drafting, plan: _Plan, survival: float, rival: float
-    ) -> Guess | None:
-        """Asks the model if that is likely to pay. `rival` is the best free guess's chance."""
-        expected, cost = model.hit_rate.chance, self._guess_seconds / self.costs.seconds
-        # A right token also opens the way to the one after it.
-        gain = (survival * expected - max(survival * rival, plan.break_even(2))) * (1 + expected)
-        if gain <= plan.rate * cost:
-            if not request.draft:  # so that it is tried again some time
-                model.hit_rate.fade()
-                self._guess_seconds *= 0.99
-            return None
+            guessing = [r for r in guessing if r in outputs and self._guess(r, outputs[r])]
+            if guessing:
+                self._add_drafts(guessing, self._pass_seconds)
+            outputs = self._run_layers(guessing)
+        hidden = decoder.kernels.arrays.stack([row for r in requests for row in r.rows])
         started = perf_counter()
-        guess = model.guess(request.draft)
-        if guess:
-            # It rises slowly, since a guess that first had to read a prompt is no guide.
-            seconds = perf_counter() - started
-            self._guess_seconds = min(seconds, max(seconds / 1000, self._guess_seconds * 1.3))
-            request.open.append((len(request.draft), guess.token, model.hit_rate))
-            plan.drafting_cost += cost
-        return guess
+        logits = self._runner.logits(hidden)
+        self._head_costs.record(1, len(hidden), perf_counter() - started)
+        return logits
+
+    def _best_passes(self, plan: Plan, count: int, rows: int, chance: float) -> int:
+        """How many passes like the first give the most tokens a second, at that chance of a guess.
+
+        The hot tokens must also earn their upkeep, which a single pass could do without.
+        """
+        a_pass, guesses = (
+            plan.drafting_seconds + self._layer_costs(rows),
+            count * self._hot_time.seconds,
+        )
+        best, best_rate = 1, _LEAST_GAIN * plan.tokens / (a_pass + self._head_costs(rows))
+        tokens, last_rate = plan.tokens, 0.0
+        for passes in range(2, int(_most_drafted(count) * count / plan.tokens) + 2):
+            tokens += plan.tokens * chance ** ((passes - 1) * plan.tokens / count)
+            check = self._head_costs(min(rows + round((passes - 1) * plan.tokens), MAX_ROWS))
+            seconds = passes * a_pass + (passes - 1) * guesses + check
+            rate = tokens / (seconds + tokens * self._upkeep.seconds)
+            if seconds > MAX_SECONDS or rate < last_rate:
+                break
+            if (last_rate := rate) > best_rate:
+                best = passes
+        return best
+
+    def _guess(self, request: Drafting, rows: Array) -> bool:
+        started = perf_counter()
+        if goes_on := request.guess_from_rows(self._runner.decoder, rows):
+            self._hot_time.record(perf_counter() - started)
+        return goes_on
+
+    def _run_layers(self, requests: Sequence[Drafting]) -> dict[Drafting, Array]:
+        """Computes their new rows, and returns those of each request that had any."""
+        chunks = {request: chunk for request in requests if (chunk := request.uncomputed()).tokens}
+        if not chunks:
+            return {}
+        started, outputs, stop = perf_counter(), {}, 0
+        rows = self._runner.hidden(list(chunks.values()))
+        self._layer_costs.record(len(chunks), len(rows), perf_counter() - started)
+        for request, chunk in chunks.items():
+            outputs[request] = rows[stop : (stop := stop + chunk.logit_rows)]
+            request.rows.extend(outputs[request])
+        return outputs
+
+    def _add_drafts(self, requests: Sequence[Drafting], seconds_of: Callable[[int], float]) -> Plan:
+        """Lengthens the chunks by as many drafted tokens as there are pages for."""
+        cache, vocabulary = self._runner.cache, self._runner.decoder.spec.vocabulary
+        plan = Plan(requests, seconds_of, self._model_time, vocabulary)
+        with self._transaction:
+            for request, length in plan.lengths.items():
+                if length:
+                    start = request.entry.chunk.start + 1
+                    stop = cache.extend(request.entry.sequence, start + length)
+                    request.entry.set_draft(request.draft[: stop - start])
+        return plan
+
+    def _pass_seconds(self, rows: int) -> float:
+        """With its share of the head, if this step has as many passes as the last."""
+        passes = min(self._passes, MAX_ROWS // rows)
+        return self._layer_costs(rows) + self._head_costs(rows * passes) / passes
+
+
+def _most_drafted(requests: int) -> int:
+    return min(MAX_DRAFT, _MAX_DRAFTED // requests)

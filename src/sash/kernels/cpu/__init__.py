@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from typing import Self
+from typing import Self, cast
 
-from sash.kernels.arrays import Array, Arrays, is_file_view
+from sash.kernels.arrays import Array, Arrays, HostArray, is_file_view
 from sash.kernels.cpu import _native, selfcheck
 from sash.kernels.cpu._native import Batch, Matrix, Pages, Threads
-from sash.kernels.interface import Draw, Kernels, Span
+from sash.kernels.interface import Draw, Kernels, Shortlist, Span
 from sash.kernels.paging import dtype_name
-from sash.kernels.program import Program, Record, Scoring
+from sash.kernels.program import Head, Program, Record, Scoring
 from sash.kernels.step import Step
 from sash.window import Window
 
@@ -41,6 +41,15 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
             return list(map(arrays.from_host, run(self._threads(), step, wanted, inputs)))
 
         return program
+
+    def shortlist(self, head: Head, first: int, capacity: int) -> Shortlist:
+        rows = _native.Shortlist(self._path, head, first, capacity)
+
+        def logits(x: Array) -> tuple[Array, list[float]]:
+            values, log_sum_exp = rows.logits(self._threads(), self._export(x))
+            return self.arrays.from_host(cast(HostArray, values)), log_sum_exp
+
+        return Shortlist(rows.add, logits)
 
     def release(self) -> None:
         self._threads().stop()

@@ -107,7 +107,7 @@ def attention(kernels: AnyKernels, dtype: str) -> list[Array]:
 def sampling(kernels: AnyKernels, dtype: str, setting_names: Sequence[str]) -> list[Array]:
     settings = dict.fromkeys(setting_names, 0.01)
     settings |= {"temperature": 0.2, "top_k": 40, "top_p": 0.9}
-    draws = [Draw(0, settings, uniform) for uniform in (0.1, 0.5, 0.9)]
+    draws = [Draw(0, settings, seed) for seed in (1, 2, 3)]
     draws.append(Draw(0, settings | {"temperature": 0}, 0))
     return [kernels.arrays.integers(kernels.sample(noise(kernels, (1, 301), dtype), draws))]
 

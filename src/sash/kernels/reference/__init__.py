@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sash.kernels.interface import Draw, Span
-from sash.kernels.program import Program, Record, Scoring
-from sash.kernels.reference import attention, backward, quantize, sampling
+from sash.kernels.interface import Draw, Shortlist, Span
+from sash.kernels.program import Head, Program, Record, Scoring
+from sash.kernels.reference import attention, backward, layer, quantize, sampling
 from sash.kernels.reference.attention import Batch, Pages
 from sash.kernels.reference.layer import Matrix
 from sash.kernels.reference.program import TensorProgram
@@ -23,6 +23,17 @@ class ReferenceKernels(TensorKernels[Matrix, Pages, Batch]):
 
     def compile(self, records: Iterable[Record]) -> Program:
         return TensorProgram(records)
+
+    def shortlist(self, head: Head, first: int, capacity: int) -> Shortlist:
+        listed = list(range(first))
+
+        def logits(x: Tensor) -> tuple[Tensor, list[float]]:
+            whole, _ = layer.head(head, x)
+            values = torch.full_like(whole, -torch.inf)
+            values[:, listed] = whole[:, listed]
+            return values, values.logsumexp(dim=1).tolist()
+
+        return Shortlist(listed.extend, logits)
 
     def pages(self, storage: Tensor, head_size: int) -> Pages:
         return attention.view_pages(storage, head_size)

@@ -6,6 +6,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from sash.kernels.arrays import HostArray
 from sash.kernels.interface import Draw
 from sash.kernels.torch_arrays import upload
 
@@ -56,6 +57,20 @@ def _choose(logits: Tensor, draw: Draw) -> Tensor:
         mass = weights[order].cumsum(dim=0)
         weights[logits < ranked[torch.searchsorted(mass, top_p * mass[-1]).clamp(max=last)]] = 0
     weights[weights < draw.settings["min_p"]] = 0
-    mass = weights.cumsum(dim=0)
-    # If every token is masked, the mass is NaN. The grammar then refuses whichever comes out.
-    return torch.searchsorted(mass, draw.uniform * mass[-1], right=True).clamp(max=last)
+    # If every token is masked, the weights are NaN. The grammar refuses whichever then comes out.
+    return (weights / _waits(len(logits), draw.seed).to(logits.device)).argmax()
+
+
+def _waits(size: int, seed: int) -> Tensor:
+    """An exponentially distributed number for each token, from two rounds of MurmurHash3's mixer.
+
+    The token with the most weight for its wait is a sample: this is the Gumbel-max trick.
+    """
+    bits = _mixed(_mixed(numpy.arange(size, dtype=numpy.uint32) + seed) ^ seed)
+    return torch.from_numpy(-numpy.log1p(-(bits + 0.5) / 2**32))
+
+
+def _mixed(x: HostArray) -> HostArray:
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        x = (x ^ x >> shift) * factor
+    return x

@@ -21,14 +21,14 @@ from sash.kernels.triton.gpu import Gpu
 from sash.kernels.triton.paging import block_width
 
 _FILTERS = itemgetter("temperature", "top_k", "top_p", "min_p")
-SETTINGS = tl.constexpr(5)  # float64s for each row: those, and the uniform number
+SETTINGS = tl.constexpr(5)  # float64s for each row: those, and the seed
 _WAYS = tl.constexpr(8)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 _LEAST_TEMPERATURE = tl.constexpr(MIN_TEMPERATURE)
 
 
 def settings_of(draws: Sequence[Draw]) -> NDArray[np.float64]:
-    return np.array([(*_FILTERS(draw.settings), draw.uniform) for draw in draws], np.float64)
+    return np.array([(*_FILTERS(draw.settings), draw.seed) for draw in draws], np.float64)
 
 
 def is_plain(draw: Draw) -> bool:
@@ -138,6 +138,20 @@ def _least_gap(
     return high
 
 
+@triton.jit
+def _mixed(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def _waits(token: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    """As in the reference. The short waits decide, and a series keeps their precision."""
+    x = (_mixed(_mixed(token.to(tl.uint32) + seed) ^ seed).to(tl.float32) + 0.5) / 2**32
+    return tl.where(x < 0.01, x * (1 + x * (0.5 + x / 3)), -tl.log(tl.maximum(1 - x, 1e-10)))
+
+
 @triton.jit(do_not_specialize_on_alignment=["settings"])
 def _choose(
     logits: tl.tensor,
@@ -167,19 +181,12 @@ def _choose(
             mass = tl.max(_within(row, largest, coldness, limits, True, SIZE, BLOCK), 0)
             limit = _least_gap(row, largest, coldness, limit, top_p * mass, True, SIZE, BLOCK)
 
-        # The first pass sums the mass. The second finds where it passes its share of that.
-        target = tl.full([], float("inf"), tl.float64)
-        for _ in range(2):
-            before = tl.full([], 0, tl.float64)
-            for start in range(0, SIZE, BLOCK):
-                gap, weight = _weights(row, start + lane, largest, coldness, SIZE)
-                kept = (gap <= limit) & (weight >= min_p) & (weight > 0)
-                masses = tl.where(kept, weight, 0.0).to(tl.float64)
-                after = before + tl.sum(masses, 0)
-                if (before <= target) & (target < after):
-                    passed = kept & (before + tl.cumsum(masses, 0) > target)
-                    last = tl.max(tl.where(kept, lane, 0), 0)  # in case the two sums round apart
-                    token = start + tl.min(tl.where(passed, lane, last), 0)
-                before = after
-            target = tl.load(settings + 4) * before
+        seed, best = tl.load(settings + 4).to(tl.int64).to(tl.uint32), tl.zeros([BLOCK], tl.float32)
+        for start in tl.range(0, SIZE, BLOCK, num_stages=3):
+            gap, weight = _weights(row, start + lane, largest, coldness, SIZE)
+            kept = (gap <= limit) & (weight >= min_p)
+            speed = tl.where(kept, weight / _waits(start + lane, seed), 0.0)
+            best_token = tl.where(speed > best, start + lane, best_token)
+            best = tl.maximum(speed, best)
+        token = tl.min(tl.where(best == tl.max(best, 0), best_token, SIZE - 1), 0)
     tl.store(tokens + tl.program_id(0), token)

@@ -107,6 +107,11 @@ class Constraint:
         """Copied only when the reply starts, so that a request that waits holds no copy."""
         return self._grammar.matcher(self._vocabulary).deep_copy()
 
+    def __copy__(self) -> Constraint:
+        twin = Constraint(self._vocabulary, self._grammar, self._required, 0)
+        twin._matcher, twin._preamble_left = self._matcher.deep_copy(), self._preamble_left
+        return twin
+
     def bitmask(self) -> bytes:
         """A bit for each token that may come next, the lowest bit first."""
         mask = self._matcher.compute_bitmask()
