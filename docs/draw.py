@@ -109,6 +109,22 @@ def layouts() -> Figure:
     return fig
 
 
+def context() -> Figure:
+    (heading, *rows), fig = table(r"Tokens \| Engine"), figure(8, 2.9)
+    for column, axes in enumerate(fig.subplots(1, 2), 2):
+        for engine, colour in zip(
+            dict.fromkeys(row[1] for row in rows), (DARK, WARM, "grey"), strict=True
+        ):
+            points = [(number(row[0]), number(row[column])) for row in rows if row[1] == engine]
+            axes.plot(*zip(*points, strict=True), marker="o", color=colour, label=engine)
+        axes.set(xlabel="Tokens of context", ylim=(0, None))
+        axes.set_xticks([x for x, _ in points], [f"{x / 1024:.0f}K" for x, _ in points])
+        axes.set_title(heading[column], fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    return fig
+
+
 if __name__ == "__main__":
-    for draw in (band, ring, cone, layouts):
+    for draw in (band, ring, cone, layouts, context):
         draw().savefig(DOCS / "pictures" / f"{draw.__name__}.png")

@@ -102,6 +102,8 @@ def script(monkeypatch, llm, text, insist=True):
 
     unpatched = type(kernels).sample
     monkeypatch.setattr(kernels, "sample", sample)
+    if llm.engine.speculator:  # the deferred head's guesses would use up the text
+        monkeypatch.setattr(llm.engine.speculator, "head", None)
 
 
 def reply_to(llm, messages, text, **options):

@@ -24,7 +24,7 @@ def script(
     is_wrong=lambda _: False,
 ):
     """`replies` has the tokens for each prompt, as a tuple. Their drafts are always verified."""
-    llm.engine.speculator.defers_head = False
+    llm.engine.speculator.head = None
     llm.engine.speculator.sources = [
         lambda state, _: Scripted(state, replies.get(tuple(state.request.prompt), ()), is_wrong)
     ]

@@ -50,7 +50,7 @@ def test_a_plot_names_its_extra_before_any_work(model):
     code = "import sys; sys.modules['matplotlib'] = None; from sash.cli import main; main()"
     command = [sys.executable, "-c", code, "plan", model, "--context=100", "--plot=plan.png"]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (1, "")
+    assert (done.returncode, done.stdout) == (2, "")
     assert "'.[plot]'" in done.stderr
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from benchmarks.race import Race
-from benchmarks.suites.common import VLLM_ENVIRONMENT
+from benchmarks.suites.common import VLLM_ENVIRONMENT, reader
 from benchmarks.worker import PEER_PYTHON, Contender
 from sash import Window
 
@@ -33,7 +33,7 @@ SHAPES = {
 }
 
 
-def run(race: Race) -> None:
+def prefill(race: Race) -> None:
     kinds = {"Sash": "sash", "FlexAttention": "flex", "SDPA": "sdpa"}
     contenders = [Contender(who, "attention:prefill", {"kind": k}) for who, k in kinds.items()]
     vllm = Contender("vLLM", "attention:prefill", {"kind": "vllm"}, PEER_PYTHON, VLLM_ENVIRONMENT)
@@ -45,3 +45,17 @@ def run(race: Race) -> None:
         if peers := [ms for who, ms in times.items() if who != "Sash"]:
             rows[-1]["Lead"] = min(peers) / times["Sash"]
     race.table("Prefill attention in bfloat16, ms", rows)
+
+
+def decode(race: Race) -> None:
+    cases = {
+        f"{dtype}, {count}": (count, dtype) for dtype in ("bfloat16", "int8") for count in (1, 8)
+    }
+    contenders = [
+        reader(name, "attention_share", sequences=n, dtype=d) for name, (n, d) in cases.items()
+    ]
+    rows: list[dict[str, object]] = []
+    for name, shape in race.chosen(SHAPES.items()):
+        shares = race.once(contenders, shape._replace(tokens=16_400)._asdict())
+        rows.append({"Shape": name} | {case: f"{x['share']:.0%}" for case, x in shares.items()})
+    race.table("Decode attention's share of the bandwidth, by the cache's type and the batch", rows)

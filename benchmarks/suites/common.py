@@ -37,3 +37,9 @@ def llama_benches(file: Path) -> list[Contender]:
         arguments = {"program": IK_LLAMA_BENCH, "model": str(file), "repack": repack}
         peers.append(Contender("ik, repacked" if repack else "ik", "engines:ik_llama", arguments))
     return [*peers, Contender("llama.cpp", "engines:llama", {"model": str(file)})]
+
+
+def reader(name: str, function: str, **arguments: object) -> Contender:
+    # OpenMP's threads read the memory, and must then leave the cores to Sash's.
+    environment = {"OMP_WAIT_POLICY": "passive"}
+    return Contender(name, f"bandwidth:{function}", arguments, environment=environment)

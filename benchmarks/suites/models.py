@@ -6,7 +6,7 @@ from statistics import median
 from benchmarks.checkpoints import checkpoint
 from benchmarks.gguf_files import ensure_gguf
 from benchmarks.race import Race, with_spread
-from benchmarks.suites.common import TORCH_DTYPE, engine, llama_benches
+from benchmarks.suites.common import TORCH_DTYPE, engine, llama_benches, reader
 from benchmarks.worker import Contender
 
 CASES = [
@@ -53,8 +53,6 @@ def _peers(file: Path, folder: Path | None) -> list[Contender]:
 
 def _share_of_bandwidth(race: Race, file: Path) -> str:
     """The median, and half the range between the quartiles."""
-    # OpenMP's threads read the memory, and must then leave the cores to Sash's.
-    arguments, environment = {"model": str(file)}, {"OMP_WAIT_POLICY": "passive"}
-    contender = Contender("share", "bandwidth:decode_share", arguments, environment=environment)
+    contender = reader("share", "decode_share", model=str(file))
     figures = race.once([contender], {"prompt_tokens": PROMPT, "new_tokens": 60})["share"]
     return f"{figures['share']:.0%} ±{figures['spread']:.0%}"

@@ -75,7 +75,9 @@ class RowSampler {
     }
     drop_below(threshold);
 
-    // A token's wait is at least its uniform number. So few need the logarithm to be ruled out.
+    // The Gumbel-max trick as a race: the token with the most weight for its random wait wins. A
+    // wait is at least its uniform number, so few tokens need the logarithm to be ruled out. That
+    // test rounds its 2^-31 down, so as never to rule out the winner.
     const auto wait_of = [&](Index token) {
       return -std::log1p((noise_bits(std::uint32_t(token), seed) + 0.5) * -0x1p-32);
     };

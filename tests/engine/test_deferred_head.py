@@ -9,11 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
+import chatting
 import sash
 from drafting import Scripted, always_ask_models, same
-from sash.engine.speculation import speculator
+from sash.engine.speculation import deferred
 from sash.engine.speculation.costs import GuessTime, StepCosts
 from sash.model import hot_tokens
+from styles import STYLES
 from support import assert_pages_conserved, ctrl_c_after, token_ids, with_tokenizer
 
 SAMPLED = {"temperature": 1, "top_k": 64, "top_p": 0.95, "seed": 3, "ignore_eos": True}
@@ -30,17 +32,17 @@ def folder(tiny, tmp_path):
 def hot_share(monkeypatch):
     monkeypatch.setattr(StepCosts, "record", lambda *_: None)
     monkeypatch.setattr(GuessTime, "record", lambda *_: None)
-    monkeypatch.setattr(speculator, "MAX_SECONDS", 1000)
+    monkeypatch.setattr(deferred, "MAX_SECONDS", 1000)
     return lambda share: monkeypatch.setattr(hot_tokens, "FIRST_SHARE", share)
 
 
 def deferring(folder, head_share=0.99, drafters=False, **options):
     """An engine that takes its head for that share of a step."""
     llm = sash.LLM(folder, **options)
-    planner = llm.engine.speculator
-    planner._layer_costs.seconds, planner._head_costs.seconds = 1 - head_share, head_share
+    head = llm.engine.speculator.head
+    head.layer_costs.seconds, head.head_costs.seconds = 1 - head_share, head_share
     if not drafters:
-        planner.sources = []
+        llm.engine.speculator.sources = []
     return llm
 
 
@@ -99,7 +101,7 @@ def test_a_wrong_draft_is_mended_before_the_whole_head_runs(folder, hot_share):
     llm, prompt, options = deferring(folder), token_ids(60), SAMPLED | {"max_tokens": 120}
     expected = sash.LLM(folder, speculate=False).generate(prompt, **options)
     llm.engine.speculator.sources = [
-        lambda state, _: Scripted(state, expected.tokens, lambda index: index % 5 == 0, 0.5)
+        lambda state, _: Scripted(state, expected.tokens, lambda index: index % 5 == 0, 0.8)
     ]
     layers = llm.engine.runner.hidden = Mock(wraps=llm.engine.runner.hidden)
     out = llm.generate(prompt, **options)
@@ -136,6 +138,24 @@ def test_guesses_follow_a_grammar(folder, hot_share, share):
         assert same(out, plain.generate([5], **options))
         assert len(json.loads(out.text)) == 9
         assert share < 1 or out.stats.accepted_tokens == out.stats.drafted_tokens > 10
+
+
+@pytest.mark.parametrize("style", ["qwen", "harmony"])
+def test_so_do_required_calls_and_a_thinking_budget(tiny, tmp_path, hot_share, style):
+    hot_share(0.9)
+    weights = tiny("mistral", vocab_size=chatting.VOCABULARY, max_position_embeddings=4096)
+    folder = chatting.save_chat_model(weights, tmp_path, STYLES[style])
+    plain, llm = sash.LLM(folder, speculate=False), deferring(folder, drafters=True)
+    options = {"tools": chatting.TOOLS, "tool_choice": "required", "thinking_token_budget": 9}
+    for seed in range(4):
+        options |= {"seed": seed, "temperature": 1, "max_tokens": 200}
+        out, expected = (engine.chat([chatting.user("a")], **options) for engine in (llm, plain))
+        assert (out.tokens, out.logprobs, out.text) == (
+            expected.tokens,
+            expected.logprobs,
+            expected.text,
+        )
+        assert out.stats.accepted_tokens > len(out.tokens) / 3
 
 
 def test_no_unchecked_key_is_retained_or_saved(folder, hot_share, tmp_path):
@@ -202,8 +222,8 @@ def test_a_stream_waits_no_longer_than_the_limit(folder, hot_share, monkeypatch)
     hot_share(1)
     llm = deferring(folder)
     layers = llm.engine.runner.hidden = Mock(wraps=llm.engine.runner.hidden)
-    monkeypatch.setattr(speculator, "perf_counter", lambda: layers.call_count)
-    monkeypatch.setattr(speculator, "MAX_SECONDS", 6.5)
+    monkeypatch.setattr(deferred, "perf_counter", lambda: layers.call_count)
+    monkeypatch.setattr(deferred, "MAX_SECONDS", 6.5)
     llm.engine.add(*llm.inputs.text([[5]], SAMPLED | {"max_tokens": 60}))
     assert 4 <= max(len(update.tokens) for _ in range(8) for update in llm.engine.step()) <= 6
 
@@ -214,4 +234,4 @@ def test_only_a_few_requests_hold_hot_tokens(folder, hot_share):
         llm.engine.add(*llm.inputs.text([[running]], options))
         llm.engine.step()
         hot = [r.frontier.hot for r in llm.engine.speculator._requests.values() if r.frontier.hot]
-        assert len(set(hot)) == (running if running <= speculator.MAX_HOT else 0)
+        assert len(set(hot)) == (running if running <= deferred.MAX_HOT else 0)

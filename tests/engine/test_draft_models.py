@@ -1,6 +1,7 @@
 """`draft=`: a smaller model, or one of Gemma 4's assistants."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def test_a_model_drafts_for_itself_past_its_windows(tiny, always_asked, family, 
 def test_a_draft_shares_the_request_s_noise(tiny, always_asked):
     llm = sash.LLM(tiny("gemma2"), draft=tiny("gemma2"))
     del llm.engine.speculator.sources[:-1]
-    llm.engine.speculator.defers_head = False
+    llm.engine.speculator.head = None
     out = llm.generate([5], max_tokens=150, temperature=3, seed=0, ignore_eos=True)
     assert out.stats.accepted_tokens > 100
 
@@ -225,7 +226,9 @@ def test_either_model_may_be_a_gguf_file(tiny, tmp_path, always_asked):
         sash.LLM(assistant_file)
 
 
-def test_an_assistant_beside_the_model_is_used_if_it_fits(tiny, tmp_path, always_asked):
+def test_an_assistant_beside_the_model_is_used_if_it_fits(
+    tiny, tmp_path, always_asked, monkeypatch
+):
     target, assistant = tiny("gemma4_text"), save_assistant(tmp_path / "assistant")
     (folder := tmp_path / "files").mkdir()
     file = gguf_files.write(folder / "model.gguf", *gguf_files.converted(target))
@@ -239,6 +242,9 @@ def test_an_assistant_beside_the_model_is_used_if_it_fits(tiny, tmp_path, always
     assert proposals(sash.LLM(folder), [5, 6]) == expected
     assert sash.LLM(file, speculate=False).engine.speculator is None
     assert len(sash.LLM(other.rename(folder / "other.gguf")).engine.speculator.sources) == without
+    for free, count in ((10**9, without + 1), (10**6 + 1000, without)):
+        monkeypatch.setattr(NumpyArrays, "free_bytes", Mock(side_effect=[10**9, 10**9, free]))
+        assert len(sash.LLM(file, kv_budget=10**6).engine.speculator.sources) == count
 
 
 @pytest.mark.parametrize("engine", [{}, {"dtype": "bfloat16", "kv_dtype": "int8"}], ids=str)

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 import sash
+from drafting import always_ask_models
 from posed_gpu import pretend_gpu
 from sash import Window
 from sash.cache.paged import PagedCache
 from sash.engine.core import Engine
 from sash.engine.speculation.drafter import ModelDrafter
-from sash.engine.speculation.speculator import Speculator
 from sash.kernels.devices import choose_device
 from sash.kernels.paging import dtype_name
 from sash.kernels.step import Chunk
@@ -124,8 +124,7 @@ def test_device_tables_follow_pages_that_move_or_are_exchanged(triton_path, tiny
 def test_a_draft_model_s_rows_may_cross_a_page_before_they_are_committed(
     triton_path, tiny, monkeypatch
 ):
-    monkeypatch.setattr(Speculator, "_ask_model", lambda _, model, r, *__: model.guess(r.draft))
-    monkeypatch.setattr("sash.engine.speculation.costs.StepCosts.record", lambda *_: None)
+    always_ask_models(monkeypatch)
     folder = tiny("gemma2", layout="LG", sliding_window=64)
     llm = sash.LLM(folder, draft=folder)
     llm.engine.speculator.sources[:-1] = []

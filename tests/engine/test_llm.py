@@ -1,5 +1,5 @@
 import gc
-import tracemalloc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -102,13 +102,16 @@ def test_nan_in_every_free_page_changes_nothing(path, tiny):
 
 def test_score_never_holds_all_the_logits(tiny):
     llm = sash.LLM(tiny("mistral", vocab_size=20_000), chunk_size=4096)
-    tracemalloc.start()  # which sees NumPy's arrays
-    try:
-        assert len(llm.score(token_ids(2000))) == 1999
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert 50 <= peak / (4 * 20_000) <= 150  # in rows of logits
+    head, held, peaks = llm.engine.runner.logits, weakref.WeakSet(), []
+
+    def logits(rows):
+        held.add(made := head(rows))
+        peaks.append(sum(len(block.values) for block in held))
+        return made
+
+    llm.engine.runner.logits = logits
+    assert len(llm.score(token_ids(2000))) == 1999
+    assert 50 <= max(peaks) <= 150  # rows
     assert llm.score([5]) == []
 
 

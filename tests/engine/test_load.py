@@ -169,12 +169,12 @@ def test_a_request_preempted_in_its_prefill_gives_what_it_would_alone(folder, ma
 
 
 def test_one_request_s_error_reaches_no_other(folder, monkeypatch):
-    llm, accept = Plain(folder), SamplingState.accept
+    llm, advance = Plain(folder), SamplingState.advance
     (doomed,), (sound,) = (llm.inputs.text([[5]], {"seed": n, "max_tokens": 3}) for n in (1, 2))
     monkeypatch.setattr(
         SamplingState,
-        "accept",
-        lambda self, t: 1 / 0 if self._params.seed == 1 else accept(self, t),
+        "advance",
+        lambda self, t: 1 / 0 if self._params.seed == 1 else advance(self, t),
     )
     llm.engine.add(doomed)
     llm.engine.add(sound)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +14,9 @@ from sash.engine.config import EngineConfig
 from sash.engine.core import Engine
 from sash.engine.fingerprint import Provenance
 from sash.engine.inputs import InputProcessor, Limits
-from sash.engine.speculation.loading import DraftLoader, assistants_beside
+from sash.engine.speculation.loading import DraftLoader, assistant_beside
 from sash.engine.speculation.speculator import Speculator
 from sash.engine.transaction import Transaction
-from sash.errors import SashError
 from sash.kernels.devices import choose_device, engine_kernels
 from sash.model.config import spec_of
 from sash.model.fit import check_pair_fits
@@ -38,13 +36,9 @@ def open_engine(
     folder = CacheFolder(Path(config.cache_dir), budget) if config.cache_dir else None
     kernels = engine_kernels(device, config.threads)
     checkpoint, spec, load_inputs, config_digest = read_model(config)
-
-    def draft_loader(name: str) -> DraftLoader:
-        loader = DraftLoader(name, spec, kernels, config.reuse)
-        check_pair_fits(spec, loader.spec, checkpoint.dtype, config.dtype, kernels)
-        return loader
-
-    draft = None if config.draft is None else draft_loader(config.draft)
+    draft = None if config.draft is None else DraftLoader(config.draft, spec, kernels, config.reuse)
+    if draft:
+        check_pair_fits(spec, draft.spec, checkpoint.dtype, config.dtype, kernels)
     model, inputs = open_model(
         checkpoint,
         spec,
@@ -61,12 +55,8 @@ def open_engine(
         runners, drafters = runners + draft_runners, [drafter]
     by_default = kernels.repeatable or draft is not None
     speculates = by_default if config.speculate is None else config.speculate
-    for name in assistants_beside(checkpoint) if speculates and not draft else ():
-        try:
-            drafters = [draft_loader(name).load(model, inputs.tokenizer, transaction)[0]]
-            break
-        except SashError as error:  # nobody asked for it, and it may be another model's
-            logging.getLogger(__name__).info("Sash leaves out %s", error)
+    if speculates and not draft:
+        drafters = assistant_beside(checkpoint, model, transaction)
     speculator = Speculator(model.runner, transaction, *drafters) if speculates else None
     gguf_options = spec.lossy if checkpoint.header else None
     provenance = Provenance(model, config_digest, gguf_options, folder, config.reuse)

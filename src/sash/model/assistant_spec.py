@@ -53,11 +53,9 @@ def _source(index: int, layer: LayerSpec, target: ModelSpec) -> int:
     """The target's last layer that has keys of the same kind, which its RoPE and head size tell."""
     for source, other in reversed(list(enumerate(target.layers))):
         ours, theirs = ((x.head_size, x.key_heads, len(x.frequencies)) for x in (layer, other))
-        # A GGUF file has frequencies for unrotated features too, which a tensor then cancels.
-        pairs = (
-            pair for pair in zip(layer.frequencies, other.frequencies, strict=False) if all(pair)
-        )
-        same_rope = all(math.isclose(*pair, rel_tol=1e-4) for pair in pairs)
+        # A GGUF file has frequencies for unrotated features too, which it divides by 1e30.
+        pairs = zip(layer.frequencies, other.frequencies, strict=False)
+        same_rope = all(min(pair) < 1e-20 or math.isclose(*pair, rel_tol=1e-4) for pair in pairs)
         if other.kv_source == source and ours == theirs and same_rope:
             return source
     raise SashError(

@@ -86,6 +86,6 @@ class ModelRunner:
         size = min(_SCORE_ROWS, max(1, _SCORE_LOGITS // self.decoder.spec.vocabulary))
         for start in range(0, len(chunk.targets), size):
             targets = chunk.targets[start : start + size]
-            logits = self.logits(rows[start : start + len(targets)])
-            scores += logits.logprobs(range(len(targets)), targets, [chunk.top] * len(targets))
+            block, tops = rows[start : start + len(targets)], [chunk.top] * len(targets)
+            scores += self.logits(block).logprobs(range(len(targets)), targets, tops)
         return scores

@@ -188,7 +188,7 @@ ARCHITECTURES = {
         scales_local_rope=False,
         names={"before_experts": "pre_ffw_norm_2"},
     ),
-    ASSISTANT: Architecture(_gemma4_assistant, period=6, scales_local_rope=False, drafts=True),
+    ASSISTANT: Architecture(_gemma4_assistant, period=6, scales_local_rope=False, is_drafter=True),
     "gpt-oss": Architecture(_gpt_oss, period=2, names={"before_experts": "post_attention_norm"}),
     "laguna": Architecture(_laguna, period=4, global_first=True, scales_local_rope=False),
     "llama": Architecture(_llama, pairs_neighbours=True),

@@ -29,7 +29,7 @@ class Architecture:
     global_first: bool = False  # in each period; otherwise the last layer is global
     scales_local_rope: bool = True
     pairs_neighbours: bool = False  # query and key rows were permuted for it
-    drafts: bool = False  # it is another model's drafter
+    is_drafter: bool = False  # so all its layers are of the kind that drafts
     names: Mapping[str, str] | None = None  # by role, where they are not the usual ones
 
 
@@ -42,7 +42,7 @@ class Keys:
         blocks = whole_number(f"{name}.block_count", self.get("block_count", int), 1, MAX_LAYERS)
         # Layers that draft further tokens come last, and do not affect the model's own.
         drafters = self.get("nextn_predict_layers", int, 0)
-        drafters = 0 if architecture.drafts else drafters
+        drafters = 0 if architecture.is_drafter else drafters
         self.layers = blocks - whole_number(f"{name}.nextn_predict_layers", drafters, 0, blocks - 1)
         self._blocks = blocks
 

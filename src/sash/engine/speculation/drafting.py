@@ -15,7 +15,7 @@ from sash.model.decoder import Decoder
 from sash.model.hot_tokens import HotTokens
 from sash.model.logits import Logits
 
-_TRIAL_DRAWS = 4
+_PROBES = 4  # further draws from its first logits, which show at once if guessing is hopeless
 _HOT_CONTEXT = 2048  # of its latest tokens are hot from the start
 # Below this hit rate, as at a high temperature, only some steps spend time on the hot tokens.
 _HOPELESS, _HOPELESS_PERIOD = 0.6, 16
@@ -25,9 +25,9 @@ class Drafting:
     def __init__(self, entry: Scheduled, sources: Sequence[Source]) -> None:
         self.state, self._sources = entry.state, sources
         self.frontier = Frontier(entry.sequence, entry.state.sampling)
-        self._hot_rates = HitRate(0.96, memory=100), HitRate(0.96, memory=20)
-        self.open: list[tuple[int, int, HitRate]] = []  # guesses, with their depths and tokens
-        self.draft: list[int] = []  # of which a step may verify only the start
+        self._hits, self._recent_hits = HitRate(0.96, memory=100), HitRate(0.96, memory=20)
+        self.unscored: list[tuple[int, int, HitRate]] = []  # guesses, with their depths and tokens
+        self.draft: list[int] = []  # the step may have rows for only its first tokens
         self._length = entry.state.length
         self.rests_until = 0  # the request's length at which its drafters are asked again
         # Within a step.
@@ -40,13 +40,12 @@ class Drafting:
 
     @property
     def hot_chance(self) -> float:
-        """That its hot tokens give the token that is drawn. Only a run of misses lowers it fast."""
-        steady, recent = self._hot_rates
-        return recent.chance if self.is_hopeless else steady.chance
+        """The chance that a guess from its hot tokens is right. A run of misses lowers it fast."""
+        return (self._recent_hits if self.is_hopeless else self._hits).chance
 
     @property
     def is_hopeless(self) -> bool:
-        return self._hot_rates[1].chance < _HOPELESS
+        return self._recent_hits.chance < _HOPELESS
 
     def close(self) -> None:
         for drafter in vars(self).get("drafters", ()):
@@ -56,11 +55,11 @@ class Drafting:
         """Scores the last step's guesses. `room` is the longest draft that this one may have."""
         state, draft, frontier = self.state, self.draft, self.frontier
         stop = min(state.length, self._length + len(draft) + 1)
-        tokens = list(state.tokens(self._length, stop)) if self.open else []
-        for depth, token, hit_rate in self.open:
+        tokens = list(state.tokens(self._length, stop)) if self.unscored else []
+        for depth, token, hit_rate in self.unscored:
             if depth < len(tokens) and tokens[:depth] == draft[:depth]:
                 hit_rate.record(token == tokens[depth])
-        self._length, self.open, self.draft = state.length, [], []
+        self._length, self.unscored, self.draft = state.length, [], []
         self.entry, self.room, self.rows = entry, room, []
         frontier.depth, frontier.sampling, frontier.hidden = 0, state.sampling, state.hidden
 
@@ -75,10 +74,10 @@ class Drafting:
 
         The draft is cut where it differs, and gains the token drawn. Returns whether to go on.
         """
-        frontier, verified, hot = self.frontier, self.entry.draft, self.frontier.hot
-        if hot is None or len(verified) == self.room:
+        frontier, computed, hot = self.frontier, self.entry.draft, self.frontier.hot
+        if hot is None or len(computed) == self.room:
             return False
-        hot.add(verified[frontier.depth :])
+        hot.add(computed[frontier.depth :])
         logits = hot.logits(decoder.output, decoder.spec.vocabulary, rows)
         if not all(map(math.isfinite, logits.log_sum_exp)):
             return False  # the whole head must see such a row
@@ -88,13 +87,13 @@ class Drafting:
         with suppress(SashError):  # as when a grammar allows no hot token
             for row in range(len(rows)):
                 token = sampling.advance(logits.sample([sampling.next_draw(row)])[0])
-                if depth + row == len(verified) or token != verified[depth + row]:
+                if depth + row == len(computed) or token != computed[depth + row]:
                     break
             depth += row
-            self.draft, frontier.depth = [*verified[:depth], token], depth + 1
-            self.open = [guess for guess in self.open if guess[0] <= depth]
+            self.draft, frontier.depth = [*computed[:depth], token], depth + 1
+            self.unscored = [guess for guess in self.unscored if guess[0] <= depth]
             self.rows, frontier.hidden = self.rows[: depth + 1], logits.hidden(row)
-            self.entry.set_draft(verified[:depth])
+            self.entry.set_draft(computed[:depth])
             return token not in self.state.request.end_tokens
         return False
 
@@ -111,14 +110,14 @@ class Drafting:
             # Where nothing was guessed, a hot token would nearly always have been.
             guesses = self.draft[: frontier.depth] if entry is self.entry else []
             for depth, token in enumerate(tokens):
-                for rate in self._hot_rates:
+                for rate in (self._hits, self._recent_hits):
                     rate.record(token == guesses[depth] if guesses[depth:] else token in hot)
             hot.add(tokens)
         if not self.is_hopeless or state.length % _HOPELESS_PERIOD == 0:
             rows = slice(entry.first_row, entry.first_row + len(tokens))
             hot.add_likely(logits.values[rows], logits.log_sum_exp[rows])
-        if is_new:  # a few more draws from the same row tell at once if guessing is hopeless
+        if is_new:
             settings = state.request.params.kernel_settings
-            draws = [Draw(entry.first_row, settings, seed) for seed in range(_TRIAL_DRAWS)]
+            draws = [Draw(entry.first_row, settings, seed) for seed in range(_PROBES)]
             for token in logits.sample(draws):
-                self._hot_rates[1].record(token in hot)
+                self._recent_hits.record(token in hot)

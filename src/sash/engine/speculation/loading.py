@@ -1,6 +1,6 @@
 """Finds and opens a draft, and refuses a pair of models that cannot work together."""
 
-from contextlib import suppress
+import logging
 from functools import partial
 
 from sash.cache.groups import KVGroups
@@ -89,14 +89,21 @@ class DraftLoader:
                     )
 
 
-def assistants_beside(target: Checkpoint) -> list[str]:
-    """The GGUF assistants in the folder of a GGUF model, the smallest first."""
-    found = []
-    for path in target.source.folder.glob("mtp-*.gguf") if target.header else ():
-        with suppress(SashError, OSError):
+def assistant_beside(
+    checkpoint: Checkpoint, target: OpenModel, transaction: Transaction
+) -> list[Source]:
+    """Loads a GGUF assistant from the folder of a GGUF model, if one suits it and there is room."""
+    runner, kernels = target.runner, target.runner.kernels
+    for path in sorted(checkpoint.source.folder.glob("mtp-*.gguf")) if checkpoint.header else ():
+        try:
             if read_header(path).metadata.get("general.architecture", str, "") == ASSISTANT:
-                found.append((path.stat().st_size, str(path)))
-    return [name for _, name in sorted(found)]
+                loader = DraftLoader(str(path), runner.decoder.spec, kernels, reuse=False)
+                needed = loader.spec.weight_bytes(target.dtype, packed=kernels.quantizes)
+                if needed + runner.cache.budget <= kernels.arrays.free_bytes():
+                    return [loader.load(target, None, transaction)[0]]
+        except (SashError, OSError) as error:  # nobody asked for it, and it may be another model's
+            logging.getLogger(__name__).info("Sash leaves out %s: %s", path, error)
+    return []
 
 
 def _other_size(ours: int, theirs: int) -> SashError:

@@ -71,7 +71,7 @@ class Plan:
                 else:
                     guess = drafter.guess(draft)
                 if guess and guess.token < self._vocabulary:
-                    request.open.append((len(draft), *guess))
+                    request.unscored.append((len(draft), *guess))
                     if guess.hit_rate.chance > chance:
                         token, chance = guess.token, guess.hit_rate.chance
             if not (survival := survival * chance) or survival <= self._break_even():
@@ -97,6 +97,6 @@ class Plan:
         started = perf_counter()
         if guess := model.guess(request.draft):
             self._model_time.record(perf_counter() - started)
-            request.open.append((len(request.draft), guess.token, model.hit_rate))
+            request.unscored.append((len(request.draft), guess.token, model.hit_rate))
             self.drafting_seconds += seconds
         return guess
