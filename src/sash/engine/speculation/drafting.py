@@ -16,6 +16,7 @@ from sash.model.hot_tokens import HotTokens
 from sash.model.logits import Logits
 
 _PROBES = 4  # further draws from its first logits, which show at once if guessing is hopeless
+_MARGIN = 0.1  # by which the recent hit rate may fall short of the steady one by chance
 _HOT_CONTEXT = 2048  # of its latest tokens are hot from the start
 # Below this hit rate, as at a high temperature, only some steps spend time on the hot tokens.
 _HOPELESS, _HOPELESS_PERIOD = 0.6, 16
@@ -41,7 +42,7 @@ class Drafting:
     @property
     def hot_chance(self) -> float:
         """The chance that a guess from its hot tokens is right. A run of misses lowers it fast."""
-        return (self._recent_hits if self.is_hopeless else self._hits).chance
+        return min(self._hits.chance, self._recent_hits.chance + _MARGIN)
 
     @property
     def is_hopeless(self) -> bool:
@@ -117,7 +118,9 @@ class Drafting:
             rows = slice(entry.first_row, entry.first_row + len(tokens))
             hot.add_likely(logits.values[rows], logits.log_sum_exp[rows])
         if is_new:
-            settings = state.request.params.kernel_settings
+            # Unfiltered, since the few tokens that a filter leaves have just been made hot.
+            settings = state.request.params.kernel_settings | {"top_k": 0, "top_p": 1, "min_p": 0}
+            settings["temperature"] = max(1, settings["temperature"])
             draws = [Draw(entry.first_row, settings, seed) for seed in range(_PROBES)]
             for token in logits.sample(draws):
                 self._recent_hits.record(token in hot)

@@ -13,6 +13,7 @@ _LOOK_AHEAD = 8  # rows, since kernels work in tiles and a dear row may have che
 # a smaller batch, and the row may open a tile that stays half empty. So a batch that is already
 # bound by arithmetic drafts nothing.
 _BATCH_SURCHARGE = 0.4
+_LEAST_BATCH_GAIN = 1.06  # since the first further row may take a whole tile's time
 _LONGEST_REST = 4  # tokens after which drafters that had nothing are asked again, in a batch
 _BEST_CHANCE = 0.95  # if a row needs more, no time is spent on asking the drafters
 
@@ -45,6 +46,8 @@ class Plan:
             candidates.sort(key=lambda candidate: -candidate[0])
             tokens = list(accumulate((chance for chance, _ in candidates), initial=self.tokens))
             best = max(range(len(tokens)), key=lambda n: self._rate_with(count + n, tokens[n]))
+            gain = self._rate_with(count + best, tokens[best]) * self._plain / count
+            best = best if count == 1 or gain > _LEAST_BATCH_GAIN else 0
             self.tokens = tokens[best]
             for _, request in candidates[:best]:
                 self.lengths[request] += 1
