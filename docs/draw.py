@@ -98,7 +98,7 @@ def layouts() -> Figure:
         axes.set(xscale="log", xlabel="Tokens")
         if column == 2:
             axes.set_yscale("log")
-            axes.set_yticks([100, 300, 1000, 3000], ["100", "300", "1,000", "3,000"])
+            axes.set_yticks([1000, 3000, 10_000], ["1,000", "3,000", "10,000"])
         else:
             axes.set_ylim(0)
         axes.set_xticks([x for x, _ in points], [f"{x:,.0f}" for x, _ in points])
@@ -116,7 +116,8 @@ def context() -> Figure:
             dict.fromkeys(row[1] for row in rows), (DARK, WARM, "grey"), strict=True
         ):
             points = [(number(row[0]), number(row[column])) for row in rows if row[1] == engine]
-            axes.plot(*zip(*points, strict=True), marker="o", color=colour, label=engine)
+            style = {"lw": 3, "ms": 8} if engine == "Sash" else {"ls": "--", "ms": 4}
+            axes.plot(*zip(*points, strict=True), marker="o", color=colour, label=engine, **style)
         axes.set(xlabel="Tokens of context", ylim=(0, None))
         axes.set_xticks([x for x, _ in points], [f"{x / 1024:.0f}K" for x, _ in points])
         axes.set_title(heading[column], fontsize=10)
