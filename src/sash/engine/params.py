@@ -89,6 +89,17 @@ class SamplingParams:
     def kernel_settings(self) -> dict[str, float]:
         return {o.name: float(getattr(self, o.name)) for o in options_of(self, "kernel")}
 
+    @property
+    def unfiltered_settings(self) -> dict[str, float]:
+        """Those that draw from the whole distribution, at a temperature of at least 1."""
+        temperature = max(1, self.temperature)
+        return self.kernel_settings | {
+            "temperature": temperature,
+            "top_k": 0,
+            "top_p": 1,
+            "min_p": 0,
+        }
+
 
 def sampling_params(
     given: Mapping[str, Any], stored: Mapping[str, Any], vocabulary: int

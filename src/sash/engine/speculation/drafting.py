@@ -119,8 +119,7 @@ class Drafting:
             hot.add_likely(logits.values[rows], logits.log_sum_exp[rows])
         if is_new:
             # Unfiltered, since the few tokens that a filter leaves have just been made hot.
-            settings = state.request.params.kernel_settings | {"top_k": 0, "top_p": 1, "min_p": 0}
-            settings["temperature"] = max(1, settings["temperature"])
+            settings = state.request.params.unfiltered_settings
             draws = [Draw(entry.first_row, settings, seed) for seed in range(_PROBES)]
             for token in logits.sample(draws):
                 self._recent_hits.record(token in hot)
