@@ -39,3 +39,19 @@ def always_ask_models(monkeypatch):
 def same(output, expected):
     """In all but their stats."""
     return replace(output, stats=None) == replace(expected, stats=None)
+
+
+def with_every_ending(llm, plain, prompt, options):
+    """Ends the reply at each token in each way. Checks `llm`'s stream, and yields its output."""
+    whole = plain.generate(prompt, **options)
+    for end in range(1, 25):
+        for ending in (
+            {"max_tokens": end},
+            {"stop": whole.text[end : end + 3]},
+            {"stop_token_ids": [whole.tokens[end]]},
+        ):
+            expected = plain.generate(prompt, **options | ending)
+            stream = llm.stream(prompt, **options | ending)
+            assert "".join(stream) == expected.text
+            assert same(stream.finish(), expected)
+            yield stream.finish()

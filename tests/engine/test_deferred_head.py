@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import chatting
 import sash
-from drafting import Scripted, always_ask_models, same
+from drafting import Scripted, always_ask_models, same, with_every_ending
 from sash.engine.speculation import deferred
 from sash.engine.speculation.costs import GuessTime, StepCosts
 from sash.model import hot_tokens
@@ -114,17 +114,8 @@ def test_a_reply_ends_among_unchecked_tokens_as_it_would_outside(folder, hot_sha
     hot_share(1)
     plain, llm, prompt = sash.LLM(folder, speculate=False), deferring(folder), token_ids(50)
     options = {"seed": 0, "temperature": 2, "logit_bias": LETTERS, "max_tokens": 30}
-    whole = plain.generate(prompt, **options)
-    for end in range(1, 25):
-        for ending in (
-            {"max_tokens": end},
-            {"stop": whole.text[end : end + 3]},
-            {"stop_token_ids": [whole.tokens[end]]},
-        ):
-            expected = plain.generate(prompt, **options | ending)
-            stream = llm.stream(prompt, **options | ending)
-            assert "".join(stream) == expected.text
-            assert same(stream.finish(), expected)
+    outputs = list(with_every_ending(llm, plain, prompt, options))
+    assert max(out.stats.accepted_tokens for out in outputs) > 10
 
 
 @pytest.mark.parametrize("share", [0.01, 1])

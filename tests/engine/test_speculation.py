@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import sash
-from drafting import Scripted, same, script
+from drafting import Scripted, same, script, with_every_ending
 from sash.engine.speculation.costs import StepCosts
 from sash.engine.speculation.lookup import Lookup
 from support import assert_pages_conserved, ctrl_c_after, lines_run, token_ids, with_tokenizer
@@ -62,17 +62,8 @@ def test_a_reply_ends_inside_a_draft_as_it_would_outside(folder):
     options = {"seed": 0, "temperature": 2, "logit_bias": LETTERS, "max_tokens": 30}
     whole = plain.generate(prompt, **options)
     script(llm, {tuple(prompt): whole.tokens + whole.tokens})
-    for end in range(1, 25):
-        for ending in (
-            {"max_tokens": end},
-            {"stop": whole.text[end : end + 3]},
-            {"stop_token_ids": [whole.tokens[end]]},
-        ):
-            expected = plain.generate(prompt, **options | ending)
-            stream = llm.stream(prompt, **options | ending)
-            assert "".join(stream) == expected.text
-            assert same(stream.finish(), expected)
-            assert stream.finish().stats.accepted_tokens >= len(expected.tokens) - 2
+    for out in with_every_ending(llm, plain, prompt, options):
+        assert out.stats.accepted_tokens >= len(out.tokens) - 2
 
 
 def test_no_rejected_key_is_retained_or_saved(folder, tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError
 
 from sash.cache.paged import PagedCache
-from sash.cache.prefix import CachedPrefix, PageKeys, common_pages, page_keys, tokens_of
+from sash.cache.prefix import CachedPrefix, PageKeys, common_length, page_keys, tokens_of
 from sash.errors import SashError
 from sash.files.atomic import replacing
 from sash.files.tensor_file import DTYPES, TensorFile, write_tensors
@@ -49,7 +49,7 @@ def save(cache: PagedCache, path: Path, origin: Origin, note: str, only: PageKey
     for prefix in cache.prefixes.all():
         keys = [node.key for node in prefix.path[: _stored_length(cache, prefix)]]
         if only is not None:
-            del keys[common_pages(keys, only) :]
+            del keys[common_length(keys, only) :]
         if keys:
             tensors[f"tokens.{len(entries)}"] = np.array(tokens_of(keys), np.int64)
             pages = [

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from sash.cache.groups import window_pages
-from sash.cache.prefix import Node, PageKeys, PrefixCache, common_pages
+from sash.cache.prefix import Node, PageKeys, PrefixCache, common_length
 from sash.kernels.paging import PAGE_SIZE
 from sash.topology import LayerRows, Topology
 
@@ -69,7 +69,7 @@ def plan_reuse(
     held = windows_at(max(cached), shared)
     start = min(topology.cone(length, length - 1, held)[0])
 
-    branchings = {common_pages(usable, other) for other in upcoming}
+    branchings = {common_length(usable, other) for other in upcoming}
     for count, node in enumerate(matched, 1):
         our_children = 1 if count < len(matched) else 0
         if len(node.children) > our_children:

@@ -33,7 +33,8 @@ def tokens_of(keys: Iterable[bytes]) -> "array[int]":
     return array("i", b"".join(keys))
 
 
-def common_pages(first: PageKeys, second: PageKeys) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many pages, or tokens, the two start with alike."""
     differing = compress(count(), map(ne, first, second))
     return next(differing, min(len(first), len(second)))
 

@@ -184,6 +184,7 @@ Record = (
     Embed | Zero | Copy | Scale | Add | Project | StoreKeys | Attend | FeedForward | Mixture | Head
 )
 HEAD_BUFFERS = ("logits", "log_sum_exp")
+HEAD_INPUT_AND_OUTPUTS = ("x", *HEAD_BUFFERS)
 
 
 class Program(Protocol):

@@ -12,7 +12,17 @@ from sash.checkpoint.tensors import Tensors
 from sash.kernels.arrays import Array
 from sash.kernels.interface import Span
 from sash.kernels.paging import PAGE_SIZE, PageTable
-from sash.kernels.program import HEAD_BUFFERS, Add, Copy, Embed, Head, Project, Record, Scale, Zero
+from sash.kernels.program import (
+    HEAD_INPUT_AND_OUTPUTS,
+    Add,
+    Copy,
+    Embed,
+    Head,
+    Project,
+    Record,
+    Scale,
+    Zero,
+)
 from sash.kernels.step import LayerWork, Selection, Step
 from sash.model.assistant_spec import AssistantSpec
 from sash.model.decoder import Decoder
@@ -59,7 +69,7 @@ class Assistant:
         return self._program(step, ["hidden", "x"], hidden=hidden)
 
     def logits(self, x: Array) -> Logits:
-        return Logits.of(self._target.kernels, *self._head(Step(), ("x", *HEAD_BUFFERS), x=x))
+        return Logits.of(self._target.kernels, *self._head(Step(), HEAD_INPUT_AND_OUTPUTS, x=x))
 
 
 def _records(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sash.cache.paged import PagedCache
 from sash.kernels.arrays import Array
 from sash.kernels.interface import Draw
-from sash.kernels.program import HEAD_BUFFERS
+from sash.kernels.program import HEAD_INPUT_AND_OUTPUTS
 from sash.kernels.step import Chunk, LayerLayout, Step
 from sash.model.decoder import Decoder
 from sash.model.logits import Logits, SampledLogits
@@ -16,7 +16,6 @@ from sash.model.step_builder import StepBuilder
 # Scoring projects at most this many logits at once, and this many rows.
 _SCORE_LOGITS = 8 << 20
 _SCORE_ROWS = 96
-_WITH_LOGITS = ("x", *HEAD_BUFFERS)
 
 
 class StepResult(NamedTuple):
@@ -55,7 +54,7 @@ class ModelRunner:
             return lambda: StepResult(SampledLogits(kernels, hidden, values, wait()), no_scores)
         step, counts = self._steps.build(chunks)
         if all(c.logit_rows == n and not c.targets for c, n in zip(chunks, counts, strict=True)):
-            outputs = self.decoder.program(step, _WITH_LOGITS)
+            outputs = self.decoder.program(step, HEAD_INPUT_AND_OUTPUTS)
             result = StepResult(Logits.of(kernels, *outputs) if outputs else None, no_scores)
         else:
             result = self._with_separate_head(step, chunks, counts)
@@ -66,7 +65,7 @@ class ModelRunner:
         return self.decoder.program(self._steps.build(chunks)[0], ["x"])[0]
 
     def logits(self, hidden: Array) -> Logits:
-        return Logits.of(self.kernels, *self.decoder.head(Step(), _WITH_LOGITS, x=hidden))
+        return Logits.of(self.kernels, *self.decoder.head(Step(), HEAD_INPUT_AND_OUTPUTS, x=hidden))
 
     def _with_separate_head(
         self, step: Step, chunks: Sequence[Chunk], counts: Sequence[int]

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from sash.checkpoint.gguf.architectures import ASSISTANT
 from sash.checkpoint.gguf.header import Header, parse_header
 from sash.files.mapped_file import MappedFile
 
@@ -12,7 +13,7 @@ _OTHER_KINDS = {
     "drafter": "a drafter for another model; give that model's file",
 }
 _KIND_OF_ARCHITECTURE = {"clip": "mmproj"} | dict.fromkeys(
-    ["dflash", "eagle3", "gemma4-assistant"], "drafter"
+    ["dflash", "eagle3", ASSISTANT], "drafter"
 )
 
 

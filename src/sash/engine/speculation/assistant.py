@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from sash.engine.speculation.drafter import Frontier, Guess, ModelDrafter, common_length
+from sash.cache.prefix import common_length
+from sash.engine.speculation.drafter import Frontier, Guess, ModelDrafter
 from sash.engine.state import RequestState
 from sash.kernels.arrays import Array
 from sash.model.assistant import Assistant
@@ -18,7 +19,7 @@ class AssistantDrafter(ModelDrafter):
         assistant, frontier, steps = self._assistant, self._frontier, self._steps
         length = self._state.length
         tokens = [*self._state.tokens(length - 1, length), *draft][frontier.depth :]
-        kept = common_length((step[0] for step in steps), tokens)
+        kept = common_length([step[0] for step in steps], tokens)
         del steps[kept if self._start is frontier.hidden else 0 :]
         self._start = frontier.hidden
         # Each prediction starts from the hidden state of the one before, so it can skip no token.

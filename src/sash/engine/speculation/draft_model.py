@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from sash.cache.prefix import common_length
 from sash.cache.sequence import SequencePages
 from sash.engine.scheduler import RESERVATION
-from sash.engine.speculation.drafter import Frontier, Guess, ModelDrafter, common_length
+from sash.engine.speculation.drafter import Frontier, Guess, ModelDrafter
 from sash.engine.state import RequestState
 from sash.engine.transaction import Transaction
 from sash.kernels.step import Chunk

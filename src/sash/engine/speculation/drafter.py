@@ -2,10 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
-from operator import eq
 from typing import NamedTuple
 
 from sash.cache.sequence import SequencePages
@@ -90,7 +88,3 @@ class ModelDrafter(Drafter):
 
 # Gives a request its drafter of one kind, if it can have one.
 Source = Callable[[RequestState, Frontier], Drafter | None]
-
-
-def common_length(first: Iterable[int], second: Iterable[int]) -> int:
-    return sum(takewhile(bool, map(eq, first, second)))

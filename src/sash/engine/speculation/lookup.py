@@ -4,7 +4,8 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sash.engine.speculation.drafter import Drafter, Frontier, Guess, HitRate, common_length
+from sash.cache.prefix import common_length
+from sash.engine.speculation.drafter import Drafter, Frontier, Guess, HitRate
 from sash.engine.state import RequestState
 
 MAX_TEXT = 1 << 17  # a request that outgrows it forgets its older half

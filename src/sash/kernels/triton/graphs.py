@@ -17,7 +17,7 @@ from torch import Tensor
 
 from sash.kernels.interface import Draw
 from sash.kernels.paging import PAGE_SIZE
-from sash.kernels.program import HEAD_BUFFERS, Program
+from sash.kernels.program import HEAD_INPUT_AND_OUTPUTS, Program
 from sash.kernels.step import PENDING_TOKEN, Chunk, LayerLayout, LayerWork, Selection, Step
 from sash.kernels.torch_arrays import upload_array
 from sash.kernels.triton import sampling
@@ -146,7 +146,7 @@ class CudaGraphs:
             pending = drawn.index_select(0, (-1 - inputs.tokens).clamp_(min=0))
             tokens = torch.where(inputs.tokens < 0, pending, inputs.tokens)
             step = Step(tokens, inputs.positions, layers, pages)
-            hidden, logits, log_sum_exp = program(step, ("x", *HEAD_BUFFERS))
+            hidden, logits, log_sum_exp = program(step, HEAD_INPUT_AND_OUTPUTS)
             return [hidden, logits, log_sum_exp, sampling.choose(gpu, logits, settings)]
 
         return run
