@@ -1,6 +1,7 @@
-PYTHON ?= python3
+# The tests need Ray, which has no build for Python 3.15 yet.
+PYTHON ?= $(shell command -v python$(file < .python-version) || echo python3)
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet
 # Built in place and in a kept folder, so that an edit recompiles only what it touches.
 INSTALL := $(PIP) --no-build-isolation --config-settings=build-dir=build/release
 NATIVE := $(shell find csrc tests/kernels/native -type f)
@@ -9,7 +10,7 @@ NATIVE := $(shell find csrc tests/kernels/native -type f)
 
 setup: .venv/built
 
-.venv/ready: pyproject.toml constraints.txt
+.venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(PIP) scikit-build-core nanobind cmake ninja
 	touch $@

@@ -9,11 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 from benchmarks.worker import Contender, Figures, Worker
 
-T = TypeVar("T")
 Medians = dict[str, Figures]  # by contender
 Turns = dict[str, list[Figures]]
 
@@ -28,7 +26,7 @@ class Race:
         self.alone = alone  # without the peers
         self._workers: dict[str, Worker] = {}
 
-    def chosen(self, cases: Iterable[T]) -> list[T]:
+    def chosen[T](self, cases: Iterable[T]) -> list[T]:
         return [case for case in cases if re.search(self._only, str(case))]
 
     @contextmanager

@@ -15,7 +15,6 @@ import sash
 from benchmarks.gpu import cases
 from benchmarks.gpu.cases import SMALL
 from benchmarks.suites.attention import Shape
-from sash.kernels.bands import bands_of
 from sash.kernels.program import Scoring
 from sash.kernels.tensor_paths import choose_kernels
 from sash.kernels.tensors import Packed
@@ -114,9 +113,8 @@ def _checked_call(row: Row, tile: Tile, short: bool) -> Callable[[], object]:
 
     # Over pages, as the engine runs it. The keys are packed once, outside the time.
     kernels, scoring = choose_kernels(cases.DEVICE), Scoring(size**-0.5)
-    (band,) = bands_of(sash.Window(window), shape.tokens, shape.tokens, q.device)
     packed = Packed(kernels, k.transpose(1, 2), v.transpose(1, 2))
-    batch, queries = packed.band(band.bounds, window), q[0].transpose(0, 1)
+    batch, queries = packed.last_rows(shape.tokens, window), q[0].transpose(0, 1)
     call = partial(kernels.attend, packed.pages, batch, scoring, queries)
     cases.check_prefill(call().transpose(0, 1)[None], q, k, v, window)
     return call

@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 
 import sash
 import support
-from sash.kernels.cpu import _native
 from support import assert_matches, edited, load_transformers, token_ids
 
 LLAMA3 = {
@@ -55,6 +54,8 @@ def test_unusual_layers_on_the_gpu_path(triton_path, tiny, family):
 
 @pytest.mark.parametrize("family", support.TINY)
 def test_a_decode_step_is_one_native_call(tiny, monkeypatch, family):
+    from sash.kernels.cpu import _native  # here, since the GPU check runs this file without a build
+
     calls, program = [], _native.Program
 
     def counted(*arguments):

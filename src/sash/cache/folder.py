@@ -19,14 +19,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
-from typing import TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
 from sash.errors import SashError
-
-T = TypeVar("T")
 
 DEFAULT_BUDGET = 10 * 10**9
 
@@ -216,7 +213,7 @@ class CacheFolder:
         total = int(entries[:, 1].sum())
         if target is None:
             target = int(self._limit(total) * _EVICT_TO) - incoming
-        for index in entries[:, 0].argsort():
+        for index in map(int, entries[:, 0].argsort()):
             if total <= target:
                 break
             _, size, key = _LISTED.unpack_from(listed, index * _LISTED.size)
@@ -288,7 +285,7 @@ def _try_to_lock(lock: int) -> bool:
     return True
 
 
-def _run_on(threads: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
+def _run_on[T](threads: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
     """Runs the work on the pool, or here if Python is exiting and its pools refuse work."""
     try:
         return threads.submit(work)

@@ -5,13 +5,10 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
 from sash.engine.core import Engine
 from sash.engine.request import Update, ValidRequest
 from sash.errors import SashError
-
-T = TypeVar("T")
 
 # Python's locks are not fair, so a caller that waits for one looks at its inbox this often.
 _POLL_SECONDS = 0.005
@@ -46,10 +43,10 @@ class BlockingDriver:
             if self._orders and self._holder is None:
                 self._locked(lambda: None, 0)
 
-    def between_steps(self, action: Callable[[], T]) -> T:
+    def between_steps[T](self, action: Callable[[], T]) -> T:
         return self._locked(action, -1)[0]
 
-    def _locked(self, action: Callable[[], T], timeout: float) -> list[T]:
+    def _locked[T](self, action: Callable[[], T], timeout: float) -> list[T]:
         """Carries out the orders and the action, and gives its result, unless the wait times out.
 
         The release is inside the `try`, since Ctrl-C may strike at any line, a `finally` included.

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import field, fields
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from sash.errors import SashError
 
-T = TypeVar("T")
 Check = Callable[[str, Any], Any]  # takes the name and the value, and gives the value to keep
 Trait = Literal[
     "no flag",  # the commands lack it
@@ -26,7 +25,7 @@ class Option(NamedTuple):
     traits: Collection[Trait]
 
 
-def option(default: T, help: str, check: Check | None = None, *traits: Trait) -> T:
+def option[T](default: T, help: str, check: Check | None = None, *traits: Trait) -> T:
     """A field of a dataclass."""
     return field(default=default, metadata={"option": (help, check, traits)})
 

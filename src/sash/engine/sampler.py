@@ -5,14 +5,12 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Sequence
 from copy import copy
-from typing import Self, TypeVar
+from typing import Self
 
 from sash.engine.request import Request
 from sash.kernels.interface import Draw
 from sash.model.generation_config import GenerationConfig
 from sash.text.grammar.constraint import Constraint
-
-T = TypeVar("T")
 
 _SEED_STEP = 0x9E3779B9  # from one token's seed to the next. It is odd, so none comes twice
 
@@ -125,7 +123,7 @@ class _RecentTokens:
             del self.distinct[-1], self._place[token], self._counts[token]
 
 
-def _with_copies(original: T, *names: str) -> T:
+def _with_copies[T](original: T, *names: str) -> T:
     """A copy that shares all but those attributes."""
     twin, values = object.__new__(type(original)), vars(original)
     vars(twin).update(values, **{name: copy(values[name]) for name in names})

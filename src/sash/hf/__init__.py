@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from sash.system.extras import require
 
@@ -19,14 +19,13 @@ from sash.hf.packing import forward_position_ids
 
 NAME = "sash"
 
-ModelT = TypeVar("ModelT", bound=nn.Module)
 
 # Without a registered mask function, transformers builds no mask and padding is ignored.
 AttentionInterface.register(NAME, attend)
 AttentionMaskInterface.register(NAME, make_bounds)
 
 
-def enable(model: ModelT, *, cache: bool = True) -> ModelT:
+def enable[ModelT: nn.Module](model: ModelT, *, cache: bool = True) -> ModelT:
     """Makes this model, and no other, use Sash's attention. Returns it.
 
     `model.set_attn_implementation("sdpa")` undoes it.

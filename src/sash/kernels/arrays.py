@@ -9,16 +9,16 @@ import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sash.system import machine
 
-Array: TypeAlias = Any  # of the library that the kernel path uses
-HostArray: TypeAlias = NDArray[Any]
-Shape: TypeAlias = Sequence[int]
+type Array = Any  # of the library that the kernel path uses
+type HostArray = NDArray[Any]
+type Shape = Sequence[int]
 
 # glibc's largest mmap threshold. From this size on, malloc maps fresh small pages every time.
 MMAP_THRESHOLD = 32 << 20

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self
 
 from sash.kernels.arrays import Array, Arrays
 from sash.kernels.program import Head, Program, Project, Record, Scoring
@@ -16,9 +16,6 @@ MAX_HEAD_SIZE = 512
 GROUP = 32  # the quantized inputs, or weights of `quantize`, that share a scale
 
 # Opaque handles: each path defines these types, and callers only pass them back to it.
-MatrixT = TypeVar("MatrixT")
-PagesT = TypeVar("PagesT")
-BatchT = TypeVar("BatchT")
 
 
 class Span(NamedTuple):
@@ -73,7 +70,7 @@ class Shortlist(NamedTuple):
     logits: Callable[[Array], tuple[Array, list[float]]]
 
 
-class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
+class Kernels[MatrixT, PagesT, BatchT](ABC):
     """One kernel path. Rows are a flat batch: the rows of the first span, then of the second."""
 
     name: str
@@ -106,7 +103,7 @@ class Kernels(ABC, Generic[MatrixT, PagesT, BatchT]):
         program = self.compile([Project(matrix, "x", "x")])
         return lambda x: program(Step(), ["x"], x=x)[0]
 
-    def release(self) -> None:
+    def release(self) -> None:  # noqa: B027 (a path may keep nothing)
         """Gives back the threads and the memory that it keeps between calls."""
 
     def loading(self) -> AbstractContextManager[None]:

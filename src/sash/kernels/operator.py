@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sash.kernels.bands import Band
+from sash.kernels.bands import Band, window_bounds
 from sash.kernels.merge import merge
 from sash.kernels.program import Scoring
 from sash.kernels.tensor_paths import choose_kernels
 from sash.kernels.tensors import Gradients, SavedForBackward
+from sash.window import Window
 
 
 def attend_bands(
@@ -25,31 +26,37 @@ def attend_bands(
     needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
     if not needs_grad and not torch.compiler.is_compiling():
         # Bypass the custom op: its first call imports torch's compiler, which takes seconds.
-        return _forward(q, k, v, bands, scoring, origin, with_lse=False)[0]
+        if _is_single(bands):
+            return _attend_band(q, k, v, bands[0], scoring, origin, None)
+        return _forward(q, k, v, bands, scoring, origin)[0]
     fields = [[band[field] for band in bands] for field in range(len(Band._fields))]
     out: Tensor = _attention(*tensors, *fields, origin, scoring.scale, scoring.softcap)[0]
     return out
 
 
-def _forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    bands: Sequence[Band],
-    scoring: Scoring,
-    origin: int,
-    with_lse: bool = True,
-) -> tuple[Tensor, Tensor]:
+def _is_single(bands: Sequence[Band]) -> bool:
+    """Whether one band gives every query's whole result."""
+    return len(bands) == 1 and bands[0].queries is None
+
+
+def _attend_band(
+    q: Tensor, k: Tensor, v: Tensor, band: Band, scoring: Scoring, origin: int, lse: Tensor | None
+) -> Tensor:
+    heads = _select(q, band.queries), _select(k, band.keys), _select(v, band.keys)
     kernels = choose_kernels(q.device)
+    return kernels.attend_plain(heads, band.bounds, band.width, scoring, origin, lse)
 
-    def attend(band: Band, scoring: Scoring, with_lse: bool = True) -> tuple[Tensor, Tensor]:
-        heads = _select(q, band.queries), _select(k, band.keys), _select(v, band.keys)
-        lse = q.new_empty(heads[0].shape[:3], dtype=torch.float32)
-        wanted = lse if with_lse else None
-        return kernels.attend_plain(heads, band.bounds, band.width, scoring, origin, wanted), lse
 
-    if len(bands) == 1 and bands[0].queries is None:
-        return attend(bands[0], scoring, with_lse)
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, bands: Sequence[Band], scoring: Scoring, origin: int
+) -> tuple[Tensor, Tensor]:
+    def attend(band: Band, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        count = q.shape[1] if band.queries is None else len(band.queries)
+        lse = q.new_empty((len(q), count, q.shape[2]), dtype=torch.float32)
+        return _attend_band(q, k, v, band, scoring, origin, lse), lse
+
+    if _is_single(bands):
+        return attend(bands[0], scoring)
     out = q.new_zeros(q.shape, dtype=torch.float32)
     lse = out.new_full(q.shape[:3], -torch.inf)
     if scoring.sinks is not None:
@@ -73,10 +80,13 @@ def _backward(
     def band_gradients(band: Band) -> Gradients:
         rows, columns = band.queries, band.keys
         selected = SavedForBackward(*map(_select, attended, (rows, columns, columns, rows, rows)))
-        bounds = band.bounds.expand(len(grad), -1, -1)
+        if (bounds := band.bounds) is None:
+            count, length = grad.shape[1], attended.keys.shape[1]
+            bounds = window_bounds(Window(band.width), count, length, grad.device)
+        bounds = bounds.expand(len(grad), -1, -1)
         return kernels.attend_backward(selected, bounds, scoring, _select(grad, rows))
 
-    if len(bands) == 1 and bands[0].queries is None and bands[0].keys is None:
+    if _is_single(bands) and bands[0].keys is None:
         return band_gradients(bands[0])
     totals = [x.new_zeros(x.shape, dtype=torch.float32) for x in attended[:3]]
     for band in bands:
@@ -101,7 +111,7 @@ def _attention(
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None,
-    bounds: list[Tensor],
+    bounds: list[Tensor | None],
     widths: list[int],
     queries: list[Tensor | None],
     keys: list[Tensor | None],
@@ -117,7 +127,7 @@ def _attention(
 def _attention_backward(
     grad: Tensor,
     attended: list[Tensor],
-    bounds: list[Tensor],
+    bounds: list[Tensor | None],
     widths: list[int],
     queries: list[Tensor | None],
     keys: list[Tensor | None],

@@ -10,12 +10,12 @@ the step, and only `Attend` reads other positions than a row's own. A matrix is 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol
 
 from sash.kernels.arrays import Array
 from sash.kernels.step import Step
 
-Matrix: TypeAlias = Any
+type Matrix = Any
 # clamped_swiglu is g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1), with g = min(gate, 7).
 Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
 GateFunction = Literal["sigmoid", "softplus"]

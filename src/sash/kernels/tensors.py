@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sash.kernels.interface import BatchT, Kernels, MatrixT, PagesT, Span
+from sash.kernels.interface import Kernels, Span
 from sash.kernels.paging import page_shape, pages_of
 from sash.kernels.program import Scoring
 from sash.kernels.torch_arrays import TorchArrays, with_adjacent_features
@@ -31,7 +31,7 @@ class Gradients(NamedTuple):
     products: Tensor  # rowsum(dO * O), FlashAttention's delta; gives the sinks' gradient
 
 
-class TensorKernels(Kernels[MatrixT, PagesT, BatchT]):
+class TensorKernels[MatrixT, PagesT, BatchT](Kernels[MatrixT, PagesT, BatchT]):
     """A kernel path whose arrays are torch's."""
 
     arrays: TorchArrays
@@ -43,7 +43,7 @@ class TensorKernels(Kernels[MatrixT, PagesT, BatchT]):
     def attend_plain(
         self,
         heads: tuple[Tensor, Tensor, Tensor],
-        bounds: Tensor,
+        bounds: Tensor | None,
         width: int,
         scoring: Scoring,
         origin: int,
@@ -51,11 +51,14 @@ class TensorKernels(Kernels[MatrixT, PagesT, BatchT]):
     ) -> Tensor:
         """For queries, keys and values of `[sequences, tokens, heads, size]`, in one band.
 
-        `bounds` are `[sequences or 1, queries, 2]`, counted from the first key, whose position is
+        `bounds` and `width` are a `Band`'s, and count from the first key, whose position is
         `origin`. It fills `log_sum_exp`, `[sequences, queries, heads]`, if that is given.
         """
         queries, packed = heads[0], Packed(self, *heads[1:], origin)
-        batch = packed.band(bounds.expand(len(queries), -1, -1), width)
+        if bounds is None:
+            batch = packed.last_rows(queries.shape[1], width)
+        else:
+            batch = packed.band(bounds.expand(len(queries), -1, -1), width)
         flat = None if log_sum_exp is None else log_sum_exp.flatten(0, 1)
         out: Tensor = self.attend(packed.pages, batch, scoring, self.rows(queries), flat)
         return out.view(queries.shape)
@@ -99,6 +102,12 @@ class Packed:
         self.pages = kernels.pages(kernels.arrays.reserve(shape, keys.dtype).array, size)
         batch = kernels.batch(self._spans, WRITING)
         kernels.write(self.pages, batch, kernels.rows(keys), kernels.rows(values))
+
+    def last_rows(self, count: int, width: int) -> Any:
+        """A kernel batch for the last `count` positions, each of which sees `width` keys."""
+        start = self._origin + self._spans[0].length - count
+        spans = [Span(start, count, span.first_page, span.table) for span in self._spans]
+        return self._kernels.batch(spans, Window(width))
 
     def band(self, bounds: Tensor, width: int) -> Any:
         """A kernel batch for `[sequences, queries, 2]` bounds, relative to the first key."""

@@ -1,7 +1,7 @@
 """Puts a model on its device: checks that it fits, loads its weights and makes its cache."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from sash.cache.paged import PagedCache
 from sash.checkpoint.interface import Checkpoint
@@ -14,8 +14,6 @@ from sash.model.runner import ModelRunner
 from sash.model.spec import ModelSpec
 from sash.model.weight_reader import WeightReader
 from sash.system.machine import return_freed_memory
-
-T = TypeVar("T")
 
 
 class OpenModel(NamedTuple):
@@ -31,7 +29,7 @@ class OpenModel(NamedTuple):
         return "8-bit" if self.byte_inputs else self.dtype
 
 
-def open_model(
+def open_model[T](
     checkpoint: Checkpoint,
     spec: ModelSpec,
     kernels: AnyKernels,

@@ -73,8 +73,8 @@ _UNLIMITED_BY_MINUS_ONE = (
     "thinking_token_budget",
 )
 
-T = TypeVar("T")
 Json = dict[str, Any]
+T = TypeVar("T")  # not `type` statements, which would give each list a name in the API's schema
 List = Annotated[list[T], Field(fail_fast=True)]
 Items = Annotated[List[T], Field(max_length=MAX_ITEMS)]
 ToolList = Annotated[List[Json], Field(max_length=MAX_TOOLS)]
@@ -173,7 +173,7 @@ class GenerationBody(create_model("Sampling", __base__=Body, **_SAMPLING)):  # t
         return Job(requests, bool(self.stream), _digest([salt, opening]))
 
 
-def one_of(name: str, *values: T | None) -> T | None:
+def one_of[T](name: str, *values: T | None) -> T | None:
     if len(given := set(values) - {None}) > 1:
         raise SashError(f"{name} is given under two names, which differ; give one")
     return next(iter(given), None)

@@ -19,12 +19,10 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from queue import SimpleQueue
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from sash.errors import SashError
 from sash.server.errors import ApiError
-
-T = TypeVar("T")
 
 MAX_SECONDS, MAX_BYTES, MAX_WORKERS = 30.0, 2 << 30, 4
 # A new worker must read the tokenizer, so neither of these is done at once.
@@ -42,7 +40,7 @@ class Workers:
         self._ready: set[subprocess.Popen[bytes]] = set()
         self._grow()
 
-    async def call(self, function: Callable[..., T], *arguments: object) -> T:
+    async def call[T](self, function: Callable[..., T], *arguments: object) -> T:
         self._calls.put(((function, arguments), future := Future[T]()))
         answer = asyncio.wrap_future(future)
         try:

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from sash.checkpoint.gguf.header import Header
 from sash.checkpoint.gguf.metadata import PackedList
 from sash.checkpoint.interface import GLOBAL, LOCAL, MAX_LAYERS
 from sash.errors import SashError, whole_number
-
-T = TypeVar("T")
-D = TypeVar("D")
 
 _YARN_KEYS: dict[str, tuple[str, type[object]]] = {
     "yarn_attn_factor": ("attention_factor", float),
@@ -46,10 +43,10 @@ class Keys:
         self.layers = blocks - whole_number(f"{name}.nextn_predict_layers", drafters, 0, blocks - 1)
         self._blocks = blocks
 
-    def get(self, key: str, kind: type[T], default: D = None) -> T | D:  # type: ignore[assignment]
+    def get[T, D](self, key: str, kind: type[T], default: D = None) -> T | D:  # type: ignore[assignment]
         return self.metadata.get(self._prefix + key, kind, default)
 
-    def require(self, key: str, kind: type[T]) -> T:
+    def require[T](self, key: str, kind: type[T]) -> T:
         return self.metadata.require(self._prefix + key, kind)
 
     def by_layer(self, key: str, default: int | None = None) -> list[int]:
@@ -138,7 +135,7 @@ class Keys:
             "original_max_position_embeddings": length,
         }
 
-    def _listed(self, key: str, kind: type[T]) -> list[T] | None:
+    def _listed[T](self, key: str, kind: type[T]) -> list[T] | None:
         if not isinstance(value := self.metadata.raw(self._prefix + key), PackedList):
             return None
         if not self.layers <= value.count <= self._blocks:

@@ -3,12 +3,9 @@
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from sash.errors import SashError, shown
-
-T = TypeVar("T")
-D = TypeVar("D")
 
 STRING = "s"  # beside the codes of the struct module
 LENGTH = struct.Struct("<Q")
@@ -63,10 +60,10 @@ class Metadata:
         self._read.add(key)
         return self._values.get(key)
 
-    def get(self, key: str, kind: type[T], default: D) -> T | D:
+    def get[T, D](self, key: str, kind: type[T], default: D) -> T | D:
         return default if (value := self.raw(key)) is None else _checked(key, value, kind)
 
-    def require(self, key: str, kind: type[T]) -> T:
+    def require[T](self, key: str, kind: type[T]) -> T:
         if (value := self.get(key, kind, None)) is None:
             raise SashError(f"the key {key} is missing")
         return value
@@ -82,7 +79,7 @@ class Metadata:
             _checked(f"each item of {key}", first, kind)
         return value
 
-    def items(self, key: str, kind: type[T]) -> list[T] | None:
+    def items[T](self, key: str, kind: type[T]) -> list[T] | None:
         return None if (value := self.packed(key, kind)) is None else value.unpack()
 
     def unread(self) -> list[str]:
@@ -95,7 +92,7 @@ def _places(part: bytes, data: bytes) -> Iterator[int]:
         yield at
 
 
-def _checked(key: str, value: object, kind: type[T]) -> T:
+def _checked[T](key: str, value: object, kind: type[T]) -> T:
     # Writers differ in whether they store a whole number as a float, or a flag as 0 and 1.
     if type(value) is int and (kind is float or (kind is bool and value in (0, 1))):
         value = float(value) if kind is float else bool(value)

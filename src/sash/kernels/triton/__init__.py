@@ -91,15 +91,16 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
     def attend_plain(
         self,
         heads: tuple[Tensor, Tensor, Tensor],
-        bounds: Tensor,
+        bounds: Tensor | None,
         width: int,
         scoring: Scoring,
         origin: int,
         log_sum_exp: Tensor | None,
     ) -> Tensor:
         """Reads the tensors in place."""
-        queries, keys, values = (with_adjacent_features(x.detach()) for x in heads)
-        bounds = bounds.contiguous().expand(len(queries), -1, -1)
+        queries, keys, values = map(with_adjacent_features, heads)
+        if bounds is not None:
+            bounds = bounds.contiguous().expand(len(queries), -1, -1)
         batch = Batch([Part(None, *queries.shape[:2])], None, Window(width), width, bounds=bounds)
         return attend_band(self.gpu, Pages(keys, values), batch, scoring, queries, log_sum_exp)
 

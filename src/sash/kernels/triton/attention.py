@@ -214,9 +214,10 @@ def _attend(
     key_head = (program // tiles % key_heads).to(tl.int64)
     span = (program // tiles // key_heads).to(tl.int64)
     if records is None:
-        first_row, count, start, origin = span * longest, longest * group, 0, 0
+        first_row, count, start, origin = span * longest, longest * group, length - longest, 0
         queries += span * query_span_stride
-        bounds += span * bounds_stride
+        if bounds is not None:
+            bounds += span * bounds_stride
     else:
         record = records + span * RECORD
         first_row, count = tl.load(record + FIRST_ROW), tl.load(record + COUNT).to(tl.int32) * group

@@ -4,7 +4,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from triton.runtime import OutOfResources, driver
 
 from sash.errors import SashError
 
-T = TypeVar("T")
 # Captures a call as a CUDA graph and returns a function that replays it on the same tensors. The
 # call must be idempotent, because it also runs once as a warm-up.
 GraphCapture = Callable[[Callable[[], Any]], Callable[[], Any]]
@@ -56,7 +55,7 @@ class Gpu:
         """The recorder's graphs share memory, so a replay spoils the results of those before it."""
         stream, pool = torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle()
 
-        def record(run: Callable[[], T]) -> Callable[[], T]:
+        def record[T](run: Callable[[], T]) -> Callable[[], T]:
             graph = torch.cuda.CUDAGraph()
             with _CAPTURE_LOCK, torch.cuda.device(self.device):
                 # Warm up first: Triton compilation and cuBLAS initialisation cannot be captured.

@@ -5,13 +5,11 @@ are resumed when there is more. So they read like parsers of a whole text, and s
 """
 
 from collections.abc import Callable, Generator
-from typing import TypeAlias, TypeVar
 
 import regex
 
-T = TypeVar("T")
-Parsing: TypeAlias = Generator[None, None, T]
-Match: TypeAlias = regex.Match[str]
+type Parsing[T] = Generator[None, None, T]
+type Match = regex.Match[str]
 
 
 class Scanner:
