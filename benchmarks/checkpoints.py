@@ -2,6 +2,7 @@
 
 import json
 import math
+import subprocess
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks.worker import HOME
+from benchmarks.worker import HOME, OPENVINO
 
 _GEMMA3 = {
     "architectures": ["Gemma3ForCausalLM"],
@@ -48,6 +49,27 @@ SHAPES: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 131_072,
     },
 }
+SHAPES["gemma-4-e2b"] = {
+    "architectures": ["Gemma4ForCausalLM"],
+    "model_type": "gemma4_text",
+    "dtype": "bfloat16",
+    "vocab_size": 262_144,
+    "num_hidden_layers": 35,
+    "num_kv_shared_layers": 20,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+    "use_double_wide_mlp": True,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "sliding_window": 512,
+    "vocab_size_per_layer_input": 262_144,
+    "hidden_size_per_layer_input": 256,
+    "final_logit_softcapping": 30.0,
+    "max_position_embeddings": 131_072,
+}
 # With fewer layers than the published ones, so that a race on two cores takes minutes.
 SHAPES["gemma-3-4b-12-layers"] = _GEMMA3 | {
     "num_hidden_layers": 12,
@@ -58,6 +80,8 @@ SHAPES["gemma-3-4b-12-layers"] = _GEMMA3 | {
     "sliding_window": 1024,
     "max_position_embeddings": 131_072,
 }
+
+_NOISE = 50_000_017  # a prime, so that no two rows of a matrix are alike
 
 
 def checkpoint(name: str) -> Path:
@@ -71,8 +95,8 @@ def checkpoint(name: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         # Every tensor is cut from one stretch of noise, since billions of draws take minutes.
         shapes, generator = _tensor_shapes(SHAPES[name]), torch.Generator().manual_seed(0)
-        longest = max(map(math.prod, shapes.values()))
-        noise = (0.02 * torch.randn(longest + len(shapes), generator=generator)).bfloat16()
+        noise = (0.02 * torch.randn(_NOISE, generator=generator)).bfloat16()
+        noise = noise.repeat(max(map(math.prod, shapes.values())) // _NOISE + 2)
 
         def tensor(start: int, key: str) -> torch.Tensor:
             if key.endswith("_scales"):
@@ -82,7 +106,9 @@ def checkpoint(name: str) -> Path:
 
         tensors = {key: tensor(start, key) for start, key in enumerate(shapes)}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-        (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+        AutoConfig.for_model(**SHAPES[name]).save_pretrained(folder)
+        written = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(written | SHAPES[name]))
     return folder
 
 
@@ -108,10 +134,26 @@ def with_words(name: str) -> Path:
     return folder
 
 
+def for_openvino(name: str) -> Path | None:
+    """The same weights in OpenVINO's own int4, or None if its exporter refuses the model."""
+    if not (folder := HOME / "models" / f"{name}-openvino").exists():
+        # Its default groups of 128 must divide every row.
+        group = 32 if SHAPES[name]["hidden_size"] % 128 else 128
+        options = ["--task=text-generation-with-past", "--weight-format=int4", "--sym"]
+        command = [OPENVINO / "optimum-cli", "export", "openvino", "-m", with_words(name), *options]
+        folder.mkdir()
+        with (folder / "export.log").open("w") as log:
+            words = [*command, f"--group-size={group}", "--disable-convert-tokenizer", folder]
+            subprocess.run(words, stdout=log, stderr=log, check=False)
+    return folder if (folder / "openvino_model.bin").exists() else None
+
+
 def _tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
-    shapes = {key: tuple(weight.shape) for key, weight in model.named_parameters()}
+    shapes = {key: tuple(weight.shape) for key, weight in model.state_dict().items()}
+    if model.config.tie_word_embeddings:
+        del shapes["lm_head.weight"]
     for key in [key for key in shapes if ".experts." in key and key.endswith("_proj")]:
         experts, inputs, outputs = shapes.pop(key)  # which are stored in MXFP4
         shapes[f"{key}_scales"] = experts, outputs, inputs // 32

@@ -2,12 +2,13 @@
 
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import gguf
 
 from benchmarks.checkpoints import SHAPES, checkpoint, with_words
-from benchmarks.worker import HOME, LLAMA, PEER_PYTHON
+from benchmarks.worker import HOME, LLAMA
 
 # The converter refuses a tokenizer that it does not know.
 _WITHOUT_VOCABULARY = """
@@ -26,7 +27,7 @@ def ensure_gguf(name: str, kind: str) -> Path:
         if kind == "BF16":
             script = ["convert_hf_to_gguf.py", checkpoint(name)]
             script = ["-c", _WITHOUT_VOCABULARY, with_words(name)] if name in SHAPES else script
-            command = [PEER_PYTHON, *script, "--outtype", "bf16", "--outfile", partial]
+            command = [sys.executable, *script, "--outtype", "bf16", "--outfile", partial]
         else:
             command = [LLAMA / "native/llama-quantize", ensure_gguf(name, "BF16"), partial, kind]
         subprocess.run(command, check=True, capture_output=True, cwd=LLAMA / "source")

@@ -17,7 +17,7 @@ from typing import Any
 
 HOME = Path(os.environ.get("SASH_BENCH_HOME", "~/.cache/sash-bench")).expanduser()
 RESULTS = Path(os.environ.get("SASH_BENCH_RESULTS", HOME / "results"))
-PEER_PYTHON, LLAMA = str(HOME / "vllm/bin/python"), HOME / "llama"
+LLAMA, OPENVINO = HOME / "llama", HOME / "openvino/bin"
 CORES = len(os.sched_getaffinity(0))
 
 Figures = dict[str, Any]

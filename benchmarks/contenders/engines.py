@@ -24,7 +24,7 @@ LLAMA_BENCH = LLAMA / "native/llama-bench"
 
 
 def engine(kind: str, **options: Any) -> Callable[..., Figures]:
-    load = {"sash": _sash, "transformers": _transformers, "vllm": _vllm}[kind]
+    load = {"sash": _sash, "transformers": _transformers, "vllm": _vllm, "openvino": _openvino}[kind]
     generate, rng = load(**options), random.Random(0)
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:
@@ -101,6 +101,22 @@ def _vllm(model: str, dtype: str) -> Generate:
         while llm.has_unfinished_requests():
             times += [perf_counter() for _ in llm.step()]
         return Timing(times[1] - times[0], times[-1] - times[1])
+
+    return generate
+
+
+def _openvino(model: str, **properties: object) -> Generate:
+    import numpy
+    import openvino
+    import openvino_genai
+
+    pipeline = openvino_genai.LLMPipeline(model, "CPU", INFERENCE_NUM_THREADS=CORES, **properties)
+
+    def generate(prompt: list[int], count: int) -> Timing:
+        ids, started = openvino.Tensor(numpy.array([prompt])), perf_counter()
+        result = pipeline.generate(ids, max_new_tokens=count, ignore_eos=True, do_sample=False)
+        prefill = result.perf_metrics.get_ttft().mean / 1e3
+        return Timing(prefill, perf_counter() - started - prefill)
 
     return generate
 

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from benchmarks.race import Race
-from benchmarks.suites.common import VLLM_ENVIRONMENT, reader
-from benchmarks.worker import PEER_PYTHON, Contender
+from benchmarks.suites.common import VLLM_ENVIRONMENT, VLLM_PYTHON, reader
+from benchmarks.worker import Contender
 from sash import Window
 
 
@@ -36,10 +36,12 @@ SHAPES = {
 def prefill(race: Race) -> None:
     kinds = {"Sash": "sash", "FlexAttention": "flex", "SDPA": "sdpa"}
     contenders = [Contender(who, "attention:prefill", {"kind": k}) for who, k in kinds.items()]
-    vllm = Contender("vLLM", "attention:prefill", {"kind": "vllm"}, PEER_PYTHON, VLLM_ENVIRONMENT)
+    if VLLM_PYTHON:
+        vllm = "vLLM", "attention:prefill", {"kind": "vllm"}, VLLM_PYTHON, VLLM_ENVIRONMENT
+        contenders.append(Contender(*vllm))
     rows: list[dict[str, object]] = []
     for name, shape in race.chosen(SHAPES.items()):
-        medians = race.run(contenders[:1] if race.alone else [*contenders, vllm], shape._asdict())
+        medians = race.run(contenders[:1] if race.alone else contenders, shape._asdict())
         times = {who: 1e3 * figures["seconds"] for who, figures in medians.items() if figures}
         rows.append({"Shape": f"{name} ({shape})", **times})
         if peers := [ms for who, ms in times.items() if who != "Sash"]:

@@ -2,8 +2,8 @@
 
 from benchmarks.checkpoints import with_words
 from benchmarks.race import Race
-from benchmarks.suites.common import SASH, TORCH_DTYPE, VLLM_ENVIRONMENT
-from benchmarks.worker import PEER_PYTHON, Contender
+from benchmarks.suites.common import SASH, TORCH_DTYPE, VLLM_ENVIRONMENT, VLLM_PYTHON
+from benchmarks.worker import Contender
 
 LOAD = {"clients": 32, "documents": 4, "document_tokens": 2048, "turns": 4, "reply_tokens": 32}
 
@@ -11,9 +11,9 @@ LOAD = {"clients": 32, "documents": 4, "document_tokens": 2048, "turns": 4, "rep
 def run(race: Race) -> None:
     model = str(with_words("gemma-3-270m"))
     commands = {"Sash": [SASH, "serve", model, "--device", "cpu", "--no-speculate"]}
-    if not race.alone:
+    if VLLM_PYTHON and not race.alone:
         commands["vLLM"] = [
-            *(PEER_PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", model),
+            *(VLLM_PYTHON, "-m", "vllm.entrypoints.openai.api_server", "--model", model),
             *("--max-model-len", "4096", "--enable-prompt-tokens-details", "--dtype", TORCH_DTYPE),
         ]
     contenders = [
