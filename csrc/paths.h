@@ -1,4 +1,5 @@
-// A path is the operations of ops/ compiled for one instruction set.
+// A path is the code of ops/ compiled for one instruction set. It has two halves, which paths
+// share: the integer product of quantized weights, and all other operations.
 #pragma once
 
 #include <vector>
@@ -18,7 +19,7 @@ struct Operations {
   virtual void attend_backward(const Threads&, const BackwardInputs&, const Batch&, const Scoring&,
                                const Gradients&) const = 0;
   virtual void pack(const Threads&, const Matrix&, Slab) const = 0;
-  virtual void embed(const Matrix&, const std::vector<Index>& tokens, Rows out) const = 0;
+  virtual void embed(const Threads&, const Matrix&, const std::vector<Index>& tokens, Rows out) const = 0;
   virtual void store_keys(const Threads&, const KeyWeights&, Rows x, const Pages&,
                           const Batch&) const = 0;
   // With `keys`, whose norm must be the same, it first stores those of the same rows.
@@ -38,10 +39,25 @@ struct Operations {
   ~Operations() = default;
 };
 
+// Rows in the form that quantized matrices of one format multiply. They hold scratch memory.
+struct QuantizedRows {
+  virtual ~QuantizedRows() = default;
+  // Rounds the columns from `first` on, which starts a group.
+  virtual void set(Index row, Index first, Index count, const float* x) const = 0;
+  virtual void set(Index row, Index first, Index count, const BFloat16* x) const = 0;
+  virtual void multiply(const Matrix&, const OutputBlock&) const = 0;
+};
+
+struct IntegerProduct {
+  std::unique_ptr<QuantizedRows> (*rows)(Index count, const Matrix& like);
+  void (*dequantize_row)(const Matrix&, Index output, float* out);
+};
+
 struct Path {
   const char* name;
   bool (*runs_here)();
   const Operations& (*operations)(DType);
+  const IntegerProduct* integer_product;
 };
 
 // Whether several streams are read faster with prefetches kilobytes ahead. They are on Zen 5, and

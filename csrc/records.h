@@ -152,6 +152,8 @@ struct Norm {
   bool centered = false;  // LayerNorm, not RMSNorm
 };
 
+struct IntegerProduct;
+
 // A weight matrix as panels of 16 outputs.
 struct Matrix {
   void* data;
@@ -159,7 +161,8 @@ struct Matrix {
   Format format;
   bool byte_inputs;  // a quantized matrix's inputs are rounded to 8 bits
   Index outputs, inputs, depth;
-  std::vector<float> bias;  // may be empty
+  std::vector<float> bias;        // may be empty
+  const IntegerProduct* product;  // of its path, for a quantized format
   std::uint8_t* block_of(Index output, Index group) const {
     const Layout& layout = layout_of(format);
     const Index block = (output / kPanel * (depth / kGroup) + group) / layout.groups;
@@ -175,6 +178,13 @@ struct Matrix {
 inline bool same_format(const Matrix& a, const Matrix& b) {
   return a.format == b.format && a.byte_inputs == b.byte_inputs;
 }
+
+// The outputs of one task: c[rows, 16 * panels], for the rows from `first_row` on.
+struct OutputBlock {
+  Index first_row, rows, first_output, panels;
+  float* c;
+  Index c_stride;
+};
 
 // Consecutive rows of a matrix, before they are packed.
 struct Slab {

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "bindings/weights.h"
+#include "paths.h"
 
 namespace sash {
 namespace {
@@ -47,7 +48,7 @@ void bind_storage(nb::module_& m) {
            })
       .def_ro("dtype", &OwnedPages::dtype);
   nb::class_<OwnedMatrix>(m, "Matrix")
-      .def("__init__", [](OwnedMatrix* self, Array<1, std::uint8_t, nb::c_contig> storage,
+      .def("__init__", [](OwnedMatrix* self, const Path& path, Array<1, std::uint8_t, nb::c_contig> storage,
                           Index outputs, Index inputs, DType dtype, Format format, bool byte_inputs,
                           std::vector<float> bias) {
         require(outputs > 0 && inputs > 0 &&
@@ -56,7 +57,7 @@ void bind_storage(nb::module_& m) {
                 "the storage does not match the matrix");
         const Index depth = depth_of(inputs, format);
         new (self) OwnedMatrix{
-            {storage.data(), dtype, format, byte_inputs, outputs, inputs, depth, std::move(bias)},
+            {storage.data(), dtype, format, byte_inputs, outputs, inputs, depth, std::move(bias), path.integer_product},
             storage};
       });
 }

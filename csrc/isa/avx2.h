@@ -24,9 +24,18 @@ SASH_INLINE Ints in_register(Ints sum) {
   asm("" : "+x"(sum));
   return sum;
 }
+#ifdef SASH_VNNI
+SASH_INLINE Ints dot_pairs(Ints sum, Pairs a, Pairs b) {
+  return in_register(Ints(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b))));
+}
+SASH_INLINE Ints dot_quads(Ints sum, Bits a, Bits b) {
+  return in_register(Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b))));
+}
+#else
 SASH_INLINE Ints dot_pairs(Ints sum, Pairs a, Pairs b) {
   return in_register(sum + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
 }
 SASH_INLINE Pairs multiply_bytes(Bits a, Bits b) {
   return Pairs(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
 }
+#endif

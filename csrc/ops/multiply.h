@@ -43,26 +43,13 @@ struct Dot {
   SASH_INLINE static Vec add(Vec sum, Vec a, Vec b) { return fma(a, b, sum); }
 };
 
-// As an integer, since the address may lie past the end of the array.
-template <class T>
-SASH_INLINE std::uintptr_t address_of(const T* from, Index offset) {
-  return reinterpret_cast<std::uintptr_t>(from) + offset * sizeof(T);
-}
-
-template <class T>
-SASH_INLINE void prefetch(const T* from, Index distance) {
-  __builtin_prefetch(reinterpret_cast<void*>(address_of(from, distance)));
-}
-
 // The register-tiled GEMM. Make one per task: the AMX specialisation configures tiles when built.
 template <class T>
 class Multiplier {
-  static constexpr int kPanelVectors = kPanel / kLanes;
-
  public:
   using Operand = typename Dot<T>::Operand;
   // The most rows in a product. `a` and `c` must have room for this many, whatever `rows` is.
-  static constexpr Index kRows = std::min(6, kAccumulators / kPanelVectors);
+  static constexpr Index kRows = kStripRows;
   // Every run's depth is a multiple of this.
   static constexpr Index kDepthStep = kPair<T>;
 

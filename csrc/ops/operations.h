@@ -2,10 +2,6 @@
 
 // clang-format off
 #include "ops/quantize_weights.h"
-#include "ops/integer_dots.h"
-#include "ops/quantized_weights.h"
-#include "ops/quantized_inputs.h"
-#include "ops/quantized_product.h"
 #include "ops/pack.h"
 #include "ops/softmax.h"
 #include "ops/attention_strip.h"
@@ -46,8 +42,8 @@ struct OperationsFor final : Operations {
   void pack(const Threads& threads, const Matrix& matrix, Slab slab) const override {
     pack_rows<T>(threads, matrix, slab);
   }
-  void embed(const Matrix& matrix, const std::vector<Index>& tokens, Rows out) const override {
-    unpack_rows(matrix, tokens, out);
+  void embed(const Threads& threads, const Matrix& matrix, const std::vector<Index>& tokens, Rows out) const override {
+    unpack_rows(threads, matrix, tokens, out);
   }
   void store_keys(const Threads& threads, const KeyWeights& weights, Rows x, const Pages& pages,
                   const Batch& batch) const override {

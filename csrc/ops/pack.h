@@ -62,20 +62,19 @@ void pack_rows(const Threads& threads, const Matrix& matrix, Slab slab) {
   }
 }
 
-inline void unpack_rows(const Matrix& matrix, const std::vector<Index>& tokens, Rows out) {
-  if (is_quantized(matrix.format)) {
-    for (Index row = 0; row < out.count; ++row) dequantize_row(matrix, tokens[row], out[row]);
-    return;
-  }
-  with_element(matrix.format, [&]<class T> {
-    const Scratch<T> column(matrix.inputs);
-    for (Index row = 0; row < out.count; ++row) {
+inline void unpack_rows(const Threads& threads, const Matrix& matrix,
+                        const std::vector<Index>& tokens, Rows out) {
+  const Scratch<float> columns(threads.count * matrix.inputs);
+  parallel_for(threads, out.count, [&](Index row, int worker) {
+    if (is_quantized(matrix.format))
+      return matrix.product->dequantize_row(matrix, tokens[row], out[row]);
+    with_element(matrix.format, [&]<class T> {
+      T* const column = reinterpret_cast<T*>(columns.at(worker * matrix.inputs));
       const T* panel = matrix.panel_of<T>(tokens[row]);
-      for (Index d = 0; d < matrix.inputs; ++d) {
-        *column.at(d) = panel[panel_offset<T>(d, tokens[row] % kPanel)];
-      }
-      convert(column.at(0), out[row], matrix.inputs);
-    }
+      for (Index d = 0; d < matrix.inputs; ++d)
+        column[d] = panel[panel_offset<T>(d, tokens[row] % kPanel)];
+      convert(column, out[row], matrix.inputs);
+    });
   });
 }
 

@@ -95,7 +95,7 @@ class Operands {
   // The caller must `set` every column.
   Operands(const Inputs<T>& inputs, const Matrix& like) : same_(inputs), like_(like) {
     if (is_quantized(like.format)) {
-      quantized_.emplace(inputs.rows, like);
+      quantized_ = like.product->rows(inputs.rows, like);
     } else {
       with_other_type([&]<class Element> {
         std::get<Converted<Element>>(converted_).emplace(inputs.rows, like.inputs);
@@ -114,7 +114,7 @@ class Operands {
   // Takes those columns from the inputs. They start at a whole group.
   void set(Index row, Index first, Index count) const {
     const auto* from = same_[row] + first;
-    if (quantized_) return quantized_->set(row, first, count, from, like_);
+    if (quantized_) return quantized_->set(row, first, count, from);
     with_other_type([&]<class Element> {
       convert(from, (*std::get<Converted<Element>>(converted_))[row] + first, count);
     });
@@ -156,7 +156,7 @@ class Operands {
 
   const Inputs<T>& same_;
   const Matrix& like_;
-  std::optional<QuantizedRows> quantized_;
+  std::unique_ptr<QuantizedRows> quantized_;
   std::tuple<Converted<float>, Converted<BFloat16>, Converted<Float16>> converted_;
 };
 

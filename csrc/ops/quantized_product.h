@@ -3,6 +3,12 @@
 // A span's dot product is an exact integer, and spans add in order of depth. So a row has the same
 // bits in any tile, whether the weights are read in place or were unpacked for many rows.
 
+// clang-format off
+#include "ops/integer_dots.h"
+#include "ops/quantized_weights.h"
+#include "ops/quantized_inputs.h"
+// clang-format on
+
 template <DotKind kDot>
 struct QuantizedTile {
   const InputBlock<kDot>* inputs;
@@ -83,23 +89,16 @@ struct QuantizedTile {
   }
 };
 
-// The outputs of one task: c[rows, 16 * panels], for the rows from `first_row` on.
-struct OutputBlock {
-  Index first_row, rows, first_output, panels;
-  float* c;
-  Index c_stride;
-};
-
-// Rows in the form that a quantized matrix multiplies.
-class QuantizedRows {
+class IntegerRows final : public QuantizedRows {
   // Few rows read the weights in place, in tiles that are compiled for each format. With 16 lanes
   // a tile is tall enough that four of them are still faster than unpacking.
   static constexpr int kInPlaceRows = kPanelVectors == 1 ? 8 : 4;
   static constexpr int kFewRows = kPanelVectors == 1 ? 32 : 4;
 
  public:
-  QuantizedRows(Index rows, const Matrix& matrix)
-      : kind_(dot_kind(layout_of(matrix.format), matrix.byte_inputs)),
+  IntegerRows(Index rows, const Matrix& matrix)
+      : like_(matrix),
+        kind_(dot_kind(layout_of(matrix.format), matrix.byte_inputs)),
         parts_(matrix.dtype == DType::kFloat32 && !matrix.byte_inputs ? 2 : 1),
         groups_(matrix.depth / kGroup),
         storage_((rows + 1) * groups_ * parts_ * sizeof(InputBlock<kWideDot>)) {
@@ -110,14 +109,14 @@ class QuantizedRows {
       });
   }
 
-  template <class Operand>
-  void set(Index row, Index first, Index count, const Operand* x, const Matrix& matrix) const {
-    with_kind([&]<DotKind kDot> {
-      quantize_inputs(x, count, matrix, parts_, block<kDot>(row, first / kGroup));
-    });
+  void set(Index row, Index first, Index count, const float* x) const override {
+    round(row, first, count, x);
+  }
+  void set(Index row, Index first, Index count, const BFloat16* x) const override {
+    round(row, first, count, x);
   }
 
-  void multiply(const Matrix& matrix, const OutputBlock& out) const {
+  void multiply(const Matrix& matrix, const OutputBlock& out) const override {
     for (Index r = 0; r < round_up(out.rows, 2); ++r)
       std::fill_n(out.c + r * out.c_stride, out.panels * kPanel, 0.0f);
     if (out.rows > kFewRows) {
@@ -140,6 +139,12 @@ class QuantizedRows {
   }
 
  private:
+  void round(Index row, Index first, Index count, const auto* x) const {
+    with_kind([&]<DotKind kDot> {
+      quantize_inputs(x, count, like_, parts_, block<kDot>(row, first / kGroup));
+    });
+  }
+
   template <class Body>
   void with_kind(const Body& body) const {
     if (kind_ == kWideDot) return body.template operator()<kWideDot>();
@@ -198,8 +203,15 @@ class QuantizedRows {
     }
   }
 
+  const Matrix& like_;
   const DotKind kind_;
   const int parts_;
   const Index groups_;
   const Scratch<std::byte> storage_;
 };
+
+inline std::unique_ptr<QuantizedRows> integer_rows(Index count, const Matrix& like) {
+  return std::make_unique<IntegerRows>(count, like);
+}
+
+extern const IntegerProduct kIntegerProduct{integer_rows, dequantize_row};

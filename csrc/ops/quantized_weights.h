@@ -4,7 +4,7 @@
 // values that each step of a dot product takes, and each span's scale and offset: weight = scale *
 // (value - zero) + offset.
 
-constexpr int kPanelVectors = kPanel / kLanes, kQuads = kGroup / 4;
+constexpr int kQuads = kGroup / 4;
 
 template <Format kFormat>
 class PackedWeights {
@@ -84,7 +84,6 @@ class PackedWeights {
 };
 
 // The largest tile. Two panels only where its totals then still fit in registers beside its sums.
-constexpr int kStripRows = std::min(6, kAccumulators / kPanelVectors);
 constexpr int kTilePanels = 4 * kStripRows * kPanelVectors <= kAccumulators ? 2 : 1;
 constexpr int kTileVectors = kTilePanels * kPanelVectors;
 

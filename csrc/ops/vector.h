@@ -3,6 +3,9 @@
 
 using Halves [[gnu::vector_size(4 * kLanes)]] = std::uint16_t;  // Pairs that wrap
 
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kStripRows = std::min(6, kAccumulators / kPanelVectors);  // of a product's tile
+
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
@@ -61,6 +64,17 @@ SASH_INLINE void store(T* to, Vec x, Index count = kLanes) {
   } else {
     write_lanes(to, narrow<T>(x), count);
   }
+}
+
+// As an integer, since the address may lie past the end of the array.
+template <class T>
+SASH_INLINE std::uintptr_t address_of(const T* from, Index offset) {
+  return reinterpret_cast<std::uintptr_t>(from) + offset * sizeof(T);
+}
+
+template <class T>
+SASH_INLINE void prefetch(const T* from, Index distance) {
+  __builtin_prefetch(reinterpret_cast<void*>(address_of(from, distance)));
 }
 
 using WholeVector = std::integral_constant<Index, kLanes>;

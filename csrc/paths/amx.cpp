@@ -1,7 +1,6 @@
 #include "paths/prelude.h"
 
-SASH_BEGIN_TARGET("avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512bw,avx512dq,avx512bf16,avx512vnni")
-#define SASH_VNNI
+SASH_BEGIN_TARGET("avx2,fma,f16c,bmi2,avx512f,avx512vl,avx512bw,avx512dq,avx512bf16")
 
 namespace sash::amx {
 // clang-format off

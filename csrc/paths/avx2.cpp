@@ -7,6 +7,7 @@ namespace sash::avx2 {
 #include "isa/avx2.h"
 #include "ops/vector.h"
 #include "ops/multiply.h"
+#include "ops/quantized_product.h"
 #include "ops/operations.h"
 // clang-format on
 }  // namespace sash::avx2

@@ -7,6 +7,7 @@ namespace sash::avx512 {
 #include "isa/avx512.h"
 #include "ops/vector.h"
 #include "ops/multiply.h"
+#include "ops/quantized_product.h"
 #include "ops/operations.h"
 // clang-format on
 }  // namespace sash::avx512

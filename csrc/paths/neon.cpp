@@ -8,6 +8,7 @@ namespace sash::neon {
 #include "isa/neon.h"
 #include "ops/vector.h"
 #include "ops/multiply.h"
+#include "ops/quantized_product.h"
 #include "ops/operations.h"
 // clang-format on
 }  // namespace sash::neon

@@ -11,6 +11,7 @@ from sash.checkpoint.interface import TensorIndex
 from sash.checkpoint.zeros import check_written
 from sash.errors import SashError
 from sash.files.mapped_file import stamp_of
+from sash.files.row_reader import RowReader
 from sash.files.tensor_file import MappedTensors
 from sash.kernels.arrays import HostArray, to_float32
 from sash.kernels.formats import FORMATS, is_quantized
@@ -58,6 +59,11 @@ class Tensors:
             )
         self._unread.discard(name)
         return self._files[name].read(name, rows)
+
+    def row_reader(self, name: str, shape: tuple[int, int]) -> RowReader:
+        """Unlike `part`, it works after `reading` too."""
+        self.part(name, shape, slice(0))
+        return RowReader(self._files[name], name)
 
     @cached_property
     def digest(self) -> str:

@@ -11,7 +11,9 @@ from sash.errors import SashError
 from sash.model.open import OpenModel
 
 _YEAR_NANOSECONDS = 365 * 24 * 3600 * 10**9
-_SAME_BITS = {"neon": "portable", "neon_model": "portable"}  # so they share cached keys
+# Paths that give another's bits, and so share its cached keys.
+_SAME_BITS = {"neon": "portable", "avx_vnni": "avx2", "avx512_vnni": "avx512"}
+_SAME_BITS |= {"neon_model": "portable", "avx_vnni_model": "avx2"}
 
 
 @dataclass(frozen=True)

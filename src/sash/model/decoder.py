@@ -1,13 +1,15 @@
 """Builds a decoder's program from its spec and its weights: embedding, layers and head."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sash.errors import SashError
+from sash.kernels.arrays import Array
 from sash.kernels.interface import AnyKernels
 from sash.kernels.program import Add, Embed, Head, Program, Project, Record, Scale, Zero
+from sash.kernels.step import Step
 from sash.model.layer import LAYER_INPUTS, LayerLoader
 from sash.model.spec import LayerInputs, ModelSpec
 from sash.model.weight_reader import WeightReader, Weights
@@ -36,17 +38,34 @@ def load_decoder(spec: ModelSpec, reader: WeightReader) -> Decoder:
     )
     head = Head(final_norm, output, spec.logit_softcap)
 
+    look_up, per_layer_records = None, list[Record]()
+    if per_layer := spec.layer_inputs:
+        table = body + per_layer.table, (spec.vocabulary, len(spec.layers) * per_layer.size)
+        # It is half of the weights, and a token reads one row. Only a GPU must hold it.
+        if kernels.quantizes:
+            look_up = reader.lookup(*table)
+        else:
+            per_layer_records.append(Embed(reader.matrix(*table), LAYER_INPUTS))
+        per_layer_records += _layer_inputs(spec, per_layer, reader, body)
+
     def records() -> Iterator[Record]:
         yield from _embed(spec, reader, body, embedding)
-        if spec.layer_inputs:
-            yield from _layer_inputs(spec, spec.layer_inputs, reader, body)
+        yield from per_layer_records
         for index in range(len(spec.layers)):
             yield from LayerLoader(spec, index, body + names.layer.format(index), reader).records()
             return_freed_memory()  # or loading gpt-oss-20b leaves 5 GB of freed buffers resident
         yield head
 
     program = kernels.compile(records())
+    program = _with_layer_inputs(program, look_up) if look_up else program
     return Decoder(spec, kernels, program, kernels.compile([head]), embedding, head)
+
+
+def _with_layer_inputs(program: Program, look_up: Callable[[Sequence[int]], Array]) -> Program:
+    def run(step: Step, wanted: Sequence[str], /, **given: Array) -> list[Array]:
+        return program(step, wanted, **given, **{LAYER_INPUTS: look_up(step.tokens)})
+
+    return run
 
 
 def _embed(spec: ModelSpec, reader: WeightReader, body: str, table: object) -> Iterator[Record]:
@@ -64,9 +83,8 @@ def _embed(spec: ModelSpec, reader: WeightReader, body: str, table: object) -> I
 def _layer_inputs(
     spec: ModelSpec, per_layer: LayerInputs, reader: WeightReader, body: str
 ) -> Iterator[Record]:
-    """Gemma 4's per-layer embeddings: a row of a second table, plus a projection of `x`."""
+    """Gemma 4's per-layer embeddings: to the rows of a second table it adds a projection of `x`."""
     width = len(spec.layers) * per_layer.size
-    yield Embed(reader.matrix(body + per_layer.table, (spec.vocabulary, width)), LAYER_INPUTS)
     yield Scale((per_layer.size / 2) ** 0.5, LAYER_INPUTS)
     yield Project(
         reader.matrix(body + per_layer.projection, (width, spec.hidden_size)), "x", "projected"

@@ -125,15 +125,17 @@ def _names(
 
 
 def _sizes(spec: ModelSpec, tensors: Mapping[str, StoredTensor]) -> tuple[StoredSize, ...]:
-    held, read = Counter[str](), Counter[str]()
-    looked_up = {"per_layer_token_embd.weight"} | (set() if spec.tied else {"token_embd.weight"})
+    held, read, unloaded = Counter[str](), Counter[str](), Counter[str]()
     for name, (format, shape, _) in tensors.items():
         if len(shape) > 1 and name.endswith(".weight"):
             held[format] += (elements := math.prod(shape))
             if spec.experts and "_exps." in name:
                 elements = elements // shape[0] * spec.experts.routing.top
-            read[format] += 0 if name in looked_up else elements
-    return tuple(StoredSize(format, count, read[format]) for format, count in held.most_common())
+            if name == "per_layer_token_embd.weight":
+                unloaded[format] += elements
+            elif spec.tied or name != "token_embd.weight":
+                read[format] += elements
+    return tuple(StoredSize(f, count, read[f], unloaded[f]) for f, count in held.most_common())
 
 
 def _lossy(header: Header, sizes: tuple[StoredSize, ...]) -> tuple[str, ...]:

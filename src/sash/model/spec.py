@@ -81,6 +81,7 @@ class StoredSize(NamedTuple):
     format: str
     elements: int
     active_elements: int  # those that one token reads
+    unloaded_elements: int = 0  # those that a CPU leaves in the file
 
 
 @dataclass(frozen=True)
@@ -257,10 +258,11 @@ class ModelSpec:
     def weight_bytes(self, dtype: str, packed: bool = True, active: bool = False) -> int:
         """The size of all matrices or, if `active`, of those that one token reads.
 
-        Quantized ones count at their stored size if `packed`, and otherwise widened to `dtype`.
+        If `packed`, they count as a CPU holds them, and otherwise all, widened to `dtype`.
         """
         total = 0
-        for format, elements, active_elements in self.stored or self._implied_sizes():
+        for format, elements, active_elements, unloaded in self.stored or self._implied_sizes():
+            elements -= unloaded * packed
             if format == _PLAIN or not packed:
                 format = dtype
             elif not is_quantized(format):
@@ -281,7 +283,8 @@ class ModelSpec:
         if self.names.positions:
             sizes += [StoredSize(_PLAIN, self.positions * hidden, 0)]
         if self.layer_inputs:
-            unread += self.vocabulary * len(self.layers) * self.layer_inputs.size
+            table = self.vocabulary * len(self.layers) * self.layer_inputs.size
+            sizes += [StoredSize("float32", table, 0, table)]
         return [*sizes, StoredSize("float32", dense + unread, dense)]
 
     @cached_property

@@ -1,14 +1,16 @@
 """Reads a matrix or a norm from any checkpoint layout, and packs it for the kernels."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 
+from sash.checkpoint.tensors import Tensors
 from sash.kernels.arrays import Array, HostArray, to_float32
 from sash.kernels.formats import FORMATS, MAX_BITS_FOR_BYTE_INPUTS, is_quantized
 from sash.kernels.interface import GROUP, AnyKernels
-from sash.kernels.program import Norm
+from sash.kernels.program import Embed, Norm
+from sash.kernels.step import Step
 from sash.model.spec import ExpertSpec, ModelSpec
 
 _SLAB_ELEMENTS = 2 << 20
@@ -77,6 +79,19 @@ class WeightReader:
         slabs = map(ordered, self.slabs(module, shape, rows, len(order) or 1))
         stored = self.tensors.format(f"{module}.weight")
         return self._packed((len(rows), shape[1]), slabs, bias, stored, plain)
+
+    def lookup(self, module: str, shape: tuple[int, int]) -> Callable[[Sequence[int]], Array]:
+        """For a table that stays in its file: gives the rows that `Embed` would of its matrix."""
+        assert isinstance(self.tensors, Tensors)
+        name = f"{module}.weight"
+        rows, stored = self.tensors.row_reader(name, shape), self.tensors.format(name)
+
+        def look_up(ids: Sequence[int]) -> Array:
+            matrix = self._packed((len(ids), shape[1]), [rows.read(ids)], None, stored)
+            return self.kernels.compile([Embed(matrix)])(Step(range(len(ids))), ["x"])[0]
+
+        look_up([0])  # which notes its format, and has the kernels check themselves on it
+        return look_up
 
     def expert(
         self, names: Sequence[str], experts: ExpertSpec, index: int, biased: bool

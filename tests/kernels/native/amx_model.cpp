@@ -3,8 +3,6 @@
 
 #include "paths/prelude.h"
 
-#define SASH_VNNI
-
 namespace sash::amx_model {
 
 // A misuse that would fault on the processor aborts here.

@@ -12,6 +12,7 @@ namespace sash::avx512_bf16_model {
 #include "ops/vector.h"
 #include "ops/multiply.h"
 #include "isa/avx512_bf16.h"
+#include "ops/quantized_product.h"
 #include "ops/operations.h"
 // clang-format on
 }  // namespace sash::avx512_bf16_model

@@ -45,6 +45,7 @@ template <class Sums, class Bytes>
 #include "isa/neon.h"
 #include "ops/vector.h"
 #include "ops/multiply.h"
+#include "ops/quantized_product.h"
 #include "ops/operations.h"
 // clang-format on
 }  // namespace sash::neon_model
