@@ -14,12 +14,13 @@ namespace sash {
 struct Operations {
   virtual void write(const Threads&, const Pages&, const Batch&, Heads keys,
                      Heads values) const = 0;
-  virtual void attend(const Threads&, const Pages&, const Batch&, const Scoring&, Heads queries,
-                      Heads out, float* log_sum_exp) const = 0;
+  virtual void attend(const Threads&, const Pages&, const PlainKeys*, const Batch&, const Scoring&,
+                      Heads queries, Heads out, float* log_sum_exp) const = 0;
   virtual void attend_backward(const Threads&, const BackwardInputs&, const Batch&, const Scoring&,
                                const Gradients&) const = 0;
   virtual void pack(const Threads&, const Matrix&, Slab) const = 0;
-  virtual void embed(const Threads&, const Matrix&, const std::vector<Index>& tokens, Rows out) const = 0;
+  virtual void embed(const Threads&, const Matrix&, const std::vector<Index>& tokens,
+                     Rows out) const = 0;
   virtual void store_keys(const Threads&, const KeyWeights&, Rows x, const Pages&,
                           const Batch&) const = 0;
   // With `keys`, whose norm must be the same, it first stores those of the same rows.

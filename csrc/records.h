@@ -46,7 +46,8 @@ constexpr Index padded_depth(Index depth, DType dtype) {
   return round_up(depth, dtype == DType::kBFloat16 ? 32 : 16);
 }
 
-constexpr Index kPage = 64;  // positions
+constexpr Index kPage = 64, kSegment = 256;  // positions
+constexpr Index kPagesInSegment = kSegment / kPage;
 constexpr Index kMaxHeadSize = 512;
 
 // [rows, width] floats.
@@ -85,6 +86,11 @@ struct Pages {
   float* scales_of(std::int8_t* codes) const {
     return reinterpret_cast<float*>(codes + kPage * padded_size);
   }
+};
+
+// Keys and values that are in no pages. Each sequence is a span, and starts at position 0.
+struct PlainKeys {
+  Heads keys, values;
 };
 
 // Consecutive positions of one sequence. table[i] holds positions from (first_page + i) * kPage.

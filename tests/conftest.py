@@ -18,7 +18,6 @@ from styles import STYLES
 
 HAS_GPU = torch.cuda.is_available()
 NATIVE_PATHS = available_paths()[:-1]
-MODEL_PATHS = [name for name in NATIVE_PATHS if name.endswith("_model")]
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # before any kernel is defined
@@ -69,12 +68,15 @@ triton_path = _on_paths("triton")
 
 
 def pytest_collection_modifyitems(items):
-    """The models of instruction sets are slow, so they run only the tests of arithmetic."""
+    """The models of instruction sets are slow, so they run only the tests of arithmetic. A path
+    that only adds VNNI to another runs those of quantized weights."""
 
     def wanted(item):
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        on_model = any(isinstance(value, str) and value in MODEL_PATHS for value in values)
-        return not on_model or re.search("kernels/|quantize|neon_has", item.nodeid.split("[")[0])
+        paths = " ".join(v for v in values if isinstance(v, str) and v in NATIVE_PATHS)
+        tests = "test_formats|test_selfcheck" if "vnni" in paths else "kernels/"
+        is_limited = "vnni" in paths or "_model" in paths
+        return not is_limited or re.search(f"{tests}|quantize|same_bits", item.nodeid.split("[")[0])
 
     items[:] = filter(wanted, items)
 

@@ -24,7 +24,9 @@ LLAMA_BENCH = LLAMA / "native/llama-bench"
 
 
 def engine(kind: str, **options: Any) -> Callable[..., Figures]:
-    load = {"sash": _sash, "transformers": _transformers, "vllm": _vllm, "openvino": _openvino}[kind]
+    load = {"sash": _sash, "transformers": _transformers, "vllm": _vllm, "openvino": _openvino}[
+        kind
+    ]
     generate, rng = load(**options), random.Random(0)
 
     def measure(prompt_tokens: int, new_tokens: int) -> Figures:

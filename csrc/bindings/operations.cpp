@@ -8,6 +8,7 @@
 #include <deque>
 
 #include "bindings/checks.h"
+#include "bindings/weights.h"
 #include "pack_queue.h"
 #include "paths.h"
 #include "scratch.h"
@@ -41,30 +42,80 @@ Heads heads_of(const HeadArray& x, const Pages& pages, Index rows, Index heads) 
   return {x.data(), size(x, last - 2), heads, x.stride(0), x.stride(last - 2), x.stride(last - 1)};
 }
 
+// Calling on other threads takes microseconds, which is more than the smallest calls do.
+const Threads& threads_for(Index products, const Threads& threads) {
+  static const Threads kAlone(1);
+  return products < 64 * 1024 ? kAlone : threads;
+}
+
 void write(const Path& path, const Threads& threads, const OwnedPages& pages, const Batch& batch,
            const HeadArray& keys, const HeadArray& values) {
+  constexpr Index kProductsPerElement = 8;
   batch.check(pages, false);
   path.operations(pages.dtype)
-      .write(threads, pages, batch, heads_of(keys, pages, batch.rows, pages.heads),
+      .write(threads_for(kProductsPerElement * keys.size(), threads), pages, batch,
+             heads_of(keys, pages, batch.rows, pages.heads),
              heads_of(values, pages, batch.rows, pages.heads));
 }
 
+void attend_heads(const Path& path, const Threads& threads, const Pages& pages,
+                  const PlainKeys* plain, const Batch& batch, nb::handle given, Heads queries,
+                  Heads out, float* log_sum_exp) {
+  const Scoring scoring = scoring_of(given);
+  check_queries(pages, batch, scoring, queries.heads);
+  const nb::gil_scoped_release unlocked;
+  Index keys = 0;
+  for (const Bounds seen : batch.bounds) keys += round_up(seen.end - seen.begin, 32);
+  path.operations(pages.dtype)
+      .attend(threads_for(keys * queries.heads * pages.padded_size, threads), pages, plain, batch,
+              scoring, queries, out, log_sum_exp);
+}
+
 void attend(const Path& path, const Threads& threads, const OwnedPages& pages, const Batch& batch,
-            const Scoring& scoring, const HeadArray& queries, const HeadArray& out,
+            nb::handle scoring, const HeadArray& queries, const HeadArray& out,
             const std::optional<Floats<2>>& log_sum_exp) {
   const Index heads = head_count(queries);
-  check_queries(pages, batch, scoring, heads);
   require(!log_sum_exp || rows_of(*log_sum_exp, heads).count == batch.rows, "one sum a query");
-  path.operations(pages.dtype)
-      .attend(threads, pages, batch, scoring, heads_of(queries, pages, batch.rows, heads),
-              heads_of(out, pages, batch.rows, heads), log_sum_exp ? log_sum_exp->data() : nullptr);
+  attend_heads(path, threads, pages, nullptr, batch, scoring,
+               heads_of(queries, pages, batch.rows, heads), heads_of(out, pages, batch.rows, heads),
+               log_sum_exp ? log_sum_exp->data() : nullptr);
+}
+
+// `inputs` is (queries, keys, values). All are [sequences, heads, tokens, head size].
+void attend_window(const Path& path, const Threads& threads, const std::array<Array<4>, 3>& inputs,
+                   Index window, nb::handle scoring, const Array<4>& out) {
+  const auto& [queries, keys, values] = inputs;
+  const Index sequences = size(keys, 0), length = size(keys, 2), head_size = size(keys, 3);
+  const Index count = size(queries, 2), start = length - count;
+  const DType dtype = dtype_of(keys);
+  require(keys.size() > 0 && head_size <= kMaxHeadSize && dtype != DType::kInt8 && start >= 0,
+          "the keys do not match the queries");
+  const auto heads_like = [&](const Array<4>& x, const Array<4>& like) {
+    require(dtype_of(x) == dtype && size(x, 0) == sequences && size(x, 1) == size(like, 1) &&
+                size(x, 2) == size(like, 2) && size(x, 3) == head_size &&
+                (x.stride(3) == 1 || head_size == 1),
+            "the heads do not match each other");
+    return Heads{x.data(), size(x, 2), size(x, 1), x.stride(0), x.stride(2), x.stride(1)};
+  };
+  const PlainKeys plain{heads_like(keys, keys), heads_like(values, keys)};
+  const Index padded = padded_depth(head_size, dtype), slab = kPage * padded;
+  const Pages segment{nullptr,       dtype,     kPagesInSegment, 2 * slab,
+                      size(keys, 1), head_size, padded,          slab};
+  Span span{0, start, count, std::max<Index>(0, start - window + 1) / kPage, {}};
+  for (Index page = span.first_page; page < ceil_div(length, kPage); ++page)
+    span.table.push_back(page % kPagesInSegment);
+  const Batch batch(std::vector(sequences, span), window - 1, {});
+  attend_heads(path, threads, segment, &plain, batch, scoring, heads_like(queries, queries),
+               heads_like(out, queries), nullptr);
 }
 
 // `inputs` is (queries, outputs, output gradients). `gradients` receives (dQ, dK, dV).
 void attend_backward(const Path& path, const Threads& threads, const OwnedPages& keys,
-                     const OwnedPages& values, const Batch& batch, const Scoring& scoring,
+                     const OwnedPages& values, const Batch& batch, nb::handle given,
                      const std::array<HeadArray, 3>& inputs, const Floats<2>& log_sum_exp,
                      const std::array<HeadArray, 3>& gradients, const Floats<2>& deltas) {
+  const Scoring scoring = scoring_of(given);
+  const nb::gil_scoped_release unlocked;
   const Index heads = head_count(inputs[0]), spans = std::ssize(batch.spans);
   require(spans > 0 && keys.dtype == values.dtype && keys.heads == values.heads &&
               keys.head_size == values.head_size && keys.count == values.count,
@@ -201,8 +252,9 @@ void bind_paths(nb::module_& m) {
       .def("runs_here", [](const Path& path) { return path.runs_here(); })
       .def("write", write, release_gil)
       .def("attend", attend, "threads"_a, "pages"_a, "batch"_a, "scoring"_a, "queries"_a, "out"_a,
-           "log_sum_exp"_a.none(), release_gil)
-      .def("attend_backward", attend_backward, release_gil)
+           "log_sum_exp"_a.none())
+      .def("attend_window", attend_window)
+      .def("attend_backward", attend_backward)
       .def("pack", pack, release_gil)
       .def("sample", sample);
   m.def("release_scratch", release_scratch);

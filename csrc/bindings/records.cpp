@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "bindings/weights.h"
+#include "bindings/arrays.h"
 #include "paths.h"
 
 namespace sash {
@@ -48,17 +48,17 @@ void bind_storage(nb::module_& m) {
            })
       .def_ro("dtype", &OwnedPages::dtype);
   nb::class_<OwnedMatrix>(m, "Matrix")
-      .def("__init__", [](OwnedMatrix* self, const Path& path, Array<1, std::uint8_t, nb::c_contig> storage,
-                          Index outputs, Index inputs, DType dtype, Format format, bool byte_inputs,
-                          std::vector<float> bias) {
+      .def("__init__", [](OwnedMatrix* self, const Path& path,
+                          Array<1, std::uint8_t, nb::c_contig> storage, Index outputs, Index inputs,
+                          DType dtype, Format format, bool byte_inputs, std::vector<float> bias) {
         require(outputs > 0 && inputs > 0 &&
                     size(storage, 0) == matrix_bytes(outputs, inputs, format) &&
                     (bias.empty() || std::ssize(bias) == outputs),
                 "the storage does not match the matrix");
         const Index depth = depth_of(inputs, format);
-        new (self) OwnedMatrix{
-            {storage.data(), dtype, format, byte_inputs, outputs, inputs, depth, std::move(bias), path.integer_product},
-            storage};
+        new (self) OwnedMatrix{{storage.data(), dtype, format, byte_inputs, outputs, inputs, depth,
+                                std::move(bias), path.integer_product},
+                               storage};
       });
 }
 
@@ -109,9 +109,6 @@ Index matrix_bytes(Index outputs, Index inputs, Format format) {
 void bind_records(nb::module_& m) {
   bind_storage(m);
   bind_batch(m);
-  nb::class_<Scoring>(m, "Scoring").def("__init__", [](Scoring* self, nb::handle scoring) {
-    new (self) Scoring(scoring_of(scoring));
-  });
 }
 
 }  // namespace sash

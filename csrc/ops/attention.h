@@ -13,7 +13,6 @@ class Attention {
   static constexpr Index kStrip = Multiplier<T>::kRows;
   // With a segment's keys and values, this many queries and totals still fit a 1 MB L2 cache.
   static constexpr Index kMaxBlock = 192;
-  static constexpr Index kPagesInSegment = kSegment / kPage;
 
   // Queries [first, first + rows) of one KV head, and the key segments that they see.
   struct Block {
@@ -35,11 +34,15 @@ class Attention {
     typename Strip<T>::Buffers strip;
     float total_values[kMaxBlock * kMaxHeadSize];
     Partial totals[kMaxBlock];
+    T segment[2 * kSegment * kMaxHeadSize];  // of plain keys and values
   };
 
  public:
-  Attention(const Pages& pages, const Batch& batch, const Scoring& scoring, Index heads)
+  // With `plain`, each task packs the segments that it reads, and `pages` only describes them.
+  Attention(const Pages& pages, const PlainKeys* plain, const Batch& batch, const Scoring& scoring,
+            Index heads)
       : pages_(pages),
+        plain_(plain),
         batch_(batch),
         sinks_(scoring.sinks),
         softmax_(scoring),
@@ -52,7 +55,7 @@ class Attention {
   template <class Query, class Result>
   void run(const Threads& threads, const Query& query, const Result& result) const {
     std::vector<Block> blocks = make_blocks(threads.count);
-    const bool finely = 2 * count_segments(blocks) <= threads.count;
+    const bool finely = !plain_ && 2 * count_segments(blocks) <= threads.count;
     const Index split_rows = split_long_blocks(blocks, threads.count, finely);
     std::vector<Task> tasks;
     std::vector<const Block*> split_blocks;
@@ -209,22 +212,34 @@ class Attention {
     }
   }
 
+  void pack_segment(const Block& block, Index segment, const Pages& to) const {
+    const Index begin = batch_.bounds[row_of(block, 0)].begin;
+    const Index end = batch_.bounds[row_of(block, block.rows - 1)].end;
+    const Bounds wanted{std::max(begin, segment * kSegment),
+                        std::min(end, (segment + 1) * kSegment)};
+    if constexpr (!std::is_same_v<T, std::int8_t>)
+      pack_positions<T>(*plain_, block.span - batch_.spans.data(), block.head, wanted, to);
+  }
+
   // Calls body(first row, strip) for each strip that sees a key of the task's segments.
   template <class Body>
-  void for_strips(const Task& task, const Body& body) const {
+  void for_strips(const Task& task, Workspace& space, const Body& body) const {
     const Block& block = *task.block;
     // Eight rows are faster as four and four than as six and two.
     const Index strips = ceil_div(block.rows, kStrip), height = ceil_div(block.rows, strips);
     Lookahead lookahead{Lookahead::kWithinPage, 0, strips};
-    if (strips <= 2) {
+    if (strips <= 2 && !plain_) {
       const bool is_short = block.segments <= 2 && block.head + 1 < pages_.heads;
       lookahead.target = is_short ? Lookahead::kNextHead : Lookahead::kLaterPage;
     }
+    Pages pages = pages_;
+    if (plain_) pages.data = space.segment;
     for (Index s = task.first_segment; s < task.first_segment + task.segments; ++s) {
+      if (plain_) pack_segment(block, s, pages);
       for (Index first = 0; first < block.rows; first += height) {
         const auto bounds_of = [&](Index r) { return batch_.bounds[row_of(block, first + r)]; };
         lookahead.strip = first / height;
-        const Strip<T> strip(pages_, *block.span, block.head, s,
+        const Strip<T> strip(pages, *block.span, plain_ ? 0 : block.head, s,
                              std::min(height, block.rows - first), bounds_of, lookahead);
         if (!strip.is_empty()) body(first, strip);
       }
@@ -233,7 +248,7 @@ class Attention {
 
   void score_page(const Task& task, Index key, Workspace& space, float* scores) const {
     const Multiplier<T> multiply;
-    for_strips(task, [&](Index first, const Strip<T>& strip) {
+    for_strips(task, space, [&](Index first, const Strip<T>& strip) {
       strip.score(multiply, space.queries + first * query_stride_, query_stride_,
                   {key, key + kPage}, space.strip.scores);
       for (Index at = key; at < strip.rows * kSegment; at += kSegment)
@@ -245,7 +260,7 @@ class Attention {
   void attend(const Task& task, Workspace& space, const float* scores, Bounds features,
               Totals totals) const {
     const Multiplier<T> multiply;
-    for_strips(task, [&](Index first, const Strip<T>& strip) {
+    for_strips(task, space, [&](Index first, const Strip<T>& strip) {
       if (scores) {
         std::copy_n(scores + first * kSegment, strip.rows * kSegment, space.strip.scores);
       } else {
@@ -258,6 +273,7 @@ class Attention {
   }
 
   const Pages& pages_;
+  const PlainKeys* const plain_;
   const Batch& batch_;
   const std::vector<float>& sinks_;
   const Softmax softmax_;
@@ -270,7 +286,8 @@ class Attention {
 // queries by different positions.
 template <class T, class Query, class Result>
 void attend_batch(const Threads& threads, const Pages& pages, const Batch& batch,
-                  const Scoring& scoring, Index heads, const Query& query, const Result& result) {
+                  const Scoring& scoring, Index heads, const Query& query, const Result& result,
+                  const PlainKeys* plain = nullptr) {
   const Index size = pages.padded_size, count = batch.anchors ? batch.rows * heads : 0;
   const Scratch<float> anchor_values(count * size), anchor_lses(count);
   const Scoring without_sinks{scoring.scale, scoring.softcap, {}};
@@ -292,7 +309,7 @@ void attend_batch(const Threads& threads, const Pages& pages, const Batch& batch
       for (Index i = 0; i < size; i += kLanes) store(values + i, load(values + i) / total.sum);
       result(row, head, values, [&] { return logits.log_sum_exp(total); });
     };
-    Attention<T>(pages, *pass, pass == &batch ? scoring : without_sinks, heads)
+    Attention<T>(pages, plain, *pass, pass == &batch ? scoring : without_sinks, heads)
         .run(threads, load_query, store_result);
   }
 }

@@ -1,7 +1,5 @@
 // Attention for one strip of queries, the rows of one matrix product, over one segment of keys.
 
-constexpr Index kSegment = 256;
-
 // What a strip prefetches while it multiplies a page. With few rows, memory would stand idle for
 // most of the arithmetic. So the strips of a block each fetch their share of the same page in the
 // thread's next piece of work.
@@ -90,7 +88,7 @@ class Strip {
 
     const Index begin = round_down(begins_[0], kDepthStep);
     const Index end = round_up(ends_[rows - 1], kDepthStep);
-    Run<T> runs[kSegment / kPage];
+    Run<T> runs[kPagesInSegment];
     std::size_t count = 0;
     for (Index start = round_down(begin, kPage); start < end; start += kPage) {
       if constexpr (kQuantized) apply_scales(values_at(start), buffers.weights, start);
@@ -126,7 +124,7 @@ class Strip {
     if (target != Lookahead::kNextHead) {
       // A lone strip fetches as fast as it reads, and a nearer page then stays in a nearer cache.
       const Index page = (base_ + start) / kPage - span_.first_page;
-      const Index next = page + (strips == 1 ? 1 : kSegment / kPage);
+      const Index next = page + (strips == 1 ? 1 : kPagesInSegment);
       if (target == Lookahead::kWithinPage || next >= std::ssize(span_.table))
         return {panels, depth, kPrefetchDistance};
       distance = (span_.table[next] - span_.table[page]) * pages_.stride;

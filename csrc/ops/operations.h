@@ -23,8 +23,9 @@ struct OperationsFor final : Operations {
       std::copy_n(values.at<T>(row, head), pages.head_size, value);
     });
   }
-  void attend(const Threads& threads, const Pages& pages, const Batch& batch,
-              const Scoring& scoring, Heads queries, Heads out, float* log_sum_exp) const override {
+  void attend(const Threads& threads, const Pages& pages, const PlainKeys* plain,
+              const Batch& batch, const Scoring& scoring, Heads queries, Heads out,
+              float* log_sum_exp) const override {
     attend_batch<T>(
         threads, pages, batch, scoring, queries.heads,
         [&](const Batch&, Index row, Index head, auto* query) {
@@ -33,7 +34,8 @@ struct OperationsFor final : Operations {
         [&](Index row, Index head, const float* values, auto get_log_sum_exp) {
           convert(values, out.at<T>(row, head), pages.head_size);
           if (log_sum_exp) log_sum_exp[row * out.heads + head] = get_log_sum_exp();
-        });
+        },
+        plain);
   }
   void attend_backward(const Threads& threads, const BackwardInputs& inputs, const Batch& batch,
                        const Scoring& scoring, const Gradients& out) const override {
@@ -42,7 +44,8 @@ struct OperationsFor final : Operations {
   void pack(const Threads& threads, const Matrix& matrix, Slab slab) const override {
     pack_rows<T>(threads, matrix, slab);
   }
-  void embed(const Threads& threads, const Matrix& matrix, const std::vector<Index>& tokens, Rows out) const override {
+  void embed(const Threads& threads, const Matrix& matrix, const std::vector<Index>& tokens,
+             Rows out) const override {
     unpack_rows(threads, matrix, tokens, out);
   }
   void store_keys(const Threads& threads, const KeyWeights& weights, Rows x, const Pages& pages,

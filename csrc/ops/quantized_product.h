@@ -92,7 +92,7 @@ struct QuantizedTile {
 class IntegerRows final : public QuantizedRows {
   // Few rows read the weights in place, in tiles that are compiled for each format. With 16 lanes
   // a tile is tall enough that four of them are still faster than unpacking.
-  static constexpr int kInPlaceRows = kPanelVectors == 1 ? 8 : 4;
+  static constexpr int kInPlaceRows = kPanelVectors == 1 ? 8 : std::min(4, kStripRows);
   static constexpr int kFewRows = kPanelVectors == 1 ? 32 : 4;
 
  public:

@@ -52,16 +52,16 @@ class Window(Pattern):
 
     def __post_init__(self) -> None:
         for field, least in (("size", 1), ("ahead", 0), ("dilation", 1), ("first", 0)):
-            value = whole_number(
-                "window" if field == "size" else field, getattr(self, field), least
-            )
-            object.__setattr__(self, field, min(value, UNBOUNDED))
+            value = getattr(self, field)
+            if type(value) is not int or not least <= value <= UNBOUNDED:
+                value = whole_number("window" if field == "size" else field, value, least)
+                object.__setattr__(self, field, min(value, UNBOUNDED))
 
     @staticmethod
     def of(window: Window | int | None) -> Window:
         if isinstance(window, Window):
             return window
-        return Window(UNBOUNDED if window is None else window)
+        return _GLOBAL if window is None else Window(window)
 
     @property
     def is_global(self) -> bool:
@@ -111,3 +111,6 @@ class Window(Pattern):
         back, ahead = self.reach
         within = (keys >= queries - back) & ((queries - keys) % self.dilation == 0)
         return (keys <= queries + ahead) & (within | (keys < self.first))
+
+
+_GLOBAL = Window(UNBOUNDED)

@@ -53,14 +53,19 @@ def test_an_empty_cache_saves_and_loads(tiny, tmp_path):
     assert llm.load_cache(tmp_path / "cache") == "only a note"
 
 
-@pytest.mark.parametrize("kernel", [name for name in available_paths() if "neon" in name])
+TWINS = {"neon": "portable", "avx_vnni": "avx2", "avx512_vnni": "avx512"}
+
+
+@pytest.mark.parametrize(
+    "kernel", [name for name in available_paths() if name.removesuffix("_model") in TWINS]
+)
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16", "float16"])
-def test_neon_has_the_bits_of_portable_and_opens_its_files(
+def test_paths_with_the_same_bits_open_each_other_s_files(
     tiny, tmp_path, monkeypatch, kernel, quantize, dtype
 ):
     outputs, path = [], tmp_path / "cache"
-    for name in ("portable", kernel):
+    for name in (TWINS[kernel.removesuffix("_model")], kernel):
         monkeypatch.setenv("SASH_KERNEL", name)
         llm = sash.LLM(tiny("gemma2"), quantize=quantize, dtype=dtype)
         outputs.append(llm.generate(token_ids(70), max_tokens=3).logprobs)

@@ -9,7 +9,7 @@ from transformers.models.longformer.modeling_longformer import LongformerSelfAtt
 
 import sash
 from sash import Chunked, Fixed, Longformer, Strided, Window
-from sash.kernels.bands import bands_of, first_needed, window_bounds
+from sash.kernels.bands import bands_of, first_needed
 from support import DTYPES, dense_attention, heads
 
 PATTERNS = [
@@ -91,8 +91,6 @@ def test_bands_hold_each_visible_pair_once_and_no_other(data, length):
     pattern, count = data.draw(patterns(length)), data.draw(st.integers(1, length))
     origin, times = first_needed(pattern, length - count), torch.zeros(count, length)
     for bounds, width, queries, keys in bands_of(pattern, count, length, torch.device("cpu")):
-        if bounds is None:
-            bounds = window_bounds(Window(width), count, length - origin, torch.device("cpu"))
         assert (bounds.diff(dim=1) >= 0).all()
         assert 0 <= bounds.diff(dim=2).min() <= bounds.diff(dim=2).max() <= width
         keys = origin + (torch.arange(length) if keys is None else keys)

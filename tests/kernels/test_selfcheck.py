@@ -51,7 +51,8 @@ class Faulty:
 def use(monkeypatch):
     monkeypatch.setattr(cpu.NativeKernels, "loading", Kernels.loading)  # the queue is native too
 
-    def register(path, program=cpu._native.Program):
+    def register(path, program=cpu._native.Program, matrix=cpu.Matrix):
+        monkeypatch.setattr(cpu, "Matrix", lambda _, *a: matrix(cpu.NATIVE_PATHS["portable"], *a))
         monkeypatch.setattr(
             cpu._native, "Program", lambda p, r: path.compile(r) if p is path else program(p, r)
         )
@@ -81,10 +82,14 @@ def test_the_engine_stops(use, tiny, operation, output, factor, run):
             sash.LLM(tiny("mistral")).generate(token_ids(9), max_tokens=1)
 
 
-def test_attention_stops(use):
-    use(Faulty("attend", 5, 1.001))
-    with pytest.raises(sash.SashError, match=r"in attention with float32.*SASH_KERNEL"):
-        sash.attention(*torch.randn(3, 1, 1, 9, 8), window=4)
+@pytest.mark.parametrize(
+    ("operation", "output", "length", "run"),
+    [("attend", 5, 1100, "attention"), ("attend_window", 4, 9, "window")],
+)
+def test_attention_stops(use, operation, output, length, run):
+    use(Faulty(operation, output, 1.001))
+    with pytest.raises(sash.SashError, match=rf"in {run} with float32.*SASH_KERNEL"):
+        sash.attention(*torch.randn(3, 1, 1, length, 8))
 
 
 def test_training_stops(use):
@@ -95,7 +100,7 @@ def test_training_stops(use):
 
 
 def test_a_run_happens_once_for_each_dtype(use):
-    path, counts = use(Faulty("attend", 5, 1)), []
+    path, counts = use(Faulty("attend_window", 4, 1)), []
     for dtype in (torch.float32, torch.float32, torch.bfloat16, torch.bfloat16):
         sash.attention(*torch.randn(3, 1, 1, 9, 8, dtype=dtype), window=4)
         counts.append(path.calls)

@@ -1,6 +1,7 @@
 """Every family against transformers' eager float32, far past its window."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -68,7 +69,26 @@ def test_a_decode_step_is_one_native_call(tiny, monkeypatch, family):
     llm.engine.step()
     calls.clear()
     assert len(llm.engine.step()[0].tokens) == 1
-    assert calls == [("x", "logits", "log_sum_exp")]
+    rows_from_the_file = [["x"]] if llm.spec.layer_inputs else []
+    assert calls == [*rows_from_the_file, ("x", "logits", "log_sum_exp")]
+
+
+def test_per_layer_embeddings_stay_in_the_file(tiny, tmp_path):
+    folder = shutil.copytree(tiny("gemma4_text"), tmp_path / "model")
+    llm, options = sash.LLM(folder, reuse=False), {"max_tokens": 3, "temperature": 0}
+    expected = llm.generate(token_ids(9), **options).logprobs
+    table = 4 * support.VOCABULARY * 5 * 12
+    assert (
+        llm.spec.weight_bytes("float32", packed=False) == llm.spec.weight_bytes("float32") + table
+    )
+
+    moved = (folder / "model.safetensors").rename(tmp_path / "moved")
+    with moved.open("r+b") as file:
+        moved.unlink()
+        assert llm.generate(token_ids(9), **options).logprobs == expected
+        file.truncate(100)
+    with pytest.raises(sash.SashError, match="has changed since the model was loaded"):
+        llm.generate(token_ids(9), **options)
 
 
 def test_queries_grow_by_each_row_s_own_position(path, tiny):

@@ -1,6 +1,7 @@
 """A page table that wraps, for a batch of sequences that move together."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -29,9 +30,12 @@ class Ring:
         self._anchor_pages = len(pages_of(0, window.first))
         self._oldest_page = self._head_size = 0
 
-    @property
+    @cached_property
     def pages(self) -> object:
         return self.kernels.pages(self.storage.flatten(0, 1), self._head_size)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "pages"}
 
     def fit(self, keys: Tensor, capacity: int) -> None:
         """Checks `keys` against earlier ones, and resizes the ring. The newest pages stay."""
@@ -52,8 +56,8 @@ class Ring:
         oldest = max(self._oldest_page, end - capacity)
         for page in {*range(min(self._anchor_pages, end)), *range(oldest, end)}:
             storage[:, self._slot(page, capacity)] = old[:, self._slot(page, self.capacity)]
-        self.storage, self.capacity = storage, capacity
-        self._oldest_page, self._head_size = oldest, size
+        self.capacity, self._oldest_page, self._head_size = capacity, oldest, size
+        self._move_to(storage)
 
     def skip_to(self, position: int) -> None:
         """Starts an empty ring at `position`, a page boundary. Earlier keys are never written."""
@@ -107,7 +111,11 @@ class Ring:
             raise SashError(f"cannot select rows {chosen} of a batch of {len(self.storage)}")
         old = self.storage
         storage = self.kernels.arrays.reserve((len(chosen), *old.shape[1:]), old.dtype).array
-        self.storage = torch.index_select(old, 0, upload(chosen, old.device), out=storage)
+        self._move_to(torch.index_select(old, 0, upload(chosen, old.device), out=storage))
+
+    def _move_to(self, storage: Tensor) -> None:
+        self.storage = storage
+        vars(self).pop("pages", None)
 
     def _store(self, start: int, keys: Tensor, values: Tensor) -> None:
         spans = self.spans(start, keys.shape[1], start)

@@ -66,7 +66,7 @@ class RollingCache:
         if k.numel() == 0:
             return q.new_empty(q.shape)
         ring, window = self._ring, self.window
-        queries, keys, values = (x.transpose(1, 2) for x in (q, k, v))
+        queries, keys, values = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         start, stop = ring.position, ring.position + k.shape[2]
         ring.fit(keys, self._capacity(stop))
 
@@ -74,13 +74,13 @@ class RollingCache:
         while (begin := ring.position) < stop:
             # Keys are written first, so end the chunk before it overwrites a page that it reads.
             end = min(stop, (window.visible(begin).start // PAGE_SIZE + ring.capacity) * PAGE_SIZE)
-            ring.write(*(x[:, begin - start : end - start] for x in (keys, values)))
+            ring.write(*[_tokens(x, begin - start, end - start) for x in (keys, values)])
             if end > (begin := max(begin, first_query)):
                 spans = ring.spans(begin, end - begin, window.visible(begin).start)
-                chunk = queries[:, begin - first_query : end - first_query]
+                chunk = _tokens(queries, begin - first_query, end - first_query)
                 batch = ring.kernels.batch(spans, window)
                 out = ring.kernels.attend(ring.pages, batch, scoring, ring.kernels.rows(chunk))
-                outputs.append(out.view(chunk.shape).transpose(1, 2))
+                outputs.append(out.view_as(chunk).transpose(1, 2))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs or [q.detach()], dim=2)
 
     def rewind(self, tokens: int) -> None:
@@ -99,3 +99,8 @@ class RollingCache:
             return len(pages_of(0, self.window.back)) + _SPARE_PAGES
         needed, capacity = len(pages_of(0, length)), self._ring.capacity
         return capacity if needed <= capacity else max(needed, 2 * capacity)
+
+
+def _tokens(x: Tensor, start: int, stop: int) -> Tensor:
+    """A slice takes as long as a short call's arithmetic, so the whole takes none."""
+    return x if stop - start == x.shape[1] else x[:, start:stop]

@@ -151,7 +151,6 @@ class RingLayer(CacheLayerMixin):
         rows = ring.kernels.rows(queries.to(ring.storage.dtype))
         parts: list[tuple[Tensor, Tensor]] = []
         for band in bands:
-            assert band.bounds is not None
             bounds = (band.bounds + self._oldest_visible).expand(sequences, -1, -1).flatten(0, 1)
             lse = rows.new_empty((sequences * count, heads), dtype=torch.float32)
             batch = ring.kernels.band(spans, bounds, band.width)

@@ -1,10 +1,13 @@
 """`sash.attention`: plain tensors through the band kernel."""
 
+from typing import cast
+
 from torch import Tensor
 
 from sash.kernels.bands import bands_of, first_needed
 from sash.kernels.checks import autocast, check_heads, checked_scoring
-from sash.kernels.operator import attend_bands
+from sash.kernels.operator import attend_bands, needs_operator
+from sash.kernels.tensor_paths import choose_kernels
 from sash.window import Pattern, Window
 
 
@@ -36,6 +39,9 @@ def attention(
     scoring = checked_scoring(q, scale, softcap, sinks)
     if q.numel() == 0:
         return q.clone()
+    is_causal = isinstance(pattern, Window) and pattern.rolls and not pattern.first
+    if is_causal and not needs_operator(q, k, v, sinks):
+        return choose_kernels(q.device).attend_window(q, k, v, cast(Window, pattern).size, scoring)
     count, length = q.shape[2], k.shape[2]
     origin = first_needed(pattern, length - count)
     if origin:

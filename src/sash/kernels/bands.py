@@ -16,9 +16,7 @@ from sash.window import Pattern, Window
 
 
 class Band(NamedTuple):
-    # [sequences or 1, queries, 2]: where each query's keys begin and end. None for a causal window
-    # of `width` whose queries are the last rows, since bounds would be most of a short call's time.
-    bounds: Tensor | None
+    bounds: Tensor  # [sequences or 1, queries, 2]: where each query's keys begin and end
     width: int  # a limit on the keys that a query sees
     queries: Tensor | None = None  # indices to gather; None for all, in order
     keys: Tensor | None = None
@@ -36,8 +34,7 @@ def bands_of(pattern: Pattern, count: int, length: int, device: torch.device) ->
     start = length - count
     origin = first_needed(pattern, start)
     if isinstance(pattern, Window) and pattern.dilation == 1 and not pattern.first:
-        bounds = window_bounds(pattern, count, length - origin, device) if pattern.ahead else None
-        return [Band(bounds, min(pattern.size + pattern.ahead, length - origin))]
+        return [_plain_band(pattern, start - origin, length - origin, device)]
     queries = torch.arange(start, length, device=device)
     keys = torch.arange(origin, length, device=device)
 
@@ -116,14 +113,15 @@ def bands_of(pattern: Pattern, count: int, length: int, device: torch.device) ->
         ]
     else:
         raise SashError(f"Sash has no kernel for the pattern {type(pattern).__name__}")
-    return [b for b in bands if all(x is None or len(x) for x in (b.queries, b.keys))]
+    return [b for b in bands if b.bounds.numel() and (b.keys is None or len(b.keys))]
 
 
-def window_bounds(window: Window, count: int, length: int, device: torch.device) -> Tensor:
-    """Of the last `count` of `length` positions, in a window with no anchors or dilation."""
+def _plain_band(window: Window, start: int, length: int, device: torch.device) -> Band:
+    """In few operations, since they would be most of a short call's time."""
     back, ahead = (min(reach, length) for reach in window.reach)
-    edges = torch.arange(length - count - back, length + ahead + 1, device=device).clamp_(0, length)
-    return edges.as_strided((1, count, 2), (0, 1, back + ahead + 1)).contiguous()
+    edges = torch.arange(start - back, length + ahead + 1, device=device).clamp_(0, length)
+    bounds = edges.as_strided((1, length - start, 2), (0, 1, back + ahead + 1))
+    return Band(bounds.contiguous(), min(window.size + window.ahead, length))
 
 
 def _reordered(chosen: Tensor | None, order: Tensor) -> Tensor:

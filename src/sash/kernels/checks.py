@@ -1,5 +1,7 @@
 """Checks of what users pass to `attention` and `RollingCache.attend`."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,8 +14,10 @@ from sash.kernels.torch_arrays import torch_dtype
 _DTYPES = tuple(map(torch_dtype, FLOAT_DTYPES))
 
 
-def autocast(*tensors: Tensor) -> list[Tensor]:
+def autocast(*tensors: Tensor) -> Sequence[Tensor]:
     """Casts to the active autocast dtype, as SDPA does. Invalid inputs are left to the checks."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
 
     def cast(tensor: Tensor) -> Tensor:
         if isinstance(tensor, Tensor) and tensor.dtype in _DTYPES:

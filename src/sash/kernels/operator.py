@@ -10,28 +10,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sash.kernels.bands import Band, window_bounds
+from sash.kernels.bands import Band
 from sash.kernels.merge import merge
 from sash.kernels.program import Scoring
 from sash.kernels.tensor_paths import choose_kernels
 from sash.kernels.tensors import Gradients, SavedForBackward
-from sash.window import Window
 
 
 def attend_bands(
     q: Tensor, k: Tensor, v: Tensor, bands: Sequence[Band], scoring: Scoring, origin: int = 0
 ) -> Tensor:
     """`origin` is the first key's position. It aligns the key segments, and so affects rounding."""
-    tensors = (q, k, v, scoring.sinks)
-    needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    if not needs_grad and not torch.compiler.is_compiling():
-        # Bypass the custom op: its first call imports torch's compiler, which takes seconds.
+    if not needs_operator(q, k, v, scoring.sinks):
         if _is_single(bands):
             return _attend_band(q, k, v, bands[0], scoring, origin, None)
         return _forward(q, k, v, bands, scoring, origin)[0]
     fields = [[band[field] for band in bands] for field in range(len(Band._fields))]
-    out: Tensor = _attention(*tensors, *fields, origin, scoring.scale, scoring.softcap)[0]
+    scale, softcap, sinks = scoring
+    out: Tensor = _attention(q, k, v, sinks, *fields, origin, scale, softcap)[0]
     return out
+
+
+def needs_operator(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> bool:
+    """Other calls bypass it: its first imports torch's compiler, which takes seconds."""
+    learns = q.requires_grad or k.requires_grad or v.requires_grad
+    learns = learns or (sinks is not None and sinks.requires_grad)
+    return (learns and torch.is_grad_enabled()) or torch.compiler.is_compiling()
 
 
 def _is_single(bands: Sequence[Band]) -> bool:
@@ -80,10 +84,7 @@ def _backward(
     def band_gradients(band: Band) -> Gradients:
         rows, columns = band.queries, band.keys
         selected = SavedForBackward(*map(_select, attended, (rows, columns, columns, rows, rows)))
-        if (bounds := band.bounds) is None:
-            count, length = grad.shape[1], attended.keys.shape[1]
-            bounds = window_bounds(Window(band.width), count, length, grad.device)
-        bounds = bounds.expand(len(grad), -1, -1)
+        bounds = band.bounds.expand(len(grad), -1, -1)
         return kernels.attend_backward(selected, bounds, scoring, _select(grad, rows))
 
     if _is_single(bands) and bands[0].keys is None:
@@ -111,7 +112,7 @@ def _attention(
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None,
-    bounds: list[Tensor | None],
+    bounds: list[Tensor],
     widths: list[int],
     queries: list[Tensor | None],
     keys: list[Tensor | None],
@@ -127,7 +128,7 @@ def _attention(
 def _attention_backward(
     grad: Tensor,
     attended: list[Tensor],
-    bounds: list[Tensor | None],
+    bounds: list[Tensor],
     widths: list[int],
     queries: list[Tensor | None],
     keys: list[Tensor | None],

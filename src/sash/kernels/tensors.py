@@ -40,6 +40,15 @@ class TensorKernels[MatrixT, PagesT, BatchT](Kernels[MatrixT, PagesT, BatchT]):
         """`[sequences, tokens, heads, size]` as `write` and `attend` take it: if it can, a view."""
         return with_adjacent_features(x.detach().flatten(0, 1))
 
+    def attend_window(self, q: Tensor, k: Tensor, v: Tensor, size: int, scoring: Scoring) -> Tensor:
+        """`sash.attention` in a causal window. It makes no bands, which would be most of a short
+        call's time. Tensors are `[sequences, heads, tokens, size]`."""
+        if origin := max(0, k.shape[2] - q.shape[2] - size + 1):
+            k, v = k[:, :, origin:], v[:, :, origin:]
+        heads = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        width = min(size, k.shape[2])
+        return self.attend_plain(heads, None, width, scoring, origin, None).transpose(1, 2)
+
     def attend_plain(
         self,
         heads: tuple[Tensor, Tensor, Tensor],
@@ -52,7 +61,8 @@ class TensorKernels[MatrixT, PagesT, BatchT](Kernels[MatrixT, PagesT, BatchT]):
         """For queries, keys and values of `[sequences, tokens, heads, size]`, in one band.
 
         `bounds` and `width` are a `Band`'s, and count from the first key, whose position is
-        `origin`. It fills `log_sum_exp`, `[sequences, queries, heads]`, if that is given.
+        `origin`. Without bounds, the queries are the last rows, and each sees `width` keys. It
+        fills `log_sum_exp`, `[sequences, queries, heads]`, if that is given.
         """
         queries, packed = heads[0], Packed(self, *heads[1:], origin)
         if bounds is None:

@@ -56,7 +56,7 @@ class TorchArrays(Arrays):
 
     def empty_like(self, x: Tensor) -> Tensor:
         if x.nbytes < MMAP_THRESHOLD:
-            return x.new_empty(x.shape)
+            return torch.empty_like(x, memory_format=torch.contiguous_format)
         reserved: Tensor = self.reserve(x.shape, x.dtype).array
         return reserved
 

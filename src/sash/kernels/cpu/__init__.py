@@ -97,7 +97,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
             self._threads(),
             pages,
             batch,
-            _native.Scoring(scoring),
+            scoring,
             self._export(queries),
             self._export(out),
             None if log_sum_exp is None else self._export(log_sum_exp),
@@ -121,7 +121,9 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         storage = self.arrays.reserve((_native.matrix_bytes(*shape, native_format),), "uint8").array
         memory, native_dtype = self._export(storage), _native.DType[dtype]
         biases = [] if bias is None else bias.tolist()
-        matrix = Matrix(self._path, memory, *shape, native_dtype, native_format, byte_inputs, biases)
+        matrix = Matrix(
+            self._path, memory, *shape, native_dtype, native_format, byte_inputs, biases
+        )
         first = 0
         for rows in map(self.arrays.contiguous, slabs):
             if self._queue and is_file_view(rows):  # a copy would hold memory while it waited

@@ -7,13 +7,19 @@ from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from sash.kernels.cpu import NativeKernels, NativePath, _native, selfcheck
+from sash.kernels.arrays import MMAP_THRESHOLD
+from sash.kernels.cpu import NativeKernels, NativePath, selfcheck
 from sash.kernels.cpu._native import Batch, Matrix, Pages, Threads
 from sash.kernels.paging import dtype_name
 from sash.kernels.program import Scoring
 from sash.kernels.tensors import Gradients, Packed, SavedForBackward, TensorKernels
 from sash.kernels.torch_arrays import TorchArrays, with_adjacent_features
+
+# Each block of queries packs the keys that it sees into the L2 cache. Where more queries than this
+# see a key, it is faster to pack all keys once, though into fresh memory.
+_MOST_READERS_IN_PLACE = 1024
 
 
 class NativeTensorKernels(NativeKernels, TensorKernels[Matrix, Pages, Batch]):
@@ -22,7 +28,23 @@ class NativeTensorKernels(NativeKernels, TensorKernels[Matrix, Pages, Batch]):
 
     def rows(self, x: Tensor) -> Tensor:
         """The kernels follow the sequences' stride too, so a transposed batch needs no copy."""
-        return with_adjacent_features(x.detach())
+        return with_adjacent_features(x.detach() if x.requires_grad else x)
+
+    def attend_window(self, q: Tensor, k: Tensor, v: Tensor, size: int, scoring: Scoring) -> Tensor:
+        """Reads the tensors in place, unless the call is large."""
+        _, heads, count, features = shape = q.shape
+        readers = min(count, size) * heads // k.shape[1]
+        if readers > _MOST_READERS_IN_PLACE:
+            return super().attend_window(q, k, v, size, scoring)
+        self._check(window, dtype_name(q.dtype))
+        if q.nbytes < MMAP_THRESHOLD:
+            row = heads * features
+            out = q.new_empty_strided(shape, (count * row, features, row, 1))
+        else:
+            out = self.arrays.empty_like(q.transpose(1, 2)).transpose(1, 2)
+        arrays = [to_dlpack(self.rows(x)) for x in (q, k, v)]
+        self._path.attend_window(self._threads(), arrays, size, scoring, to_dlpack(out))
+        return out
 
     def attend_backward(
         self, attended: SavedForBackward, bounds: Tensor, scoring: Scoring, grad: Tensor
@@ -37,13 +59,19 @@ class NativeTensorKernels(NativeKernels, TensorKernels[Matrix, Pages, Batch]):
             packed_keys.pages,
             packed_values.pages,
             packed_keys.band(bounds, keys.shape[1]),
-            _native.Scoring(scoring),
+            scoring,
             [export(self.rows(x)) for x in (queries, out, grad)],
             export(log_sum_exp.flatten(0, 1).contiguous()),
             [export(x) for x in grads],
             export(deltas.flatten(0, 1)),
         )
         return Gradients(grads[0], grads[1], grads[2], deltas)
+
+
+def window(kernels: NativeTensorKernels, dtype: str) -> list[Tensor]:
+    """The self-check's run, across the end of a segment of keys."""
+    q, k, v = selfcheck.noise(kernels, (3, 1, 2, 270, 40), dtype)
+    return [kernels.attend_window(q[:, :, -30:], k, v, 13, Scoring(0.3, 5.0))]
 
 
 def backward(kernels: NativeTensorKernels, dtype: str) -> Gradients:
