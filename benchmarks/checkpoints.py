@@ -137,8 +137,7 @@ def with_words(name: str) -> Path:
 def for_openvino(name: str) -> Path | None:
     """The same weights in OpenVINO's own int4, or None if its exporter refuses the model."""
     if not (folder := HOME / "models" / f"{name}-openvino").exists():
-        # Its default groups of 128 must divide every row.
-        group = 32 if SHAPES[name]["hidden_size"] % 128 else 128
+        group = 32 if SHAPES[name]["hidden_size"] % 128 else 128  # it must divide every row
         options = ["--task=text-generation-with-past", "--weight-format=int4", "--sym"]
         command = [OPENVINO / "optimum-cli", "export", "openvino", "-m", with_words(name), *options]
         folder.mkdir()

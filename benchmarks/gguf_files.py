@@ -12,11 +12,11 @@ from benchmarks.worker import HOME, LLAMA
 
 # The converter refuses a tokenizer that it does not know.
 _WITHOUT_VOCABULARY = """
-import convert_hf_to_gguf, conversion.base as base
+import convert_hf_to_gguf, conversion.base as base, conversion.gemma as gemma
 def set_no_vocabulary(model):
     model.gguf_writer.add_tokenizer_model("none")
     model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
-base.TextModel._set_vocab_gpt2 = set_no_vocabulary
+base.TextModel._set_vocab_gpt2 = gemma.Gemma4Model.set_vocab = set_no_vocabulary
 convert_hf_to_gguf.main()"""
 
 
@@ -35,16 +35,22 @@ def ensure_gguf(name: str, kind: str) -> Path:
     return path
 
 
-def with_inert_layers(source: Path, layers: int) -> Path:
-    """A Gemma 3 that writes the same text, with copies of its layers whose outputs are zero."""
-    if (path := HOME / "models" / f"{source.stem}-{layers}-layers.gguf").exists():
+def with_inert_layers(source: Path, layers: int, tokenizer: Path | None = None) -> Path:
+    """A Gemma 3 that writes the same text, with copies of its layers whose outputs are zero.
+
+    It takes the vocabulary of the file `tokenizer`, if that is given.
+    """
+    name = f"{source.stem}-{layers}-layers{'-tokenizer' if tokenizer else ''}.gguf"
+    if (path := HOME / "models" / name).exists():
         return path
     reader, writer = (
         gguf.GGUFReader(source),
         gguf.GGUFWriter(path.with_suffix(".partial"), "gemma3"),
     )
     own = reader.fields["gemma3.block_count"].contents()
-    for key, field in reader.fields.items():
+    borrowed = gguf.GGUFReader(tokenizer).fields if tokenizer else {}
+    fields = reader.fields | {k: v for k, v in borrowed.items() if k.startswith("tokenizer.")}
+    for key, field in fields.items():
         if not key.startswith(("GGUF.", "general.architecture")):
             value = layers if key == "gemma3.block_count" else field.contents()
             writer.add_key_value(key, value, *field.types)

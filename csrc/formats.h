@@ -83,6 +83,8 @@ constexpr Layout kLayouts[] = {
 };
 // clang-format on
 
+static_assert(std::ranges::none_of(kLayouts, [](Layout x) { return x.has_minimum && x.zero; }));
+
 constexpr const Layout& layout_of(Format format) {
   return kLayouts[int(std::min(format, Format::kMxfp4)) - int(Format::kQ8_0)];
 }

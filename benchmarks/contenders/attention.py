@@ -2,7 +2,9 @@
 
 import traceback
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
+from statistics import median
+from timeit import timeit
 
 import torch
 from torch import Tensor
@@ -45,6 +47,33 @@ def prefill(kind: str) -> Callable[..., Figures]:
     def measure(**case: int | None) -> Figures:
         call = ready(**case)
         return {"seconds": seconds(call)} if call else {}
+
+    return measure
+
+
+def short_calls() -> Callable[..., Figures]:
+    """Sash and SDPA take turns in one process. Against the ring, SDPA must first append its key."""
+    import sash
+
+    def measure(
+        queries: int, tokens: int, heads: int, key_heads: int, size: int, window: int, dtype: str
+    ) -> Figures:
+        q = torch.randn(1, heads, queries, size, dtype=getattr(torch, dtype))
+        k, v = torch.randn(2, 1, key_heads, tokens, size, dtype=q.dtype)
+        mask = sash.Window(window).mask(tokens)[-queries:] if window else None
+        causal, grouped = queries > 1 and not window, heads > key_heads
+        sdpa = partial(scaled_dot_product_attention, q, is_causal=causal, enable_gqa=grouped)
+        calls = {"Sash": lambda: sash.attention(q, k, v, window), "SDPA": lambda: sdpa(k, v, mask)}
+        torch.testing.assert_close(calls["Sash"](), calls["SDPA"](), atol=0.03, rtol=0)
+        if queries == 1:
+            ring, key, value = sash.RollingCache(tokens), k[:, :, :1], v[:, :, :1]
+            ring.attend(q, k, v)
+            calls["RollingCache"] = lambda: ring.attend(q, key, value)
+            calls["cat and SDPA"] = lambda: sdpa(
+                torch.cat([k[:, :, 1:], key], 2), torch.cat([v[:, :, 1:], value], 2)
+            )
+        rounds = [[timeit(call, number=50) / 50 for call in calls.values()] for _ in range(9)]
+        return {who: 1e6 * median(its) for who, *its in zip(calls, *rounds, strict=True)}
 
     return measure
 

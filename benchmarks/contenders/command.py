@@ -2,13 +2,19 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from time import perf_counter
 
 from benchmarks.worker import Figures
 
 
-def command(words: list[str]) -> Callable[[], Figures]:
-    def measure() -> Figures:
+def command(words: list[str]) -> Callable[..., Figures]:
+    def measure(uncached: str = "") -> Figures:
+        """`uncached` names a file that it must read from the disk."""
+        if uncached:
+            with Path(uncached).open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         started = perf_counter()
         no_input = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
         process = os.posix_spawn(words[0], words, os.environ, file_actions=no_input)

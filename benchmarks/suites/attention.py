@@ -1,5 +1,6 @@
 """Attention alone."""
 
+from itertools import product
 from typing import NamedTuple
 
 from benchmarks.race import Race
@@ -31,6 +32,15 @@ SHAPES = {
     "gpt-oss local": Shape(64, 8, 64, 128),
     "Gemma 3 1B global": Shape(4, 1, 256, None),
 }
+# With the number of queries.
+SHORT_CALLS = [
+    (1, Shape(1, 1, 16, None, 1)),
+    (1, Shape(4, 4, 64, None, 16)),
+    (1, Shape(8, 8, 64, None, 256)),
+    (1, Shape(32, 8, 128, None, 4096)),
+    (16, Shape(8, 2, 64, 4, 16)),
+    (128, Shape(12, 12, 64, None, 128)),
+]
 
 
 def prefill(race: Race) -> None:
@@ -47,6 +57,13 @@ def prefill(race: Race) -> None:
         if peers := [ms for who, ms in times.items() if who != "Sash"]:
             rows[-1]["Lead"] = min(peers) / times["Sash"]
     race.table("Prefill attention in bfloat16, ms", rows)
+
+    rows, contender = [], Contender("short", "attention:short_calls")
+    for (queries, shape), dtype in product(race.chosen(SHORT_CALLS), ("float32", "bfloat16")):
+        case = shape._asdict() | {"queries": queries, "dtype": dtype}
+        row = {"Shape": str(shape), "Queries": queries, "Keys": shape.tokens, "Type": dtype}
+        rows.append(row | race.once([contender], case)["short"])
+    race.table("Short calls, in microseconds", rows)
 
 
 def decode(race: Race) -> None:

@@ -16,7 +16,8 @@ from benchmarks.race import Race
 from sash.kernels.cpu._native import Threads
 
 FILES = (("gemma-3-1b", "Q4_0"), ("gpt-oss-4-layers", "MXFP4_MOE"))
-WORKERS = (8, 16, 64)
+# Each worker's speed. The last is like a laptop's 6 fast and 8 slow cores.
+WORKERS = {"8": [1.0] * 8, "16": [1.0] * 16, "64": [1.0] * 64, "6 + 8": [1.0] * 6 + [0.4] * 8}
 LOOP_SECONDS = 2e-6  # assumed, for starting and ending a parallel loop
 PROMPT, NEW_TOKENS = 1024, 24
 
@@ -24,16 +25,17 @@ PROMPT, NEW_TOKENS = 1024, 24
 def run(race: Race) -> None:
     rows: list[dict[str, object]] = []
     for name, kind in race.chosen(FILES):
-        for workers in WORKERS:
-            threads = Threads(workers)
+        for workers, speeds in WORKERS.items():
+            threads = Threads(len(speeds))
             threads.task_times = []
             with patch("sash.kernels.cpu.threads.own_threads", return_value=lambda t=threads: t):
                 llm = sash.LLM(ensure_gguf(name, kind), reuse=False, speculate=False)
-            rows.append({"File": f"{name}, {kind}", "Workers": workers} | _phases(llm, threads))
+            row = {"File": f"{name}, {kind}", "Workers": workers}
+            rows.append(row | _phases(llm, threads, speeds))
     race.table("Simulated efficiency: one thread's time, over the workers' time together", rows)
 
 
-def _phases(llm: sash.LLM, threads: Threads) -> dict[str, object]:
+def _phases(llm: sash.LLM, threads: Threads, speeds: list[float]) -> dict[str, object]:
     prompt = random.Random(0).choices(range(256), k=PROMPT)
     llm.generate(prompt[:512], max_tokens=1)  # so that no memory is touched for the first time
     engine = llm.engine
@@ -43,27 +45,29 @@ def _phases(llm: sash.LLM, threads: Threads) -> dict[str, object]:
     def steps(count: int) -> Callable[[], object]:
         return lambda: [engine.step() for _ in range(count)]
 
-    prefill, _ = _simulate(steps(PROMPT // 512), threads)
-    decode, serial = map(
-        median, zip(*(_simulate(engine.step, threads) for _ in range(NEW_TOKENS - 2)), strict=True)
-    )
+    prefill, _ = _simulate(steps(PROMPT // 512), threads, speeds)
+    decoded = [_simulate(engine.step, threads, speeds) for _ in range(NEW_TOKENS - 2)]
+    decode, serial = map(median, zip(*decoded, strict=True))
     return {"Prefill": f"{prefill:.0%}", "Decode": f"{decode:.0%}", "Serial, ms": 1e3 * serial}
 
 
-def _simulate(work: Callable[[], object], threads: Threads) -> tuple[float, float]:
+def _simulate(
+    work: Callable[[], object], threads: Threads, speeds: list[float]
+) -> tuple[float, float]:
     """The efficiency, and the seconds that are spent outside the loops of several tasks."""
     threads.task_times, started = [], perf_counter()
     work()
     alone = perf_counter() - started
     loops = [tasks for tasks in threads.task_times or () if len(tasks) > 1]
     serial = alone - sum(map(sum, loops))
-    together = serial + sum(_loop_seconds(tasks, threads.count) for tasks in loops)
-    return alone / (threads.count * together), serial
+    together = serial + sum(_loop_seconds(tasks, speeds) for tasks in loops)
+    return alone / (sum(speeds) * together), serial
 
 
-def _loop_seconds(tasks: list[float], workers: int) -> float:
+def _loop_seconds(tasks: list[float], speeds: list[float]) -> float:
     """Each task goes to the worker that is free first."""
-    ends = [0.0] * workers
+    workers = sorted((0.0, 1 / speed) for speed in speeds)
     for seconds in tasks:
-        heapq.heapreplace(ends, ends[0] + seconds)
-    return max(ends) + LOOP_SECONDS
+        end, slowness = workers[0]
+        heapq.heapreplace(workers, (end + seconds * slowness, slowness))
+    return max(workers)[0] + LOOP_SECONDS

@@ -1,12 +1,11 @@
 """Speculation. Gains are timed on trained weights: random ones repeat themselves."""
 
-import os
 from pathlib import Path
 from statistics import geometric_mean, median
 
 from benchmarks.gguf_files import ensure_gguf, with_inert_layers
 from benchmarks.race import Race
-from benchmarks.suites.common import llama_benches
+from benchmarks.suites.common import GEMMA, llama_benches
 from benchmarks.suites.start import MODEL as DRAFT
 from benchmarks.tasks import openings, questions, tasks
 from benchmarks.worker import Contender, Figures
@@ -15,7 +14,6 @@ from sash.engine.inputs import InputProcessor
 from sash.engine.loading import read_model
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-GEMMA = os.environ.get("SASH_BENCH_GEMMA")  # the path of Gemma 3 270M's base model in Q4_K_M
 # With so many layers, its head is as large a share of its bytes as in these models.
 INERT_LAYERS = {"1b": 68, "4b": 162}
 GREEDY = {"temperature": 0, "max_tokens": 128}

@@ -22,6 +22,8 @@ struct QuantizedTile {
   [[gnu::noinline]] void add(Weights weights) const {
     constexpr int kSums = kRows * kVectors, kSpanSteps = Weights::kSpan / 4 * kStepsPerQuad<kDot>;
     constexpr bool kTotalsFit = 2 * kSums <= kAccumulators;  // in registers, beside the sums
+    // No format has both a minimum and a zero.
+    constexpr bool kHasStarts = !Weights::kHasOffsets || kDot == DotKind::kSplit;
     const int part_count = kDot == kWideDot ? parts : 1;
     const InputBlock<kDot>* strip = inputs;
     float* const out = c;
@@ -42,7 +44,7 @@ struct QuantizedTile {
           Ints sums[kSums] = {};
 #pragma GCC unroll 16
           for (int turn = 0; turn < kSpanSteps; ++turn) {
-            if (turn == (kDot == DotKind::kSplit ? kSpanSteps / 2 : 0)) {
+            if (kHasStarts && turn == (kDot == DotKind::kSplit ? kSpanSteps / 2 : 0)) {
 #pragma GCC unroll 24
               for (int i = 0; i < kSums; ++i)
                 sums[i] = sums[i] * 256 + strip[i / kVectors * row_stride].starts[span];
@@ -181,8 +183,9 @@ class IntegerRows final : public QuantizedRows {
 
   template <DotKind kDot, class Weights>
   void add_unpacked(const Matrix& matrix, const OutputBlock& out) const {
-    // This much depth stays in the L1 cache while all rows pass.
-    constexpr Index kRunGroups = 20 * 1024 / sizeof(typename Weights::Group);
+    // This much depth stays in the L1 cache while all rows pass. Vectors of 8 lanes come fast
+    // enough from the L2 cache, and a tile then starts and ends less often.
+    constexpr Index kRunGroups = (kLanes == 8 ? 64 : 20) * 1024 / sizeof(typename Weights::Group);
     typename Weights::Group run[kRunGroups];
     const Index length = ceil_div(groups_, ceil_div(groups_, kRunGroups));
     for (Index first = 0; first < out.panels; first += kTilePanels) {

@@ -1,7 +1,9 @@
 """The grammar of a schema admits the values that fit it, in any order of keys, and no others."""
 
 import json
+import pickle
 import random
+from dataclasses import replace
 from itertools import permutations
 
 import pytest
@@ -240,3 +242,16 @@ def test_a_boolean_is_not_a_number(load, keyword):
 def test_draft_4_s_exclusive_bounds_are_booleans(load):
     schema = {"type": "integer", "minimum": 1, "exclusiveMinimum": True, "maximum": 2}
     assert json.loads(load("qwen").generate("a", json_schema=schema).text) == 2
+
+
+def test_a_grammar_that_a_worker_sends_again_is_not_compiled_again(load, monkeypatch):
+    import llguidance
+
+    llm, compiled, real = load("qwen"), [], llguidance.LLMatcher
+    (request,) = llm.inputs.text(["a"], {"json_schema": RANGE})
+    monkeypatch.setattr(
+        llguidance, "LLMatcher", lambda *a, **k: compiled.append(a) or real(*a, **k)
+    )
+    for salt, count in (("ours", 1), ("ours", 1), ("theirs", 2), ("ours", 2)):
+        llm.engine.validated(replace(pickle.loads(pickle.dumps(request)), salt=salt))
+        assert len(compiled) == count

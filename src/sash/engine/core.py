@@ -77,7 +77,8 @@ class Engine:
         """Fits the request to the capacity, and compiles its grammar, which may be slow."""
         request = self.capacity.fit(request)
         if request.output_format.grammar:
-            self.inputs.formats.load(request.output_format)
+            output_format = self.inputs.formats.loaded(request.output_format, request.salt)
+            request = replace(request, output_format=output_format)
         return ValidRequest(request)
 
     def add(self, request: ValidRequest) -> None:

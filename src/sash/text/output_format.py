@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 MAX_SCHEMA_BYTES = 256 << 10
+_KEPT_GRAMMARS = 8
 
 
 class ContentSchema(NamedTuple):
@@ -71,6 +72,12 @@ class FormatCompiler:
 
     def __init__(self, tokenizer: Tokenizer, size: int, ends: frozenset[int]) -> None:
         self._tokenizer, self._size, self._ends = tokenizer, size, ends
+        # Gives the first of equal grammars, which holds their matcher.
+        self._earliest: Callable[[str, Grammar], Grammar]
+        self._earliest = lru_cache(_KEPT_GRAMMARS)(lambda salt, grammar: grammar)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return FormatCompiler, (self._tokenizer, self._size, self._ends)
 
     def compile(
         self,
@@ -108,19 +115,27 @@ class FormatCompiler:
         output_format = OutputFormat(
             syntax, in_reasoning, types, not content, grammar, required_call
         )
-        self.load(output_format)
+        for each in (grammar, required_call and required_call.grammar):
+            if each:  # so that a fault shows now, and in a server inside a worker's limits
+                each.matcher(self._vocabulary)
         return output_format
 
     def warm_up(self) -> LLTokenizer:
         """Does now what the first grammar would, which holds up every thread for a second."""
         return self._vocabulary
 
-    def load(self, output_format: OutputFormat) -> None:
-        """Compiles its grammars, unless this process already has."""
-        if output_format.grammar:
-            output_format.grammar.matcher(self._vocabulary)
-        if output_format.required_call:
-            output_format.required_call.grammar.matcher(self._vocabulary)
+    def loaded(self, output_format: OutputFormat, salt: str) -> OutputFormat:
+        """With its grammars compiled in this process. An agent sends the same at every turn, so
+        the latest are kept, by salt, since their speed would tell of another client's."""
+
+        def compiled(grammar: Grammar) -> Grammar:
+            grammar = self._earliest(salt, grammar)
+            grammar.matcher(self._vocabulary)
+            return grammar
+
+        grammar, call = output_format.grammar, output_format.required_call
+        call = call and replace(call, grammar=compiled(call.grammar))
+        return replace(output_format, grammar=grammar and compiled(grammar), required_call=call)
 
     def constraint(self, output_format: OutputFormat, max_tokens: int) -> Constraint:
         assert output_format.grammar

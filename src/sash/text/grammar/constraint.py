@@ -59,6 +59,12 @@ class Grammar:
     def __reduce__(self) -> tuple[type[Grammar], tuple[str]]:
         return Grammar, (self._lark,)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Grammar) and self._lark == other._lark
+
+    def __hash__(self) -> int:
+        return hash(self._lark)
+
     def matcher(self, vocabulary: LLTokenizer) -> LLMatcher:
         """In its first state. Other threads run while it is compiled."""
         from llguidance import LLMatcher, LLParserLimits
