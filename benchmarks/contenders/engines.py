@@ -107,12 +107,14 @@ def _vllm(model: str, dtype: str) -> Generate:
     return generate
 
 
-def _openvino(model: str, **properties: object) -> Generate:
+def _openvino(model: str) -> Generate:
     import numpy
     import openvino
     import openvino_genai
 
-    pipeline = openvino_genai.LLMPipeline(model, "CPU", INFERENCE_NUM_THREADS=CORES, **properties)
+    # Its inputs are rounded in groups of 32 by default, and larger ones are faster.
+    settings = {"INFERENCE_NUM_THREADS": CORES, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 128}
+    pipeline = openvino_genai.LLMPipeline(model, "CPU", **settings)
 
     def generate(prompt: list[int], count: int) -> Timing:
         ids, started = openvino.Tensor(numpy.array([prompt])), perf_counter()

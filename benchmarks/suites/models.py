@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.checkpoints import checkpoint, for_openvino
-from benchmarks.gguf_files import ensure_gguf
+from benchmarks.gguf_files import ensure_gguf, with_inert_layers
 from benchmarks.race import Race, with_spread
 from benchmarks.suites.common import TORCH_DTYPE, VLLM_PYTHON, engine, llama_benches, reader
 from benchmarks.worker import Contender
@@ -20,15 +20,20 @@ CASES = [
     ("gemma-4-e2b", "Q4_K_M", SHORT),
     ("gpt-oss-4-layers", "MXFP4_MOE", SHORT),
     ("gemma-3-1b", "Q4_K_M", LONG),
+    ("gemma-3-4b-12-layers", "Q4_K_M", LONG),
 ]
+# Twelve layers end in a global one, whose attention the cone skips, and that would flatter Sash.
+LONG_LAYERS = {"gemma-3-4b-12-layers": 16}
 
 
 def run(race: Race) -> None:
     tables: dict[str, list[dict[str, object]]] = {"prefill": [], "decode": []}
     for name, kind, prompt in race.chosen(CASES):
         file, case = ensure_gguf(name, kind), {"prompt_tokens": prompt, "new_tokens": NEW_TOKENS}
+        if prompt == LONG and name in LONG_LAYERS:
+            file = with_inert_layers(file, LONG_LAYERS[name])
         with race.heat():
-            peers = [] if race.alone else _peers(name, kind)
+            peers = [] if race.alone else _peers(file, name, kind, prompt)
             turns = race.turns([engine("Sash", "sash", file), *peers], case)
             share = _share_of_bandwidth(race, file) if prompt == SHORT else ""
         for phase, rows in tables.items():
@@ -42,8 +47,10 @@ def run(race: Race) -> None:
         race.table(f"Tokens a second in {phase}", rows)
 
 
-def _peers(name: str, kind: str) -> list[Contender]:
-    peers = llama_benches(ensure_gguf(name, kind))
+def _peers(file: Path, name: str, kind: str, prompt: int) -> list[Contender]:
+    peers = llama_benches(file)
+    if prompt == LONG:  # all of them would take hours
+        return [peer for peer in peers if peer.name == "ik, repacked"] or peers
     if kind == "BF16":
         names = ["transformers", *["vLLM"] * bool(VLLM_PYTHON)]
         peers += [engine(who, who.lower(), checkpoint(name), dtype=TORCH_DTYPE) for who in names]
