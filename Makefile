@@ -47,7 +47,7 @@ oldest: setup
 # libstdc++ is preloaded so that the sanitizer can follow C++ exceptions.
 sanitize: PATHS := .*
 sanitize: TESTS := tests/kernels tests/cache tests/model tests/engine tests/text
-sanitize-quick: PATHS := avx2|neon
+sanitize-quick: PATHS := avx2|avx_vnni_model|neon
 sanitize-quick: TESTS := $(addprefix tests/kernels/test_,attention.py formats.py layer.py pages.py)
 sanitize sanitize-quick: setup
 	$(PIP) --no-build-isolation --no-deps --upgrade --target build/$@/site \

@@ -182,7 +182,8 @@ class Program {
       const std::vector<Index>& ids = by_position ? run.positions : run.tokens;
       require(std::ssize(ids) == run.rows, "one token for each row");
       for (const Index id : ids) require(id >= 0 && id < table->outputs, "no such row");
-      run.set(into, table->inputs, [&](Rows out) { on(*table).embed(run.threads, *table, ids, out); });
+      run.set(into, table->inputs,
+              [&](Rows out) { on(*table).embed(run.threads, *table, ids, out); });
     };
   }
 

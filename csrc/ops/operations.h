@@ -3,6 +3,7 @@
 // clang-format off
 #include "ops/quantize_weights.h"
 #include "ops/pack.h"
+#include "ops/pack_plain.h"
 #include "ops/softmax.h"
 #include "ops/attention_strip.h"
 #include "ops/attention.h"
