@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import chatting
 import sash
+import sash.checkpoint.source  # which mends the hub's timeout, for the tests' own downloads too
 import support
 from mock_hub import hub  # noqa: F401 (a fixture)
 from sash.kernels.paths import available_paths

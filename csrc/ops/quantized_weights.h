@@ -149,7 +149,13 @@ inline void dequantize_row(const Matrix& matrix, Index output, float* out) {
     if (d % kGroup == 0) unpack(matrix, output, d / kGroup, 1, &group, 0);
     const int value = group.values[d % kGroup / 4][v][lane] >> (d % 4 * 8) & 0xff;
     const Index span = d % kGroup >= layout.span;
-    out[d] = group.scales[span][v][lane] * static_cast<float>(value - layout.zero);
+    const float scale = group.scales[span][v][lane];
+    const int code = value - layout.zero;
+    out[d] = scale * static_cast<float>(code);
+    // Threads flush a subnormal product to zero. Its bits are a multiple of the subnormal scale's.
+    if (layout.exponent_scale && out[d] == 0)
+      out[d] =
+          std::copysign(std::bit_cast<float>(std::bit_cast<int>(scale) * std::abs(code)), out[d]);
     if (layout.has_minimum) out[d] += group.offsets[span][v][lane];
   }
 }

@@ -163,7 +163,7 @@ def test_attention_reads_plain_tensors_in_place(monkeypatch):
         posed.kernels.clear()
         counts = counted(posed, lambda: outputs.append(sash.attention(*on_device, 50)))
         out = outputs[0].cpu()
-    assert counts == {"launch": 4}  # three of them make the bounds
+    assert counts == {"launch": 1}
     assert [name for name, _ in posed.kernels] == ["_attend"]
     assert_exact(out, q, k, v, 50)
 

@@ -2,7 +2,9 @@
 
 import codecs
 import json
+import os
 import shutil
+import subprocess
 import sys
 
 import huggingface_hub.constants
@@ -236,3 +238,10 @@ def test_tensors_need_not_be_aligned_in_their_file(tiny, tmp_path, padding):
     header = (size + padding).to_bytes(8, "little") + stored[8 : 8 + size] + b" " * padding
     (tmp_path / WEIGHTS).write_bytes(header + stored[8 + size :])
     assert sash.LLM(tmp_path).score(token_ids(40)) == sash.LLM(tiny("gemma2")).score(token_ids(40))
+
+
+def test_a_mirror_s_timeout_of_decades_is_taken(hub, tmp_path):
+    settings = {"HF_ENDPOINT": huggingface_hub.constants.ENDPOINT, "HF_HUB_CACHE": str(tmp_path)}
+    environment = os.environ | settings | {"HF_HUB_ETAG_TIMEOUT": "1500000000"}
+    code = "import sash; sash.LLM('open/model')"
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)

@@ -20,6 +20,8 @@ WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 _LAST_COMPLETE_REF = "sash-main"  # a ref in the hub's cache
 _HUB_TIMEOUT_SECONDS = 1.0  # for a model whose weights are already cached
+# Mirrors advise a timeout of decades, which overflows in the HTTP client. Ten days serve as well.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 10 * 24 * 3600)
 
 _log = logging.getLogger(__name__)
 
@@ -78,7 +80,8 @@ class Source:
     def size_of(self, filename: str) -> int | None:
         """Asks the hub, and then keeps to the commit that it names. None if the file is absent."""
         with self._asking_for(filename):
-            found = hub.get_hf_file_metadata(self._url(filename))
+            url, timeout = self._url(filename), constants.HF_HUB_ETAG_TIMEOUT
+            found = hub.get_hf_file_metadata(url, timeout=timeout)
             if not re.fullmatch(r"\w+", found.commit_hash or ""):
                 raise OSError("it names no commit")
             self.use_snapshot(self._cache / "snapshots" / (self._commit or str(found.commit_hash)))
@@ -185,11 +188,9 @@ class Source:
     def has(self, filename: str) -> bool:
         """Whether the model has the file, checked without downloading it."""
         try:
-            return (self.folder / filename).is_file() or (
-                self.is_remote
-                and hub.HfApi().file_exists(self.name, filename, revision=self._commit)
-            )
-        except Exception:  # the result only improves an error message
+            is_here = (self.folder / filename).is_file()
+            return is_here or (self.is_remote and self.size_of(filename) is not None)
+        except SashError:  # the result only improves an error message
             return False
 
     def read_json(self, filename: str) -> dict[str, Any] | None:

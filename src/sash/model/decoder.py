@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from sash.checkpoint.tensors import Tensors
 from sash.errors import SashError
 from sash.kernels.arrays import Array
 from sash.kernels.interface import AnyKernels
@@ -42,8 +43,8 @@ def load_decoder(spec: ModelSpec, reader: WeightReader) -> Decoder:
     if per_layer := spec.layer_inputs:
         table = body + per_layer.table, (spec.vocabulary, len(spec.layers) * per_layer.size)
         # It is half of the weights, and a token reads one row. Only a GPU must hold it.
-        if kernels.quantizes:
-            look_up = reader.lookup(*table)
+        if kernels.quantizes and isinstance(tensors, Tensors):
+            look_up = reader.lookup(tensors, *table)
         else:
             per_layer_records.append(Embed(reader.matrix(*table), LAYER_INPUTS))
         per_layer_records += _layer_inputs(spec, per_layer, reader, body)

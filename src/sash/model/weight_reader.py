@@ -80,11 +80,12 @@ class WeightReader:
         stored = self.tensors.format(f"{module}.weight")
         return self._packed((len(rows), shape[1]), slabs, bias, stored, plain)
 
-    def lookup(self, module: str, shape: tuple[int, int]) -> Callable[[Sequence[int]], Array]:
+    def lookup(
+        self, tensors: Tensors, module: str, shape: tuple[int, int]
+    ) -> Callable[[Sequence[int]], Array]:
         """For a table that stays in its file: gives the rows that `Embed` would of its matrix."""
-        assert isinstance(self.tensors, Tensors)
         name = f"{module}.weight"
-        rows, stored = self.tensors.row_reader(name, shape), self.tensors.format(name)
+        rows, stored = tensors.row_reader(name, shape), tensors.format(name)
 
         def look_up(ids: Sequence[int]) -> Array:
             matrix = self._packed((len(ids), shape[1]), [rows.read(ids)], None, stored)
