@@ -1,5 +1,6 @@
 #include "repack.h"
 
+#include <array>
 #include <cstring>
 
 namespace sash {
@@ -21,6 +22,20 @@ void read_fields(const Byte* __restrict from, Byte* __restrict to) {
       to[run * kRun + i] = (kPlace ? to[run * kRun + i] : 0) | (field & ((1 << kBits) - 1))
                                                                    << kPlace;
     }
+  }
+}
+
+// Q5_0 and Q5_1 keep the fifth bits of a group's codes in order, in four bytes.
+void add_fifth_bits(const Byte* from, Byte* codes) {
+  using Bytes [[gnu::vector_size(16)]] = Byte;
+  using Halves [[gnu::vector_size(16)]] = std::uint64_t;
+  for (int i = 0; i < 4; i += 2, codes += 16) {
+    constexpr std::uint64_t kEachByte = 0x0101010101010101, kEachBit = 0x8040201008040201;
+    const Halves bits = Halves{from[i] * kEachByte, from[i + 1] * kEachByte} & kEachBit;
+    Bytes low;
+    std::memcpy(&low, codes, sizeof low);
+    low |= Bytes(Bytes(bits) != 0) & 16;
+    std::memcpy(codes, &low, sizeof low);
   }
 }
 
@@ -55,7 +70,7 @@ void read_block(const Byte* from, bool paired, RowBlock& block) {
     for (int i = 0; i < kGroup; ++i) codes[i] = from[2 + i] ^ 128;
   } else if constexpr (kLayout.groups == 1) {
     paired ? read_fields<4, 1, 32>(end - 16, codes) : read_fields<4, 16, 32>(end - 16, codes);
-    if (kLayout.bits == 5) read_fields<1, 1, 32, 4>(end - 20, codes);
+    if (kLayout.bits == 5) add_fifth_bits(end - 20, codes);
   } else if constexpr (kFormat == kQ2_K) {
     read_fields<4, 16, 32>(from, factors);
     read_fields<2, 32, 256>(from + 16, codes);
@@ -80,60 +95,96 @@ void read_block(const Byte* from, bool paired, RowBlock& block) {
   }
 }
 
+// A word of each of four consecutive rows, which lie side by side in a panel.
+constexpr int kRows = 4;
+using Words [[gnu::vector_size(4 * kRows)]] = std::uint32_t;
+
+// Gives four consecutive quads of codes, from `first` on.
+std::array<Words, 4> quads_of(const RowBlock (&blocks)[kRows], int first) {
+  Words rows[kRows], pairs[4];
+  for (int row = 0; row < kRows; ++row) std::memcpy(&rows[row], blocks[row].codes + first, 16);
+  for (int i = 0; i < 4; i += 2) {
+    pairs[i] = __builtin_shufflevector(rows[i], rows[i + 1], 0, 4, 1, 5);
+    pairs[i + 1] = __builtin_shufflevector(rows[i], rows[i + 1], 2, 6, 3, 7);
+  }
+  return {__builtin_shufflevector(pairs[0], pairs[2], 0, 1, 4, 5),
+          __builtin_shufflevector(pairs[0], pairs[2], 2, 3, 6, 7),
+          __builtin_shufflevector(pairs[1], pairs[3], 0, 1, 4, 5),
+          __builtin_shufflevector(pairs[1], pairs[3], 2, 3, 6, 7)};
+}
+
+// Writes the first `count` of the blocks.
 template <Format kFormat>
-void write_block(const RowBlock& block, Byte* to, Index column) {
+void write_blocks(const RowBlock (&blocks)[kRows], Index count, Byte* to, Index column) {
   constexpr Layout kLayout = layout_of(kFormat);
   constexpr int kScaleBytes = kLayout.minimums() / kPanel;
-  std::memcpy(to + column * kScaleBytes, &block.scale, kScaleBytes);
-  if (kLayout.has_minimum) std::memcpy(to + kLayout.minimums() + column * 2, &block.minimum, 2);
+  for (Index row = 0; row < count; ++row) {
+    std::memcpy(to + (column + row) * kScaleBytes, &blocks[row].scale, kScaleBytes);
+    if (kLayout.has_minimum)
+      std::memcpy(to + kLayout.minimums() + (column + row) * 2, &blocks[row].minimum, 2);
+  }
+  to += kLayout.factors() + column * 4;
+  const auto put = [&](Words words) {
+    count == kRows ? std::memcpy(to, &words, sizeof words) : std::memcpy(to, &words, 4 * count);
+    to += kWordBytes;
+  };
 
   constexpr int kFactorWords = (kLayout.codes(0) - kLayout.factors()) / kWordBytes;
-  std::uint32_t words[kFactorWords + kLayout.groups * kLayout.bits] = {};
   if constexpr (kFactorWords > 0) {
+    Words words[kFactorWords + 1] = {};
     constexpr int kFactors = kLayout.spans() * (1 + kLayout.has_minimum);
 #pragma GCC unroll 32
     for (int i = 0; i < kFactors; ++i) {
       const int bit = i * kLayout.factor_bits;
-      const std::uint64_t field = std::uint64_t{block.factors[i]} << bit % 32;
-      words[bit / 32] |= field;
-      words[bit / 32 + 1] |= field >> 32;
+      const Words field = {blocks[0].factors[i], blocks[1].factors[i], blocks[2].factors[i],
+                           blocks[3].factors[i]};
+      words[bit / 32] |= field << bit % 32;
+      if (bit % 32 + kLayout.factor_bits > 32) words[bit / 32 + 1] |= field >> (32 - bit % 32);
     }
+    std::for_each(words, words + kFactorWords, put);
   }
   for (int group = 0; group < kLayout.groups; ++group) {
+    const std::array<Words, 4> halves[] = {quads_of(blocks, group * kGroup),
+                                           quads_of(blocks, group * kGroup + 16)};
+    Words words[kLayout.bits] = {};
 #pragma GCC unroll 8
     for (int quad = 0; quad < kGroup / 4; ++quad) {
-      std::uint32_t codes;
-      std::memcpy(&codes, block.codes + group * kGroup + quad * 4, 4);
 #pragma GCC unroll 4
       for (int plane = 1; plane <= 8; plane *= 2) {
         if (!(kLayout.bits & plane)) continue;
         const auto [word, shift, place] = field_of(kLayout.bits, plane, quad);
         const std::uint32_t mask = ((1u << plane) - 1) * 0x01010101;
-        words[kFactorWords + group * kLayout.bits + word] |= (codes >> place & mask) << shift;
+        words[word] |= (halves[quad / 4][quad % 4] >> place & mask) << shift;
       }
     }
+    std::ranges::for_each(words, put);
   }
-  to += kLayout.factors() + column * 4;
-  for (const std::uint32_t word : words) std::memcpy(to, &word, 4), to += kWordBytes;
 }
 
 }  // namespace
 
 void put_block(const Matrix& matrix, Index output, Index group, const RowBlock& block) {
   with_format(matrix.format, [&]<Format kFormat> {
-    write_block<kFormat>(block, matrix.block_of(output, group), output % kPanel);
+    write_blocks<kFormat>({block, block, block, block}, 1, matrix.block_of(output, group), output % kPanel);
   });
 }
 
-void repack_row(const Matrix& matrix, Index output, const Byte* row) {
+void repack_rows(const Matrix& matrix, Slab slab) {
   with_format(matrix.format, [&]<Format kFormat> {
     constexpr Layout kLayout = layout_of(kFormat);
     const bool paired = kFormat == Format::kMxfp4 && matrix.format == Format::kMxfp4Paired;
-    Byte* const panel = matrix.block_of(output, 0);
-    for (Index i = 0; i < matrix.depth / kGroup / kLayout.groups; ++i) {
-      RowBlock block;
-      read_block<kFormat>(row + i * kLayout.file_bytes, paired, block);
-      write_block<kFormat>(block, panel + i * kLayout.bytes(), output % kPanel);
+    for (Index first = 0, count; first < slab.rows; first += count) {
+      const Index output = slab.first_output + first;
+      count = std::min(kRows - output % kRows, slab.rows - first);
+      const Byte* from = reinterpret_cast<const Byte*>(slab.data) + first * slab.row_bytes;
+      Byte* to = matrix.block_of(output, 0);
+      for (Index i = 0; i < matrix.depth / kGroup / kLayout.groups; ++i) {
+        RowBlock blocks[kRows];
+        for (Index row = 0; row < kRows; ++row)
+          read_block<kFormat>(from + std::min(row, count - 1) * slab.row_bytes, paired, blocks[row]);
+        write_blocks<kFormat>(blocks, count, to, output % kPanel);
+        from += kLayout.file_bytes, to += kLayout.bytes();
+      }
     }
   });
 }

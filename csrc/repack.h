@@ -15,8 +15,8 @@ struct RowBlock {
 // Writes the block that starts at the row's `group`.
 void put_block(const Matrix& matrix, Index output, Index group, const RowBlock& block);
 
-// `row` is as a GGUF file has it.
-void repack_row(const Matrix& matrix, Index output, const std::uint8_t* row);
+// The slab's rows are as a GGUF file has them.
+void repack_rows(const Matrix& matrix, Slab slab);
 
 // Copies a row to the end of `to`, a matrix of the same format and depth that has room for it.
 void append_row(const Matrix& from, Index output, Matrix& to);

@@ -24,19 +24,18 @@ void with_element(Format format, const Body& body) {
   body.template operator()<Float16>();
 }
 
+constexpr Index kRowsPerTask = 4 * kPanel;
+
 // Calls put(output, row) with each row as T.
 template <class T, class Put>
 void for_slab_rows(const Threads& threads, const Matrix& matrix, Slab slab, const Put& put) {
-  constexpr Index kRowsPerTask = 4 * kPanel;
   const Scratch<T> converted(threads.count * matrix.inputs);
   parallel_for(threads, ceil_div(slab.rows, kRowsPerTask), [&](Index task, int worker) {
     for (Index i = task * kRowsPerTask; i < std::min(slab.rows, (task + 1) * kRowsPerTask); ++i) {
       const void* row = slab.data + i * slab.row_bytes;
-      if constexpr (!std::is_same_v<T, std::uint8_t>) {
-        if (slab.dtype != kDType<T>) {
-          convert_from(*slab.dtype, row, converted.at(worker * matrix.inputs), matrix.inputs);
-          row = converted.at(worker * matrix.inputs);
-        }
+      if (slab.dtype != kDType<T>) {
+        convert_from(*slab.dtype, row, converted.at(worker * matrix.inputs), matrix.inputs);
+        row = converted.at(worker * matrix.inputs);
       }
       put(slab.first_output + i, static_cast<const T*>(row));
     }
@@ -47,8 +46,9 @@ void for_slab_rows(const Threads& threads, const Matrix& matrix, Slab slab, cons
 template <class T>
 void pack_rows(const Threads& threads, const Matrix& matrix, Slab slab) {
   if (!slab.dtype) {
-    for_slab_rows<std::uint8_t>(threads, matrix, slab, [&](Index output, const std::uint8_t* row) {
-      repack_row(matrix, output, row);
+    parallel_for(threads, ceil_div(slab.rows, kRowsPerTask), [&](Index task, int) {
+      const Index first = task * kRowsPerTask, rows = std::min(kRowsPerTask, slab.rows - first);
+      repack_rows(matrix, {slab.data + first * slab.row_bytes, {}, slab.first_output + first, rows, slab.row_bytes});
     });
   } else if (is_quantized(matrix.format)) {
     for_slab_rows<T>(threads, matrix, slab,
