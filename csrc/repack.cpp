@@ -165,7 +165,8 @@ void write_blocks(const RowBlock (&blocks)[kRows], Index count, Byte* to, Index 
 
 void put_block(const Matrix& matrix, Index output, Index group, const RowBlock& block) {
   with_format(matrix.format, [&]<Format kFormat> {
-    write_blocks<kFormat>({block, block, block, block}, 1, matrix.block_of(output, group), output % kPanel);
+    write_blocks<kFormat>({block, block, block, block}, 1, matrix.block_of(output, group),
+                          output % kPanel);
   });
 }
 
@@ -181,7 +182,8 @@ void repack_rows(const Matrix& matrix, Slab slab) {
       for (Index i = 0; i < matrix.depth / kGroup / kLayout.groups; ++i) {
         RowBlock blocks[kRows];
         for (Index row = 0; row < kRows; ++row)
-          read_block<kFormat>(from + std::min(row, count - 1) * slab.row_bytes, paired, blocks[row]);
+          read_block<kFormat>(from + std::min(row, count - 1) * slab.row_bytes, paired,
+                              blocks[row]);
         write_blocks<kFormat>(blocks, count, to, output % kPanel);
         from += kLayout.file_bytes, to += kLayout.bytes();
       }

@@ -48,7 +48,11 @@ void pack_rows(const Threads& threads, const Matrix& matrix, Slab slab) {
   if (!slab.dtype) {
     parallel_for(threads, ceil_div(slab.rows, kRowsPerTask), [&](Index task, int) {
       const Index first = task * kRowsPerTask, rows = std::min(kRowsPerTask, slab.rows - first);
-      repack_rows(matrix, {slab.data + first * slab.row_bytes, {}, slab.first_output + first, rows, slab.row_bytes});
+      repack_rows(matrix, {slab.data + first * slab.row_bytes,
+                           {},
+                           slab.first_output + first,
+                           rows,
+                           slab.row_bytes});
     });
   } else if (is_quantized(matrix.format)) {
     for_slab_rows<T>(threads, matrix, slab,

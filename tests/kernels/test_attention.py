@@ -125,6 +125,14 @@ def test_bits_do_not_depend_on_threads_query_count_or_batch(native_path, dtype, 
             assert torch.equal(part, whole[1:, :, start:stop])
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_keys_before_the_window_are_never_read(native_path, dtype):
+    q, k, v = heads(300, dtype=dtype)
+    expected = sash.attention(q[:, :, -1:], k, v, 41)
+    k[:, :, :-41] = v[:, :, :-41] = torch.nan
+    assert torch.equal(sash.attention(q[:, :, -1:], k, v, 41), expected)
+
+
 def test_any_strides_give_the_same_result(path):
     q, k, v = heads(70, batch=2)
     expected = sash.attention(q, k, v, 9)

@@ -4,6 +4,7 @@ import json
 import shutil
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
@@ -89,6 +90,18 @@ def test_per_layer_embeddings_stay_in_the_file(tiny, tmp_path):
         file.truncate(100)
     with pytest.raises(sash.SashError, match="has changed since the model was loaded"):
         llm.generate(token_ids(9), **options)
+
+
+def test_closing_lets_go_of_the_file_of_per_layer_embeddings(tiny, tmp_path):
+    folder = shutil.copytree(tiny("gemma4_text"), tmp_path / "model")
+
+    def is_open():
+        return any(str(folder) in file.path for file in psutil.Process().open_files())
+
+    with sash.LLM(folder) as llm:
+        llm.generate(token_ids(9), max_tokens=3)
+        assert is_open()
+    assert not is_open()
 
 
 def test_queries_grow_by_each_row_s_own_position(path, tiny):

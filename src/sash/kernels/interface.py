@@ -15,8 +15,6 @@ MAX_HEAD_SIZE = 512
 
 GROUP = 32  # the quantized inputs, or weights of `quantize`, that share a scale
 
-# Opaque handles: each path defines these types, and callers only pass them back to it.
-
 
 class Span(NamedTuple):
     """`length` consecutive rows of one sequence, the first at `position`.
@@ -71,7 +69,10 @@ class Shortlist(NamedTuple):
 
 
 class Kernels[MatrixT, PagesT, BatchT](ABC):
-    """One kernel path. Rows are a flat batch: the rows of the first span, then of the second."""
+    """One kernel path. Rows are a flat batch: the rows of the first span, then of the second.
+
+    Its three types are opaque handles, which callers only pass back to it.
+    """
 
     name: str
     arrays: Arrays
