@@ -144,6 +144,7 @@ def for_openvino(name: str) -> Path | None:
         with (folder / "export.log").open("w") as log:
             words = [*command, f"--group-size={group}", "--disable-convert-tokenizer", folder]
             subprocess.run(words, stdout=log, stderr=log, check=False)
+        (folder / "generation_config.json").write_text('{"eos_token_id": 1}')  # it needs one
     return folder if (folder / "openvino_model.bin").exists() else None
 
 
