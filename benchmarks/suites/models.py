@@ -22,7 +22,7 @@ CASES = [
     ("gemma-3-1b", "Q4_K_M", LONG),
     ("gemma-3-4b-12-layers", "Q4_K_M", LONG),
 ]
-# Twelve layers end in a global one, whose attention the cone skips, and that would flatter Sash.
+# Twelve layers end in a global one, unlike the whole model, whose last four are local.
 LONG_LAYERS = {"gemma-3-4b-12-layers": 16}
 
 
