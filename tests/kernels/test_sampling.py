@@ -40,7 +40,7 @@ def settings(temperature=1, top_k=0, top_p=1, min_p=0, repetition=1, presence=0,
 @pytest.mark.long
 def test_draws_follow_the_filtered_distribution(path, filters, weights):
     logits = LOGITS[None].to(torch.get_default_device())
-    count = 400 if path == "triton" else 4000 if path == "reference" else 40_000
+    count = 4000 if path in ("triton", "reference") else 40_000
     draws = [Draw(0, filters, seed) for seed in range(count)]
     counts = collections.Counter(current_kernels().sample(logits, draws))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
