@@ -6,7 +6,8 @@ keys at a time, since its two masked edges are much of its work. Rows times head
 the registers that hold the sums, and keys times stages by shared memory. Hopper's fast products
 (wgmma) need 64 rows, or in the keys' gradients 64 keys.
 
-The sweep of `benchmarks/gpu_check.py` prints a new column for the table.
+The sweep of `benchmarks/gpu_check.py` prints a new column for the table. The large 16-bit forward
+tiles up to a head size of 256 were chosen by it on an H200, and the others are estimates.
 """
 
 from typing import Literal, NamedTuple
@@ -33,15 +34,15 @@ class Tile(NamedTuple):
 # By regime and largest head size: the tile for small shared memory, then for large.
 TILES: dict[tuple[Regime, int], tuple[Tile, Tile]] = {
     ("decode", 64): (Tile(16, 64, 4, 3), Tile(16, 64, 4, 4)),
-    ("decode", 128): (Tile(16, 64, 4, 3), Tile(16, 64, 4, 3)),
+    ("decode", 128): (Tile(16, 64, 4, 3), Tile(16, 32, 4, 3)),
     ("decode", 256): (Tile(16, 32, 4, 3), Tile(16, 32, 4, 4)),
     ("decode", 512): (Tile(16, 16, 8, 3), Tile(16, 32, 8, 3)),
-    ("narrow", 64): (Tile(128, 32, 4, 3), Tile(128, 32, 4, 2)),
+    ("narrow", 64): (Tile(128, 32, 4, 3), Tile(64, 32, 4, 2)),
     ("narrow", 128): (Tile(64, 32, 4, 3), Tile(64, 32, 4, 2)),
     ("narrow", 256): (Tile(64, 16, 8, 3), Tile(64, 32, 4, 2)),
     ("narrow", 512): (Tile(32, 16, 8, 2), Tile(32, 32, 8, 3)),
-    ("wide", 64): (Tile(128, 64, 4, 3), Tile(128, 64, 8, 3)),
-    ("wide", 128): (Tile(128, 32, 8, 3), Tile(128, 64, 8, 3)),
+    ("wide", 64): (Tile(128, 64, 4, 3), Tile(128, 64, 4, 4)),
+    ("wide", 128): (Tile(128, 32, 8, 3), Tile(64, 64, 4, 3)),
     ("wide", 256): (Tile(64, 16, 8, 3), Tile(128, 64, 8, 2)),
     ("wide", 512): (Tile(32, 16, 8, 2), Tile(32, 32, 8, 3)),
     # Exact float32 does not use the tensor cores.
