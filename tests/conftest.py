@@ -8,6 +8,8 @@ from contextlib import nullcontext
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
+from hypothesis.internal.constants_ast import Constants
 
 import chatting
 import sash
@@ -32,6 +34,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+# Hypothesis also draws numbers that it finds in the source, so any edit would change its examples.
+providers._get_local_constants = providers._get_imported_constants = lambda *_: Constants()
 
 
 @pytest.fixture(autouse=True)
