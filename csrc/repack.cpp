@@ -100,9 +100,9 @@ constexpr int kRows = 4;
 using Words [[gnu::vector_size(4 * kRows)]] = std::uint32_t;
 
 // Gives four consecutive quads of codes, from `first` on.
-std::array<Words, 4> quads_of(const RowBlock (&blocks)[kRows], int first) {
+std::array<Words, 4> quads_of(const RowBlock* const (&blocks)[kRows], int first) {
   Words rows[kRows], pairs[4];
-  for (int row = 0; row < kRows; ++row) std::memcpy(&rows[row], blocks[row].codes + first, 16);
+  for (int row = 0; row < kRows; ++row) std::memcpy(&rows[row], blocks[row]->codes + first, 16);
   for (int i = 0; i < 4; i += 2) {
     pairs[i] = __builtin_shufflevector(rows[i], rows[i + 1], 0, 4, 1, 5);
     pairs[i + 1] = __builtin_shufflevector(rows[i], rows[i + 1], 2, 6, 3, 7);
@@ -113,15 +113,17 @@ std::array<Words, 4> quads_of(const RowBlock (&blocks)[kRows], int first) {
           __builtin_shufflevector(pairs[1], pairs[3], 2, 3, 6, 7)};
 }
 
-// Writes the first `count` of the blocks.
+// Writes one to four rows' blocks.
 template <Format kFormat>
-void write_blocks(const RowBlock (&blocks)[kRows], Index count, Byte* to, Index column) {
+void write_blocks(const RowBlock* given, Index count, Byte* to, Index column) {
+  const RowBlock* blocks[kRows];  // lanes past the last row repeat it, and are not stored
+  for (Index row = 0; row < kRows; ++row) blocks[row] = given + std::min(row, count - 1);
   constexpr Layout kLayout = layout_of(kFormat);
   constexpr int kScaleBytes = kLayout.minimums() / kPanel;
   for (Index row = 0; row < count; ++row) {
-    std::memcpy(to + (column + row) * kScaleBytes, &blocks[row].scale, kScaleBytes);
+    std::memcpy(to + (column + row) * kScaleBytes, &blocks[row]->scale, kScaleBytes);
     if (kLayout.has_minimum)
-      std::memcpy(to + kLayout.minimums() + (column + row) * 2, &blocks[row].minimum, 2);
+      std::memcpy(to + kLayout.minimums() + (column + row) * 2, &blocks[row]->minimum, 2);
   }
   to += kLayout.factors() + column * 4;
   const auto put = [&](Words words) {
@@ -136,8 +138,8 @@ void write_blocks(const RowBlock (&blocks)[kRows], Index count, Byte* to, Index 
 #pragma GCC unroll 32
     for (int i = 0; i < kFactors; ++i) {
       const int bit = i * kLayout.factor_bits;
-      const Words field = {blocks[0].factors[i], blocks[1].factors[i], blocks[2].factors[i],
-                           blocks[3].factors[i]};
+      const Words field = {blocks[0]->factors[i], blocks[1]->factors[i], blocks[2]->factors[i],
+                           blocks[3]->factors[i]};
       words[bit / 32] |= field << bit % 32;
       if (bit % 32 + kLayout.factor_bits > 32) words[bit / 32 + 1] |= field >> (32 - bit % 32);
     }
@@ -165,8 +167,7 @@ void write_blocks(const RowBlock (&blocks)[kRows], Index count, Byte* to, Index 
 
 void put_block(const Matrix& matrix, Index output, Index group, const RowBlock& block) {
   with_format(matrix.format, [&]<Format kFormat> {
-    write_blocks<kFormat>({block, block, block, block}, 1, matrix.block_of(output, group),
-                          output % kPanel);
+    write_blocks<kFormat>(&block, 1, matrix.block_of(output, group), output % kPanel);
   });
 }
 
@@ -181,9 +182,8 @@ void repack_rows(const Matrix& matrix, Slab slab) {
       Byte* to = matrix.block_of(output, 0);
       for (Index i = 0; i < matrix.depth / kGroup / kLayout.groups; ++i) {
         RowBlock blocks[kRows];
-        for (Index row = 0; row < kRows; ++row)
-          read_block<kFormat>(from + std::min(row, count - 1) * slab.row_bytes, paired,
-                              blocks[row]);
+        for (Index row = 0; row < count; ++row)
+          read_block<kFormat>(from + row * slab.row_bytes, paired, blocks[row]);
         write_blocks<kFormat>(blocks, count, to, output % kPanel);
         from += kLayout.file_bytes, to += kLayout.bytes();
       }
