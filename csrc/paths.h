@@ -31,6 +31,7 @@ struct Operations {
   virtual void add_experts(const Threads&, const MixtureWeights&, Rows x, Rows into) const = 0;
   virtual void linear(const Threads&, const Matrix&, Rows x, Rows out) const = 0;
   virtual void scale(const Threads&, float factor, Rows x) const = 0;
+  virtual void normalize_rows(const Threads&, const Norm&, Rows x) const = 0;
   virtual void add_normalized(const Threads&, const Norm&, Rows x, Rows into) const = 0;
   virtual void head(const Threads&, const HeadWeights&, Rows x, Rows logits,
                     float* log_sum_exp) const = 0;

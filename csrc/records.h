@@ -199,7 +199,7 @@ struct Slab {
   Index first_output, rows, row_bytes;
 };
 
-enum class Activation { kSilu, kGeluTanh, kClampedSwiglu };
+enum class Activation { kSilu, kGelu, kGeluTanh, kClampedSwiglu };
 
 struct KeyWeights {
   Norm before;

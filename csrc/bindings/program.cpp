@@ -38,7 +38,7 @@ struct Buffer {
 // One run of a program: its step and its buffers.
 struct Run {
   const Threads& threads;
-  std::vector<Index> tokens, positions;
+  std::vector<Index> tokens, positions, types;
   std::vector<LayerWork> layers;
   std::vector<const OwnedPages*> pages;
   std::vector<Buffer> buffers;
@@ -76,6 +76,14 @@ using Compiled = std::function<void(Run&)>;
 
 std::string kind_of(nb::handle record) { return field<std::string>(record.type(), "__name__"); }
 
+// A view whose rows are as wide as the norm.
+Rows by_norm(Rows x, const Norm& norm) {
+  const Index width = norm.gain.empty() ? x.width : std::ssize(norm.gain);
+  require(x.width % width == 0, "a norm has the wrong width");
+  check_norm(norm, width);
+  return {x.data, x.count * (x.width / width), width};
+}
+
 Selection selection_of(nb::handle selection) {
   if (selection.is_none()) return {};
   return {nb::cast<std::optional<std::vector<Index>>>(selection[0]),
@@ -102,17 +110,12 @@ class Program {
   Program(const Path& path, nb::tuple records) : path_(path), records_(records) {
     using Compile = Compiled (Program::*)(nb::handle);
     static const std::map<std::string, Compile> kinds = {
-        {"Embed", &Program::embed},
-        {"Zero", &Program::zero},
-        {"Copy", &Program::copy},
-        {"Scale", &Program::scale},
-        {"Add", &Program::add},
-        {"Project", &Program::project},
-        {"StoreKeys", &Program::store_keys},
-        {"Attend", &Program::attend},
-        {"FeedForward", &Program::feed_forward},
-        {"Mixture", &Program::mixture},
-        {"Head", &Program::head},
+        {"Embed", &Program::embed},         {"Zero", &Program::zero},
+        {"Copy", &Program::copy},           {"Scale", &Program::scale},
+        {"Normalize", &Program::normalize}, {"Add", &Program::add},
+        {"Project", &Program::project},     {"StoreKeys", &Program::store_keys},
+        {"Attend", &Program::attend},       {"FeedForward", &Program::feed_forward},
+        {"Mixture", &Program::mixture},     {"Head", &Program::head},
     };
     for (nb::handle record : records) {
       const auto kind = kinds.find(kind_of(record));
@@ -127,6 +130,7 @@ class Program {
     Run run{threads,
             nb::cast<std::vector<Index>>(step[0]),
             nb::cast<std::vector<Index>>(step[1]),
+            nb::cast<std::vector<Index>>(step[4]),
             layers_of(step[2]),
             nb::cast<std::vector<const OwnedPages*>>(step[3]),
             std::vector<Buffer>(names_.size())};
@@ -178,8 +182,8 @@ class Program {
 
   Compiled embed(nb::handle record) {
     return [this, table = matrix_of(record, "table"), into = buffer(record, "into"),
-            by_position = field<bool>(record, "by_position")](Run& run) {
-      const std::vector<Index>& ids = by_position ? run.positions : run.tokens;
+            by = field<std::string>(record, "by")](Run& run) {
+      const auto& ids = by == "tokens" ? run.tokens : by == "positions" ? run.positions : run.types;
       require(std::ssize(ids) == run.rows, "one token for each row");
       for (const Index id : ids) require(id >= 0 && id < table->outputs, "no such row");
       run.set(into, table->inputs,
@@ -215,16 +219,18 @@ class Program {
                Run& run) { path_.operations(DType::kFloat32).scale(run.threads, factor, run[x]); };
   }
 
+  Compiled normalize(nb::handle record) {
+    return [this, norm = norm_of(record, "norm"), x = buffer(record, "buffer")](Run& run) {
+      path_.operations(DType::kFloat32).normalize_rows(run.threads, norm, by_norm(run[x], norm));
+    };
+  }
+
   Compiled add(nb::handle record) {
     return [this, norm = norm_of(record, "norm"), source = buffer(record, "source"),
             into = buffer(record, "into")](Run& run) {
       const Rows from = run[source], to = run.at(into, from.width);
-      const Index width = norm.gain.empty() ? from.width : std::ssize(norm.gain);
-      require(from.width % width == 0, "a norm has the wrong width");
-      check_norm(norm, width);
-      const Index count = from.count * (from.width / width);
       path_.operations(DType::kFloat32)
-          .add_normalized(run.threads, norm, {from.data, count, width}, {to.data, count, width});
+          .add_normalized(run.threads, norm, by_norm(from, norm), by_norm(to, norm));
     };
   }
 

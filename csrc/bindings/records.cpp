@@ -73,27 +73,33 @@ std::vector<Span> spans_of(std::vector<SpanFields>& fields) {
   return spans;
 }
 
+void add_anchors(Batch& batch, std::vector<SpanFields>& fields, Index first, Index back,
+                 const std::vector<double>& frequencies) {
+  if (first <= 0) return;
+  std::vector<std::vector<Index>> tables;
+  for (auto& span : fields) tables.push_back(std::move(std::get<4>(span)));
+  batch.add_anchors(first, back, tables, frequencies);
+}
+
 void bind_batch(nb::module_& m) {
   nb::class_<Batch>(m, "Batch")
       .def("__init__",
            [](Batch* self, std::vector<SpanFields> fields, Index back, Index first,
               const std::vector<double>& frequencies) {
              Batch batch(spans_of(fields), back, frequencies);
-             if (first > 0) {
-               std::vector<std::vector<Index>> tables;
-               for (auto& span : fields) tables.push_back(std::move(std::get<4>(span)));
-               batch.add_anchors(first, back, tables, frequencies);
-             }
+             add_anchors(batch, fields, first, back, frequencies);
              new (self) Batch(std::move(batch));
            })
-      .def("__init__",
-           [](Batch* self, std::vector<SpanFields> fields,
-              const Array<2, Index, nb::c_contig>& array, const std::vector<double>& frequencies) {
-             require(size(array, 1) == 2, "bounds are pairs");
-             std::vector<Bounds> bounds(size(array, 0));
-             std::memcpy(bounds.data(), array.data(), array.nbytes());
-             new (self) Batch(spans_of(fields), std::move(bounds), frequencies);
-           });
+      .def("__init__", [](Batch* self, std::vector<SpanFields> fields,
+                          const Array<2, Index, nb::c_contig>& array, Index first,
+                          const std::vector<double>& frequencies) {
+        require(size(array, 1) == 2, "bounds are pairs");
+        std::vector<Bounds> bounds(size(array, 0));
+        std::memcpy(bounds.data(), array.data(), array.nbytes());
+        Batch batch(spans_of(fields), std::move(bounds), frequencies);
+        add_anchors(batch, fields, first, 0, {});
+        new (self) Batch(std::move(batch));
+      });
 }
 
 }  // namespace

@@ -76,6 +76,7 @@ inline AttentionWeights attention_weights_of(nb::handle record) {
 inline FeedForwardWeights feed_forward_weights_of(nb::handle record) {
   static const std::map<std::string, Activation> activations = {
       {"silu", Activation::kSilu},
+      {"gelu", Activation::kGelu},
       {"gelu_tanh", Activation::kGeluTanh},
       {"clamped_swiglu", Activation::kClampedSwiglu}};
   const Matrix *up = matrix_of(record, "up"), *gate = matrix_of(record, "gate", true),

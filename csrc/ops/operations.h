@@ -73,6 +73,9 @@ struct OperationsFor final : Operations {
   void scale(const Threads& threads, float factor, Rows x) const override {
     scale_rows(threads, x, [=](Index) { return factor; });
   }
+  void normalize_rows(const Threads& threads, const Norm& norm, Rows x) const override {
+    for_rows(threads, x.count, [&](Index row) { normalize(norm, x[row], x[row], x.width); });
+  }
   void add_normalized(const Threads& threads, const Norm& norm, Rows x, Rows into) const override {
     add_rows(threads, x, norm, into);
   }

@@ -185,9 +185,16 @@ SASH_INLINE Vec gate_value(GateFunction function, Vec x) {
 
 // The activation of `x`, times `other`.
 SASH_INLINE Vec activate(Activation activation, Vec x, Vec other) {
-  // All are x * sigmoid(z); for GELU z is 2 sqrt(2 / pi) (x + 0.044715 x^3).
+  // All are x * sigmoid(z).
   Vec z = x;
-  if (activation == Activation::kGeluTanh) {
+  if (activation == Activation::kGelu) {
+    // A minimax fit to the logit of the normal distribution, which leaves GELU within 8e-8.
+    const Vec square = x * x;
+    z = fma(splat(3.61872824e-9f), square, splat(-2.6729381e-7f));
+    z = fma(fma(z, square, splat(7.94622759e-6f)), square, splat(-1.10555892e-4f));
+    z = fma(fma(z, square, splat(-6.59094928e-5f)), square, splat(0.0726678227f));
+    z = x * fma(z, square, splat(1.59576899f));
+  } else if (activation == Activation::kGeluTanh) {  // z is 2 sqrt(2 / pi) (x + 0.044715 x^3)
     z = x * fma(x * x, splat(1.5957691216f * 0.044715f), splat(1.5957691216f));
   } else if (activation == Activation::kClampedSwiglu) {
     x = at_most(x, 7);

@@ -11,12 +11,14 @@ from sash.window import Window
 if TYPE_CHECKING:
     from sash import hf
     from sash.cache.rolling import RollingCache
+    from sash.encoder import Encoder
     from sash.kernels.attention import attention
     from sash.llm import LLM
 
 __all__ = [
     "LLM",
     "Chunked",
+    "Encoder",
     "Fixed",
     "Longformer",
     "RollingCache",
@@ -29,6 +31,7 @@ __all__ = [
 
 # Imported on first use. Each has its module, and the extra that it needs.
 _HOMES = {
+    "Encoder": ("sash.encoder", None),
     "LLM": ("sash.llm", None),
     "RollingCache": ("sash.cache.rolling", "torch"),
     "attention": ("sash.kernels.attention", "torch"),

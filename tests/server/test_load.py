@@ -138,7 +138,7 @@ def test_too_many_log_probabilities_are_refused_before_any_work(client, stream):
 
 def test_a_default_length_gives_way_to_the_limit_on_log_probabilities(llm):
     body = {"prompt": [5], "logprobs": 20, "n": 128, "max_tokens": None}
-    inputs = llm.inputs.with_openai_defaults()
+    inputs = llm.inputs.for_server()
 
     def lengths(**fields):
         job = prepare(inputs, CompletionBody, json.dumps(body | fields).encode(), "model", None)

@@ -23,7 +23,7 @@ class SafetensorsCheckpoint(Checkpoint):
         return self.source.read_json("generation_config.json") or self.config
 
     def tensor_files(self) -> dict[Path, TensorIndex]:
-        return {path: _index(path) for path in _weight_files(self.source)}
+        return {path: tensor_index(path) for path in _weight_files(self.source)}
 
 
 def _weight_files(source: Source) -> list[Path]:
@@ -50,8 +50,12 @@ def _weight_files(source: Source) -> list[Path]:
     return paths
 
 
-def _index(path: Path) -> TensorIndex:
+def tensor_index(path: Path) -> TensorIndex:
+    """With today's names for the gains and biases of the first BERT's norms."""
     try:
-        return TensorFile(path).tensors
+        return {
+            name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias"): tensor
+            for name, tensor in TensorFile(path).tensors.items()
+        }
     except (SafetensorError, OSError) as error:
         raise SashError(f"{path} is truncated or is not a safetensors file: {error}") from error

@@ -118,6 +118,16 @@ class Source:
             self.mark_absent(filename)
         return path
 
+    def require_known(self, filename: str) -> None:
+        """Refuses to go on if only the hub could say whether there is such a file, and is down."""
+        if (
+            not (self.find(filename) or self.is_absent(filename, self._commit))
+            and self._hub_is_down
+        ):
+            raise SashError(
+                f"cannot reach the hub for {filename} of {self.name}, which is not cached"
+            )
+
     def mark_complete(self) -> None:
         """Records that this commit is fully downloaded.
 
@@ -193,15 +203,16 @@ class Source:
         except SashError:  # the result only improves an error message
             return False
 
-    def read_json(self, filename: str) -> dict[str, Any] | None:
+    def read_json(self, filename: str, kind: type = dict) -> Any:
+        """None if there is no such file."""
         if (path := self.find(filename)) is None:
             return None
         try:
             content = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise SashError(f"cannot read {path} as JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise SashError(f"{path} must hold a JSON object")
+        if not isinstance(content, kind):
+            raise SashError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}")
         return content
 
     def _explain(self, filename: str, error: Exception) -> str:

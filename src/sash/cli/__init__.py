@@ -12,6 +12,7 @@ import typer
 from sash.cli import probe
 from sash.cli.batch import batch
 from sash.cli.chat import chat
+from sash.cli.embed import embed
 from sash.cli.generate import generate
 from sash.cli.plan import plan
 from sash.cli.serve import serve
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
+app.command()(embed)
 app.command()(serve)
 app.command()(batch)
 app.command()(plan)

@@ -27,7 +27,7 @@ def batch(
     engine: Given,
 ) -> None:
     """Run a file of requests in OpenAI's batch format."""
-    from sash.engine.loading import open_engine
+    from sash.engine.loading import open_any
     from sash.server.batch import answer, read_lines, with_ids
     from sash.server.batch_results import Results
 
@@ -35,7 +35,7 @@ def batch(
         raise SashError("requests from standard input need an --output")
     config = EngineConfig(model, **engine)
     lines = read_lines(arguments.read_text(file))
-    lines = with_ids(lines, loaded := open_engine(config))
+    lines = with_ids(lines, loaded := open_any(config))
     terminal.print_lossy(loaded.spec.lossy)
     output = output or Path(file).with_suffix(".results.jsonl")
     results, failed = Results(output, [line.id for line in lines]), 0
@@ -43,13 +43,13 @@ def batch(
         if done := len(lines) - len(pending):
             terminal.console.print(f"{output} already has {done:,} answers", style="dim")
         answers = answer(loaded, pending, model)
-        with terminal.batch_bar(done, len(lines)) as advance:
-            for result in answers:
+        with terminal.counting_bar("requests", done, len(lines)) as show:
+            for count, result in enumerate(answers, done + 1):
                 results.add(result)
                 if error := result["error"]:
                     failed += 1
                     terminal.print_error(SashError(error["message"]))
-                advance()
+                show(count)
     results.finish()
     summary = f"{len(lines) - failed:,} of {len(lines):,} requests are answered in {output}"
     if failed:

@@ -41,7 +41,8 @@ def serve(
     keys, config = api_key or [], EngineConfig(model, **engine)
     listener = listen.bind(host, port, keys)
 
-    from sash.engine.loading import open_engine, read_model
+    from sash.engine.inputs import InputProcessor
+    from sash.engine.loading import open_any, read_inputs
     from sash.server.app import make_app
     from sash.server.driver import CHUNK_SIZES, AsyncDriver
     from sash.server.exchange import Service
@@ -51,18 +52,17 @@ def serve(
     with listener, ExitStack() as stack:
         backend: Backend
         if replicas is None:
-            driver = stack.enter_context(closing(AsyncDriver(open_engine(config, CHUNK_SIZES))))
+            driver = stack.enter_context(closing(AsyncDriver(open_any(config, CHUNK_SIZES))))
             backend, inputs, lossy = driver, driver.engine.inputs, driver.engine.spec.lossy
         else:
             template = config.chat_template and _absolute(config.chat_template)
             draft = config.draft and _absolute(config.draft)
             config = replace(config, model=_absolute(model), chat_template=template, draft=draft)
-            _, _, load_inputs, _ = read_model(config)
-            inputs = load_inputs()
+            inputs = read_inputs(config)
             backend = ray = stack.enter_context(replicated(config, replicas, max_queue))
-            inputs.max_prompt = min(
-                filter(None, (s.context_length for s in ray.at_start)), default=None
-            )
+            if isinstance(inputs, InputProcessor):
+                lengths = (stats.context_length for stats in ray.at_start)
+                inputs.max_prompt = min(filter(None, lengths), default=None)
             lossy = ray.at_start[0].lossy
         service = stack.enter_context(
             closing(Service(backend, inputs, name or model, max_queue, lossy))

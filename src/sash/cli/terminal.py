@@ -106,20 +106,20 @@ def track(work: Sequence[Any]) -> Iterable[Any]:
 
 
 @contextmanager
-def batch_bar(done: int, total: int) -> Iterator[Callable[[], None]]:
-    """Gives the function that counts a line. In a log, it prints one every ten seconds instead."""
-    bar = _bar("Requests", refresh_per_second=1)
+def counting_bar(noun: str, done: int, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives the function that sets the count. In a log, it prints one every ten seconds instead."""
+    bar = _bar(noun.capitalize(), refresh_per_second=1)
     task, printed = bar.add_task("", completed=done, total=total), monotonic()
 
-    def advance() -> None:
+    def show(count: int) -> None:
         nonlocal printed
-        bar.advance(task)
+        bar.update(task, completed=count)
         if bar.disable and monotonic() - printed > 10:
             printed = monotonic()
-            console.print(f"{bar.tasks[0].completed:,} of {total:,} requests")
+            console.print(f"{count:,} of {total:,} {noun}")
 
     with bar:
-        yield advance
+        yield show
 
 
 @contextmanager

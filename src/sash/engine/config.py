@@ -11,6 +11,7 @@ from sash.kernels.paging import FLOAT_DTYPES, dtype_name
 from sash.window import Window
 
 _DTYPES = ("auto", *FLOAT_DTYPES)
+ENCODER_OPTIONS = ("revision", "dtype", "device", "threads", "chunk_size", "quantize")
 _positive = partial(whole_number, least=1)
 _thread_count = partial(whole_number, least=1, most=4096)
 

@@ -149,6 +149,12 @@ class Engine:
             for cache in self._caches:
                 cache.clear_prefixes()
 
+    def setting(self) -> list[object]:
+        """All that a result depends on, besides its request."""
+        budget = self.config.kv_budget  # which may cut a reply short
+        length = budget and self.capacity.context_length
+        return [self.provenance.fingerprint(), self.inputs.digest(), budget, length]
+
     def close(self) -> None:
         """Finishes the cache folder's writes, and gives back all memory, threads and files."""
         if self.folder:

@@ -58,7 +58,7 @@ class InputProcessor:
         with prefixed_errors("in the generation config, "):  # now, and not for every request
             sampling_params({}, {**defaults.options, "do_sample": True}, limits.vocabulary)
 
-    def with_openai_defaults(self) -> "InputProcessor":
+    def for_server(self) -> "InputProcessor":
         """A copy that by default samples, and writes while there is room. It can be pickled."""
         defaults = replace(self.defaults, options={**self.defaults.options, "do_sample": True})
         limits = self._limits._replace(max_length=self.max_prompt)
@@ -111,21 +111,7 @@ class InputProcessor:
                 if prompt
                 else []
             )
-        if isinstance(prompt, bytes | bytearray):
-            raise SashError("a prompt must be text or a list of token ids, not bytes")
-        try:
-            tokens = array("q", prompt)
-        except (TypeError, OverflowError) as error:
-            raise SashError(f"a prompt must be text or a list of token ids: {error}") from error
-        if not tokens:
-            raise SashError("the prompt is empty")
-        if min(tokens) < 0 or max(tokens) >= self._vocabulary:
-            index = next(i for i, token in enumerate(tokens) if not 0 <= token < self._vocabulary)
-            raise SashError(
-                f"the token id {tokens[index]} at index {index} "
-                f"is outside the vocabulary of {self._vocabulary:,}"
-            )
-        return array("i", tokens)
+        return token_ids(prompt, self._vocabulary, "prompt")
 
     def digest(self) -> str:
         """Of all that it adds to a request: the vocabulary, the templates and the defaults."""
@@ -139,9 +125,7 @@ class InputProcessor:
         return hashlib.sha256(described.encode()).hexdigest()
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise SashError(f"{purpose} needs a tokenizer, and this model has none; use token ids")
-        return self.tokenizer
+        return required(self.tokenizer, purpose)
 
     @cached_property
     def chat_format(self) -> ChatFormat:
@@ -217,3 +201,27 @@ def _content_schema(options: Options) -> ContentSchema | None:
     if (definition := options.get("json_schema")) is None:
         return None
     return ContentSchema(definition, strict=options.get("strict_schema") is not False)
+
+
+def required(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
+    if tokenizer is None:
+        raise SashError(f"{purpose} needs a tokenizer, and this model has none; use token ids")
+    return tokenizer
+
+
+def token_ids(given: Any, vocabulary: int, noun: str) -> Sequence[int]:
+    if isinstance(given, bytes | bytearray):
+        raise SashError(f"a {noun} must be text or a list of token ids, not bytes")
+    try:
+        tokens = array("q", given)
+    except (TypeError, OverflowError) as error:
+        raise SashError(f"a {noun} must be text or a list of token ids: {error}") from error
+    if not tokens:
+        raise SashError(f"the {noun} is empty")
+    if min(tokens) < 0 or max(tokens) >= vocabulary:
+        index = next(i for i, token in enumerate(tokens) if not 0 <= token < vocabulary)
+        raise SashError(
+            f"the token id {tokens[index]} at index {index} "
+            f"is outside the vocabulary of {vocabulary:,}"
+        )
+    return array("i", tokens)

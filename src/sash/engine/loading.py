@@ -12,13 +12,16 @@ from sash.checkpoint.interface import Checkpoint
 from sash.checkpoint.open import open_checkpoint
 from sash.engine.config import EngineConfig
 from sash.engine.core import Engine
+from sash.engine.encoder.core import EncoderEngine
+from sash.engine.encoder.inputs import EncoderInputs
+from sash.engine.encoder.loading import open_encoder, read_encoder
 from sash.engine.fingerprint import Provenance
 from sash.engine.inputs import InputProcessor, Limits
 from sash.engine.speculation.loading import DraftLoader, assistant_beside
 from sash.engine.speculation.speculator import Speculator
 from sash.engine.transaction import Transaction
 from sash.kernels.devices import choose_device, engine_kernels
-from sash.model.config import spec_of
+from sash.model.config import is_encoder, spec_of
 from sash.model.fit import check_pair_fits
 from sash.model.generation_config import read_generation_config
 from sash.model.open import open_model
@@ -28,14 +31,36 @@ from sash.text.load import find_tokenizer
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
 
 
-def open_engine(
+AnyEngine = Engine | EncoderEngine
+AnyInputs = InputProcessor | EncoderInputs
+
+
+def open_any(
     config: EngineConfig, chunk_sizes: Mapping[str, int] = DEFAULT_CHUNK_SIZES
+) -> AnyEngine:
+    """The engine of a decoder or of an encoder, whichever the model is."""
+    checkpoint = open_checkpoint(config.model, config.revision)
+    if is_encoder(checkpoint.config):
+        return open_encoder(config, checkpoint)
+    return open_engine(config, chunk_sizes, checkpoint)
+
+
+def read_inputs(config: EngineConfig) -> AnyInputs:
+    """The `inputs` that `open_any` would have, without the weights."""
+    checkpoint = open_checkpoint(config.model, config.revision)
+    return (read_encoder if is_encoder(checkpoint.config) else read_model)(config, checkpoint)[2]()
+
+
+def open_engine(
+    config: EngineConfig,
+    chunk_sizes: Mapping[str, int] = DEFAULT_CHUNK_SIZES,
+    checkpoint: Checkpoint | None = None,
 ) -> Engine:
     """Whatever can be refused without the weights is refused before they are read."""
     device, budget = choose_device(config.device), config.cache_dir_budget or DEFAULT_BUDGET
     folder = CacheFolder(Path(config.cache_dir), budget) if config.cache_dir else None
     kernels = engine_kernels(device, config.threads)
-    checkpoint, spec, load_inputs, config_digest = read_model(config)
+    checkpoint, spec, load_inputs, config_digest = read_model(config, checkpoint)
     draft = None if config.draft is None else DraftLoader(config.draft, spec, kernels, config.reuse)
     if draft:
         check_pair_fits(spec, draft.spec, checkpoint.dtype, config.dtype, kernels)
@@ -70,13 +95,13 @@ def open_engine(
 
 
 def read_model(
-    config: EngineConfig,
+    config: EngineConfig, checkpoint: Checkpoint | None = None
 ) -> tuple[Checkpoint, ModelSpec, Callable[[], InputProcessor], str]:
     """Reads all of a model but its weights.
 
     Also returns a function that parses the vocabulary, which is slow, and the config's digest.
     """
-    checkpoint = open_checkpoint(config.model, config.revision)
+    checkpoint = checkpoint or open_checkpoint(config.model, config.revision)
     spec = spec_of(checkpoint).quantized(config.quantize, config.kv_dtype)
     if config.window is not None or config.pattern is not None:
         spec = spec.with_layout(config.window, config.pattern)

@@ -32,6 +32,10 @@ class Request:
     salt: str = ""  # only requests with the same one share cached prefixes
     id: str = field(default_factory=new_request_id)
 
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt)
+
 
 ValidRequest = NewType("ValidRequest", Request)  # as `Engine.validated` returns it
 
@@ -61,6 +65,7 @@ class Update:
     tokens: Sequence[TokenLogprob] = ()  # any number of them
     text_offsets: Sequence[int] = ()  # where each of those starts in the reply's content
     deltas: Sequence[Delta] = ()  # their reasoning, content and calls, in the order written
+    vectors: Sequence[bytes] = ()  # an encoder's, in float32, for the request's next texts
     finish_reason: FinishReason | None = None
     stop_string: str | None = None  # the one that ended the reply
     stats: Stats | None = None

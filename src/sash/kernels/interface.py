@@ -130,12 +130,18 @@ class Kernels[MatrixT, PagesT, BatchT](ABC):
 
     @abstractmethod
     def band(
-        self, spans: Sequence[Span], bounds: Array, width: int, frequencies: Sequence[float] = ()
+        self,
+        spans: Sequence[Span],
+        bounds: Array,
+        width: int,
+        frequencies: Sequence[float] = (),
+        first: int = 0,
     ) -> BatchT:
         """Like `batch`, but each row sees the keys `[begin, end)` given by its int64 `bounds`.
 
         Within a span the bounds never decrease. No row sees more than `width` keys; one that sees
-        none has the output 0.
+        none has the output 0. A row also sees those of the `first` keys that lie before its
+        `begin`, as anchors. That is only for keys without RoPE.
         """
 
     @abstractmethod

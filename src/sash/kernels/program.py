@@ -17,7 +17,7 @@ from sash.kernels.step import Step
 
 type Matrix = Any
 # clamped_swiglu is g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1), with g = min(gate, 7).
-Activation = Literal["silu", "gelu_tanh", "clamped_swiglu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "clamped_swiglu"]
 GateFunction = Literal["sigmoid", "softplus"]
 
 
@@ -58,11 +58,11 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class Embed:
-    """Sets `into` to the table's row for each token, or for each position."""
+    """Sets `into` to the table's row for each of the step's tokens, positions or types."""
 
     table: Matrix
     into: str = "x"
-    by_position: bool = False
+    by: Literal["tokens", "positions", "types"] = "tokens"
 
 
 @dataclass(frozen=True)
@@ -88,8 +88,16 @@ class Scale:
 
 
 @dataclass(frozen=True)
+class Normalize:
+    """In place. A narrow norm is repeated along the row, here and in `Add`."""
+
+    norm: Norm
+    buffer: str = "x"
+
+
+@dataclass(frozen=True)
 class Add:
-    """Adds `source` to `into`, and may overwrite it. A narrow norm is repeated along the row."""
+    """Adds `source` to `into`, and may overwrite it."""
 
     source: str
     into: str = "x"
@@ -181,7 +189,18 @@ class Head:
 
 
 Record = (
-    Embed | Zero | Copy | Scale | Add | Project | StoreKeys | Attend | FeedForward | Mixture | Head
+    Embed
+    | Zero
+    | Copy
+    | Scale
+    | Normalize
+    | Add
+    | Project
+    | StoreKeys
+    | Attend
+    | FeedForward
+    | Mixture
+    | Head
 )
 HEAD_BUFFERS = ("logits", "log_sum_exp")
 HEAD_INPUT_AND_OUTPUTS = ("x", *HEAD_BUFFERS)

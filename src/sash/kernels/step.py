@@ -57,3 +57,4 @@ class Step(NamedTuple):
     positions: Sequence[int] | Array = ()
     layers: Sequence[LayerWork] = ()
     pages: Sequence[Any] = ()  # by layer
+    types: Sequence[int] = ()  # which text of a pair each token belongs to

@@ -6,6 +6,7 @@ attend from one position, that of the newest token, to the keys before it.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from sash.checkpoint.interface import Checkpoint
 from sash.checkpoint.tensors import Tensors
@@ -14,14 +15,14 @@ from sash.kernels.interface import Span
 from sash.kernels.paging import PAGE_SIZE, PageTable
 from sash.kernels.program import (
     HEAD_INPUT_AND_OUTPUTS,
-    Add,
     Copy,
     Embed,
     Head,
+    Norm,
+    Normalize,
     Project,
     Record,
     Scale,
-    Zero,
 )
 from sash.kernels.step import LayerWork, Selection, Step
 from sash.model.assistant_spec import AssistantSpec
@@ -44,12 +45,11 @@ class Assistant:
             self.output = _head(spec, reader)
             self._program = kernels.compile(_records(spec, reader, target.decoder, self.output))
         self._head = kernels.compile([self.output])
-        normalize = Add("x", "hidden", target.decoder.output.before)
-        self._normalize = kernels.compile([Copy(("row",), "x"), Zero("hidden"), normalize])
+        self._normalize = kernels.compile([Normalize(cast(Norm, target.decoder.output.before))])
 
     def first_hidden(self, target_row: Array) -> Array:
         """Turns a row of the target's last layer into what `predict` takes."""
-        return self._normalize(Step(), ["hidden"], row=target_row)[0]
+        return self._normalize(Step(), ["x"], x=target_row)[0]
 
     def predict(
         self, token: int, hidden: Array, position: int, tables: Sequence[PageTable]
@@ -81,9 +81,8 @@ def _records(
     yield Copy(("x", "hidden"), "x")
     yield Project(reader.matrix(f"{spec.prefix}pre_projection", (size, 2 * backbone)), "x", "x")
     for index, source in enumerate(spec.target_layers):
-        prefix = names.bodies[0] + names.layer.format(index)
-        yield from LayerLoader(spec.decoder, index, prefix, reader).records(source)
-    yield from (Copy(("x",), "last"), Zero("final"), Add("last", "final", head.before))
+        yield from LayerLoader(spec.decoder, index, names.bodies[0], reader).records(source)
+    yield from (Copy(("x",), "final"), Normalize(cast(Norm, head.before), "final"))
     yield Project(
         reader.matrix(f"{spec.prefix}post_projection", (backbone, size)), "final", "hidden"
     )

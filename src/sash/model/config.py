@@ -5,7 +5,7 @@ from typing import Any
 
 from sash.checkpoint.interface import Checkpoint
 from sash.errors import SashError, prefixed_errors, shown
-from sash.model.families import FAMILIES
+from sash.model.families import ENCODERS, FAMILIES
 from sash.model.families.family import Family
 from sash.model.families.gemma4 import ASSISTANTS
 from sash.model.gguf_spec import as_in_gguf
@@ -26,6 +26,7 @@ _NEUTRAL: dict[str, object] = {
     "use_parallel_block": True,
     "use_qk_norm": False,
 }
+_BOTH_WAYS: dict[str, object] = {"is_causal": False, "is_decoder": False}  # in an encoder
 _METHOD_NAMES = {
     "awq": "AWQ",
     "fbgemm_fp8": "FP8",
@@ -35,11 +36,29 @@ _METHOD_NAMES = {
 }
 
 
-def spec_of(checkpoint: Checkpoint) -> ModelSpec:
+def spec_of(checkpoint: Checkpoint, encoder: bool = False) -> ModelSpec:
+    """Refuses a model of the other kind."""
+    config, name = checkpoint.config, checkpoint.name
+    if is_encoder(config) and not encoder:
+        raise SashError(
+            f"{name} is an encoder, which writes no text and keeps no cache; "
+            "run it with sash.Encoder, sash embed or sash serve"
+        )
+    if encoder and str(config.get("model_type")) in FAMILIES and not is_encoder(config):
+        raise SashError(
+            f"{name} is a decoder, which writes text; run it with sash.LLM or sash chat"
+        )
     if checkpoint.header is None:
-        return read_spec(checkpoint.config)
-    with prefixed_errors(f"{checkpoint.name} stands for a config in which "):
-        return as_in_gguf(read_spec(checkpoint.config), checkpoint.header)
+        return read_spec(config)
+    with prefixed_errors(f"{name} stands for a config in which "):
+        return as_in_gguf(read_spec(config), checkpoint.header)
+
+
+def is_encoder(stored: Mapping[str, Any]) -> bool:
+    name = str(stored.get("model_type"))
+    return name in ENCODERS and (
+        name not in FAMILIES or stored.get("use_bidirectional_attention") is True
+    )
 
 
 def is_assistant(stored: Mapping[str, Any]) -> bool:
@@ -50,11 +69,11 @@ def read_spec(stored: Mapping[str, Any]) -> ModelSpec:
     model_type = stored.get("model_type")
     if is_assistant(stored):
         raise SashError("this is an assistant, which cannot run alone; give it as the draft")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise SashError(
-            f"the model_type {model_type!r} is not supported; Sash runs {', '.join(FAMILIES)}"
-        )
-    family = FAMILIES[model_type]
+    families = ENCODERS if is_encoder(stored) else FAMILIES
+    if not isinstance(model_type, str) or model_type not in families:
+        known = ", ".join(FAMILIES | ENCODERS)
+        raise SashError(f"the model_type {model_type!r} is not supported; Sash runs {known}")
+    family = families[model_type]
     _check_keys(stored, family)
     if isinstance(text := stored.get("text_config"), Mapping):
         _check_keys(text, family)
@@ -90,7 +109,8 @@ def _check_keys(stored: Mapping[str, Any], family: Family) -> None:
             f"this checkpoint is quantised with {_METHOD_NAMES.get(method, method)}, which Sash "
             "does not read; give the original one, with quantize if it must be small"
         )
-    for key, neutral in _NEUTRAL.items():
+    both_ways = _BOTH_WAYS if family in ENCODERS.values() else {}
+    for key, neutral in (_NEUTRAL | both_ways).items():
         if key not in family.handles and stored.get(key) not in (None, neutral):
             raise SashError(f"the config key {key}={shown(stored[key])} is not supported")
     code = stored.get("auto_map")

@@ -30,28 +30,33 @@ _KEYS_BY_CHECK: dict[Check, str] = {
         max_position_embeddings moe_intermediate_size num_attention_heads num_experts
         num_experts_per_tok num_global_key_value_heads num_heads num_key_value_heads
         num_local_experts prefix_dense_intermediate_size shared_expert_intermediate_size
-        sliding_window top_k_experts vocab_size vocab_size_per_layer_input window_size""",
+        sliding_window top_k_experts vocab_size vocab_size_per_layer_input window_size
+        embedding_dim local_attention type_vocab_size""",
     partial(whole_number, least=0, most=MAX_SIZE): """first_k_dense_replace
-        hidden_size_per_layer_input num_shared_experts""",
+        hidden_size_per_layer_input num_labels num_shared_experts pad_token_id""",
     partial(whole_number, least=1): """global_head_dim prefix_dense_sliding_window_pattern
-        sliding_window_pattern""",
+        sliding_window_pattern global_attn_every_n_layers""",
     partial(whole_number, least=0): "head_dim",
     _typed("a whole number", int): "max_window_layers num_kv_shared_layers",
     _typed("a number", int, float, then=positive_number): """attn_logit_softcapping
         final_logit_softcapping logit_scale moe_routed_scaling_factor output_multiplier
         qk_scale_factor query_pre_attn_scalar rope_local_base_freq rope_theta swiglu_alpha
-        swiglu_limit""",
+        swiglu_limit global_rope_theta local_rope_theta""",
     _typed("a number", int, float, then=partial(number_between, low=0, high=1e6)): """
         moe_router_logit_softcapping""",
     _typed("a number", int, float, then=partial(number_between, low=0, high=1)): """layer_norm_eps
-        layer_norm_epsilon norm_epsilon partial_rotary_factor post_norm_eps rms_norm_eps""",
+        layer_norm_epsilon norm_epsilon partial_rotary_factor post_norm_eps rms_norm_eps
+        norm_eps""",
     _typed("true or false", bool): """attention_bias attention_k_eq_v enable_moe_block mlp_bias
-        norm_topk_prob tie_word_embeddings use_bias use_double_wide_mlp use_sliding_window""",
+        norm_topk_prob tie_word_embeddings use_bias use_double_wide_mlp use_sliding_window
+        norm_bias""",
     _typed("a string", str): """activation_function expert_selection_fn hidden_act
-        hidden_activation shared_expert_combination_strategy""",
+        hidden_activation shared_expert_combination_strategy classifier_activation
+        classifier_pooling position_embedding_type""",
     _typed("a list", list, tuple): """attention_layers attention_types layer_rope_theta
-        layer_types mlp_layer_types num_attention_heads_per_layer""",
-    _OBJECT: "per_layer_config rope_parameters text_config",
+        layer_types mlp_layer_types num_attention_heads_per_layer architectures""",
+    _typed("a whole number or a list", int, list): "attention_window",
+    _OBJECT: "id2label per_layer_config rope_parameters text_config",
     lambda key, value: _OBJECT(key, value or {}): "rope_scaling",
 }
 _CHECKS = {key: check for check, keys in _KEYS_BY_CHECK.items() for key in keys.split()}

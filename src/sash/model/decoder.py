@@ -9,9 +9,9 @@ from sash.checkpoint.tensors import Tensors
 from sash.errors import SashError
 from sash.kernels.arrays import Array
 from sash.kernels.interface import AnyKernels
-from sash.kernels.program import Add, Embed, Head, Program, Project, Record, Scale, Zero
+from sash.kernels.program import Add, Copy, Embed, Head, Normalize, Program, Project, Record, Scale
 from sash.kernels.step import Step
-from sash.model.layer import LAYER_INPUTS, LayerLoader
+from sash.model.layer import EMBEDDED, LAYER_INPUTS, LayerLoader, layer_input_norm
 from sash.model.spec import LayerInputs, ModelSpec
 from sash.model.weight_reader import WeightReader, Weights
 from sash.system.machine import return_freed_memory
@@ -50,10 +50,10 @@ def load_decoder(spec: ModelSpec, reader: WeightReader) -> Decoder:
         per_layer_records += _layer_inputs(spec, per_layer, reader, body)
 
     def records() -> Iterator[Record]:
-        yield from _embed(spec, reader, body, embedding)
+        yield from embedding_records(spec, reader, body, embedding)
         yield from per_layer_records
         for index in range(len(spec.layers)):
-            yield from LayerLoader(spec, index, body + names.layer.format(index), reader).records()
+            yield from LayerLoader(spec, index, body, reader).records()
             return_freed_memory()  # or loading gpt-oss-20b leaves 5 GB of freed buffers resident
         yield head
 
@@ -69,16 +69,27 @@ def _with_layer_inputs(program: Program, look_up: Callable[[Sequence[int]], Arra
     return run
 
 
-def _embed(spec: ModelSpec, reader: WeightReader, body: str, table: object) -> Iterator[Record]:
-    if norm := reader.gainless_norm("embedding", spec.hidden_size):
-        yield from (Embed(table, "embedded"), Zero("x", "embedded"), Add("embedded", "x", norm))
-    else:
-        yield Embed(table)
+def embedding_records(
+    spec: ModelSpec, reader: WeightReader, body: str, table: object
+) -> Iterator[Record]:
+    """All that comes before the first layer. Encoders start in the same way."""
+    names, hidden = spec.names, spec.hidden_size
+    yield Embed(table)
+    if norm := reader.gainless_norm("embedding", hidden):
+        yield Normalize(norm)
     if spec.embedding_scale != 1:
         yield Scale(spec.embedding_scale)
-    if (name := spec.names.positions) is not None:
-        positions = reader.matrix(body + name, (spec.positions, spec.hidden_size), plain=True)
-        yield from (Embed(positions, "embedded", by_position=True), Add("embedded"))
+    if names.token_types and spec.encoder:
+        shape = spec.encoder.token_types, hidden
+        types = reader.matrix(body + names.token_types, shape, plain=True)
+        yield from (Embed(types, EMBEDDED, "types"), Add(EMBEDDED))
+    if names.positions:
+        positions = reader.matrix(body + names.positions, (spec.positions, hidden), plain=True)
+        yield from (Embed(positions, EMBEDDED, "positions"), Add(EMBEDDED))
+    if names.embedding_norm:
+        yield Normalize(reader.norm(body + names.embedding_norm, hidden))
+    if spec.layer_inputs and not spec.layer_inputs.table:
+        yield Copy(("x",), EMBEDDED)
 
 
 def _layer_inputs(
@@ -90,10 +101,7 @@ def _layer_inputs(
     yield Project(
         reader.matrix(body + per_layer.projection, (width, spec.hidden_size)), "x", "projected"
     )
-    # The model scales the projection by hidden_size**-0.5 before the norm. That is the same as
-    # multiplying the norm's epsilon by hidden_size.
-    norm = reader.norm(body + per_layer.norm, per_layer.size, 0.5**0.5)
-    yield Add("projected", LAYER_INPUTS, replace(norm, epsilon=norm.epsilon * spec.hidden_size))
+    yield Add("projected", LAYER_INPUTS, layer_input_norm(spec, per_layer, reader, body, 0.5**0.5))
 
 
 def _with_divided_frequencies(spec: ModelSpec, tensors: Weights) -> ModelSpec:

@@ -45,6 +45,8 @@ _NAMES: dict[Role, str] = {
     "input_down": "proj",
     "after_input": "post_norm",
     "output_gain": "layer_output_scale.weight",
+    "attention_sum_norm": "attn_output_norm",
+    "mlp_sum_norm": "layer_output_norm",
 }
 _FUSED: dict[str, tuple[Role, ...]] = {
     "attn_qkv": ("query", "key", "value"),
@@ -64,7 +66,7 @@ def as_in_gguf(spec: ModelSpec, header: Header) -> ModelSpec:
         layers = tuple(replace(x, feature_order=neighbours_order(x.head_size)) for x in layers)
     inputs = spec.layer_inputs and replace(
         spec.layer_inputs,
-        table="per_layer_token_embd",
+        table=spec.layer_inputs.table and "per_layer_token_embd",
         projection="per_layer_model_proj",
         norm="per_layer_proj_norm",
     )
@@ -106,6 +108,8 @@ def _names(
     sharing = "|".join(str(i) for i, layer in enumerate(spec.layers) if layer.kv_source != i)
     drafting = "|".join(map(str, range(len(spec.layers), blocks)))
     ignored = rf"^blk\.(({sharing})\.attn_[kv][._]|({drafting})\.)|^(a|mm|v)\."
+    if spec.encoder:  # a head that is wanted is read apart from the layers
+        ignored += r"|^(cls|dense_\d)\." + ("" if spec.names.projection else r"|^output\.")
     divided = tuple(
         index
         for index, layer in enumerate(spec.layers)
@@ -114,7 +118,11 @@ def _names(
     return WeightNames(
         bodies=("",),
         embedding="token_embd",
-        final_norm="output_norm",
+        final_norm=spec.names.final_norm and "output_norm",
+        positions=spec.names.positions and "position_embd",
+        token_types=spec.names.token_types and "token_types",
+        embedding_norm=spec.names.embedding_norm and "token_embd_norm",
+        projection=spec.names.projection and "output",
         layer="blk.{}.",
         roles=roles,
         biased=frozenset(role for role, name in roles.items() if is_stored(name, "bias")),

@@ -1,4 +1,4 @@
-"""What a decoder layer is made of, and in which order. No other file says so."""
+"""What a layer is made of, and in which order. No other file says so."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,37 +14,47 @@ from sash.kernels.program import (
     FeedForward,
     Mixture,
     Norm,
+    Normalize,
+    Project,
     Record,
     Scale,
     Scoring,
     StoreKeys,
     Zero,
 )
-from sash.model.spec import ExpertSpec, ModelSpec, Role
+from sash.model.spec import ExpertSpec, LayerInputs, ModelSpec, Role
 from sash.model.weight_reader import WeightReader
 
 LAYER_INPUTS = "layer_inputs"  # the buffer of Gemma 4's per-layer embeddings, side by side
+EMBEDDED = "embedded"  # where there is no table for those, each layer projects this buffer
 
 
 class LayerLoader:
-    def __init__(self, spec: ModelSpec, index: int, prefix: str, reader: WeightReader) -> None:
+    def __init__(self, spec: ModelSpec, index: int, body: str, reader: WeightReader) -> None:
         self._spec, self._index, self._layer_spec = spec, index, spec.layers[index]
         self._reader, self._kernels = reader, reader.kernels
+        prefix = body + spec.names.layer.format(index)
         self._names = {role: prefix + name for role, name in spec.names.roles.items()}
-        self._hidden = spec.hidden_size
+        self._hidden, self._body = spec.hidden_size, body
 
     def records(self, foreign_keys: int | None = None) -> Iterator[Record]:
         """With `foreign_keys`, the layer stores no keys and reads those of that target layer."""
         source = "before_attention" if self._spec.parallel else "x"
         if self._spec.parallel:  # the MLP reads what the attention does
             yield Copy(("x",), source)
-        before, kv_source = self._norm("before_attention"), self._layer_spec.kv_source
+        before = self._norm("before_attention") if self._layer_spec.normalizes_input else None
+        kv_source = self._layer_spec.kv_source
         if foreign_keys is None and kv_source == self._index:
             yield self._store_keys(before)
-        yield self._attend(before, kv_source if foreign_keys is None else foreign_keys)
+        attention = self._attend(before, kv_source if foreign_keys is None else foreign_keys)
+        if self._spec.has_global_tokens:
+            yield from self._global_attention(attention)
+        yield attention
+        yield from self._normalized_sum("attention_sum_norm")
         yield from self._feed_forward(source)
+        yield from self._normalized_sum("mlp_sum_norm")
         if inputs := self._spec.layer_inputs:
-            yield self._input_mlp(inputs.size)
+            yield from self._input_mlp(inputs)
         if (gain := self._vector("output_gain", 1)) is not None and gain.item() != 1:
             yield Scale(gain.item())
 
@@ -78,6 +88,23 @@ class LayerLoader:
             value_norm=self._reader.gainless_norm("value_norm", layer.head_size),
             layer=self._index,
         )
+
+    def _global_attention(self, local: Attend) -> Iterator[Record]:
+        """Longformer's global tokens attend by their own projections, as if in a further layer.
+
+        The other rows see no key there. With the output's bias left to the local attention, they
+        come to that unchanged.
+        """
+        size, layer = self._hidden, len(self._spec.layers) + self._index
+        roles: tuple[Role, ...] = ("global_query", "global_key", "global_value")
+        query, key, value = (self._matrix(role, size, size) for role in roles)
+        output = self._reader.matrix(self._names["output"], (size, size))
+        yield StoreKeys(None, key, value, None, layer=layer)
+        yield replace(local, query=query, output=output, layer=layer, kv_source=layer)
+
+    def _normalized_sum(self, role: Role) -> Iterator[Record]:
+        if norm := self._norm(role):
+            yield Normalize(norm)
 
     def _feed_forward(self, source: str) -> Iterator[Record]:
         """The MLP, the experts, or the sum of both."""
@@ -136,16 +163,24 @@ class LayerLoader:
             into=into,
         )
 
-    def _input_mlp(self, size: int) -> FeedForward:
+    def _input_mlp(self, inputs: LayerInputs) -> Iterator[Record]:
         """Mixes in this layer's part of the per-layer embeddings."""
-        return FeedForward(
+        size, first = inputs.size, self._index * inputs.size
+        if not inputs.table:
+            shape, rows = (len(self._spec.layers) * size, self._hidden), range(first, first + size)
+            projection = self._reader.matrix(self._body + inputs.projection, shape, rows=rows)
+            yield Project(projection, EMBEDDED, LAYER_INPUTS)
+            yield Normalize(
+                layer_input_norm(self._spec, inputs, self._reader, self._body), LAYER_INPUTS
+            )
+        yield FeedForward(
             before=None,
             up=self._matrix("input_up", size, self._hidden),
             gate=None,
             activation=self._spec.activation,
             down=self._matrix("input_down", self._hidden, size),
             after=self._norm("after_input"),
-            factors=(LAYER_INPUTS, self._index * size),
+            factors=(LAYER_INPUTS, first if inputs.table else 0),
         )
 
     def _heads(self, role: Role, order: Sequence[int] = ()) -> object:
@@ -185,3 +220,12 @@ class LayerLoader:
     def _vector(self, role: Role, size: int) -> Array | None:
         name = self._names.get(role)
         return self._reader.vector(name, size) if name else None
+
+
+def layer_input_norm(
+    spec: ModelSpec, inputs: LayerInputs, reader: WeightReader, body: str, gain: float = 1
+) -> Norm:
+    """The model scales the projection by `hidden_size**-0.5` before this norm. That is the same as
+    multiplying the norm's epsilon by `hidden_size`."""
+    norm = reader.norm(body + inputs.norm, inputs.size, gain)
+    return replace(norm, epsilon=norm.epsilon * spec.hidden_size)

@@ -43,22 +43,8 @@ def open_model[T](
 
     The cache gets `budget_share` of the budget.
     """
-    if not kernels.quantizes and (spec.quantize_to or spec.int8_cache):
-        raise SashError("quantize and kv_dtype run only on the CPU; choose the device cpu")
-    automatic = dtype == "auto"
-    known = checkpoint.dtype if automatic else dtype
-    # Once before the weights are downloaded, with the least that they can take.
-    check_fit(spec, known or "bfloat16", kv_budget, kernels)
-    tensors = Tensors(checkpoint.tensor_files(), spec.names.ignored)
-    checkpoint.source.mark_complete()
-    dtype = known or tensors.dtype
-    check_fit(spec, dtype, kv_budget, kernels)
-    if not kernels.proven:
-        from sash.model.selfcheck import check_kernels  # the reference needs torch
-
-        check_kernels(kernels, spec, dtype)
-    automatic &= kernels.quantizes
-    reader = WeightReader(spec, tensors, kernels, dtype, automatic)
+    tensors, reader = open_weights(checkpoint, spec, kernels, dtype, kv_budget)
+    automatic, dtype = dtype == "auto" and kernels.quantizes, reader.dtype
     with tensors.reading(), kernels.loading():
         decoder = load_decoder(spec, reader)
         result = meanwhile()
@@ -74,4 +60,29 @@ def open_model[T](
     ):
         floats = "as stored" if automatic else dtype
     runner = ModelRunner(decoder, cache)
-    return OpenModel(runner, tensors, dtype, automatic and reader.has_few_bits, floats), result
+    return OpenModel(runner, tensors, dtype, reader.byte_inputs, floats), result
+
+
+def open_weights(
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    kernels: AnyKernels,
+    dtype: str,
+    kv_budget: int | None = None,
+) -> tuple[Tensors, WeightReader]:
+    """Downloads them, unless the device cannot run them."""
+    if not kernels.quantizes and (spec.quantize_to or spec.int8_cache):
+        raise SashError("quantize and kv_dtype run only on the CPU; choose the device cpu")
+    automatic = dtype == "auto"
+    known = checkpoint.dtype if automatic else dtype
+    # Once before the weights are downloaded, with the least that they can take.
+    check_fit(spec, known or "bfloat16", kv_budget, kernels)
+    tensors = Tensors(checkpoint.tensor_files(), spec.names.ignored)
+    checkpoint.source.mark_complete()
+    dtype = known or tensors.dtype
+    check_fit(spec, dtype, kv_budget, kernels)
+    if not kernels.proven:
+        from sash.model.selfcheck import check_kernels  # the reference needs torch
+
+        check_kernels(kernels, spec, dtype)
+    return tensors, WeightReader(spec, tensors, kernels, dtype, automatic and kernels.quantizes)

@@ -18,6 +18,9 @@ from sash.kernels.reference import ReferenceKernels
 from sash.kernels.step import Chunk
 from sash.kernels.torch_arrays import CPU, torch_dtype
 from sash.model.decoder import load_decoder
+from sash.model.encoder.runner import EncoderRunner
+from sash.model.encoder.spec import Encoded
+from sash.model.families.encoders import around
 from sash.model.runner import ModelRunner
 from sash.model.spec import LayerSpec, ModelSpec
 from sash.model.weight_reader import WeightReader
@@ -32,11 +35,12 @@ _passed: set[str] = set()
 
 
 def check_kernels(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> None:
-    """Runs a batch through prefill and decode, on small models with this one's kinds of layer."""
+    """Runs a batch through small models with this one's kinds of layer, in prefill and decode."""
     kinds = {_kind(layer): layer for layer in reversed(spec.layers)}
     for layer in kinds.values():
         _check_layer(kernels, spec, layer, dtype)
-    _check_sampling(kernels)
+    if not spec.encoder:
+        _check_sampling(kernels)
 
 
 def _kind(layer: LayerSpec) -> LayerSpec:
@@ -50,10 +54,10 @@ def _check_layer(kernels: AnyKernels, spec: ModelSpec, layer: LayerSpec, dtype: 
     # Some families leave their scores unscaled, which random weights would make too sharp.
     layer = replace(layer, mlp_size=min(layer.mlp_size, _SMALL), scale=layer.head_size**-0.5)
     # In a window this narrow, one key too many or too few is far outside the tolerance.
-    layers = tuple(
-        replace(layer, window=window, kv_source=index)
-        for index, window in enumerate((Window(3, first=first), Window.of(None)))
+    windows = (
+        (around(2), around(None)) if spec.encoder else (Window(3, first=first), Window.of(None))
     )
+    layers = tuple(replace(layer, window=w, kv_source=index) for index, w in enumerate(windows))
     experts = spec.experts
     small = replace(
         spec,
@@ -74,7 +78,8 @@ def _check_layer(kernels: AnyKernels, spec: ModelSpec, layer: LayerSpec, dtype: 
     if (case := repr((kernels.name, device, small, dtype))) in _passed:
         return
     with CPU, torch.autocast("cpu", enabled=False):
-        expected, actual = (_logits(path, small, dtype) for path in (ReferenceKernels(), kernels))
+        run = _hidden_states if spec.encoder else _logits
+        expected, actual = (run(path, small, dtype) for path in (ReferenceKernels(), kernels))
     error = ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
     allowed = 1e-4 if dtype == "float32" else 4 * torch.finfo(torch_dtype(dtype)).eps
     if not error <= allowed:
@@ -105,6 +110,15 @@ def _check_sampling(kernels: AnyKernels) -> None:
         if actual != expected:
             raise _fault(kernels, "in sampling")
         _passed.add(case)
+
+
+def _hidden_states(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> Tensor:
+    spec = replace(spec, encoder=spec.encoder and replace(spec.encoder, padding=None))
+    reader = WeightReader(spec, _RandomWeights(spec.norm.gain_offset), kernels, dtype)
+    runner, tokens = EncoderRunner(spec, reader), random.Random(0)
+    texts = [Encoded(tokens.choices(range(_SMALL), k=length)) for length in _PROMPTS]
+    rows = runner(texts, None, ()) + runner(texts, 1, [1] * spec.has_global_tokens)
+    return torch.from_numpy(np.concatenate(rows))
 
 
 def _logits(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> Tensor:

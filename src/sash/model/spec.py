@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from sash.errors import SashError
 from sash.kernels.formats import FORMATS, QUANTIZE_FORMATS, is_quantized
 from sash.kernels.program import Activation, GateFunction, QueryGrowth, Routing
+from sash.model.encoder.spec import EncoderSpec
 from sash.topology import KeyShape, Topology
 from sash.window import Window
 
@@ -50,6 +51,13 @@ Role = Literal[
     "input_down",
     "after_input",
     "output_gain",
+    # BERT normalises the residual stream itself, after each addition to it.
+    "attention_sum_norm",
+    "mlp_sum_norm",
+    # The projections for Longformer's global tokens.
+    "global_query",
+    "global_key",
+    "global_value",
 ]
 
 
@@ -70,6 +78,7 @@ class LayerSpec:
     values_from_keys: bool = False  # both come from the key projection
     rotary_gain: float = 1.0  # of the rotated features alone, for which it needs head norms
     dense: bool = False  # it has no experts, though other layers do
+    normalizes_input: bool = True  # False if it lacks the others' norm before attention
 
 
 class AttentionGate(NamedTuple):
@@ -103,7 +112,7 @@ class LayerInputs:
     """Per-layer embeddings: a table's row, plus a normalised projection of the token embedding."""
 
     size: int
-    table: str
+    table: str  # empty if there is only the projection
     projection: str
     norm: str
 
@@ -130,11 +139,14 @@ class WeightNames:
 
     bodies: tuple[str, ...]  # the prefixes under which checkpoints keep the decoder
     embedding: str
-    final_norm: str
+    final_norm: str  # empty if there is none
     layer: str  # with {} for its index
     roles: Mapping[Role, str]
     biased: frozenset[Role] = frozenset()
     positions: str | None = None  # learned, in place of rotary
+    token_types: str | None = None
+    embedding_norm: str | None = None
+    projection: str | None = None  # of an encoder's last rows
     heads: tuple[str, ...] = ("lm_head",)
     # A vector that divides the RoPE frequencies, and the layers to which it applies.
     frequency_divisors: tuple[str, tuple[int, ...]] | None = None
@@ -162,6 +174,7 @@ class ModelSpec:
     stored: tuple[StoredSize, ...] = ()  # the matrices, if a header gives their formats
     quantize_to: str | None = None  # the format for matrices that are stored as floats
     int8_cache: bool = False
+    encoder: EncoderSpec | None = None  # None for a decoder
     # The requested changes that make it differ from the published model.
     lossy: tuple[str, ...] = ()
 
@@ -177,6 +190,20 @@ class ModelSpec:
     @property
     def is_stored_quantized(self) -> bool:
         return any(is_quantized(size.format) for size in self.stored)
+
+    @property
+    def has_global_tokens(self) -> bool:
+        return "global_query" in self.names.roles
+
+    @property
+    def output_size(self) -> int:
+        return (self.encoder and self.encoder.output_size) or self.hidden_size
+
+    @property
+    def text_positions(self) -> int:
+        """The positions that an encoder's text can take."""
+        padding = self.encoder.padding if self.encoder else None
+        return self.positions - (0 if padding is None else padding + 1)
 
     def streaming(self, window: Window) -> "ModelSpec":
         """A lossy variant whose global layers see only `window`, as in StreamingLLM."""
@@ -282,7 +309,7 @@ class ModelSpec:
             dense -= active + routers
         if self.names.positions:
             sizes += [StoredSize(_PLAIN, self.positions * hidden, 0)]
-        if self.layer_inputs:
+        if self.layer_inputs and self.layer_inputs.table:
             table = self.vocabulary * len(self.layers) * self.layer_inputs.size
             sizes += [StoredSize("float32", table, 0, table)]
         return [*sizes, StoredSize("float32", dense + unread, dense)]

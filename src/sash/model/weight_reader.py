@@ -38,9 +38,14 @@ class WeightReader:
         automatic: bool = False,
     ) -> None:
         self._spec, self.tensors, self.kernels = spec, tensors, kernels
-        self._dtype, self._automatic = dtype, automatic
+        self.dtype, self._automatic = dtype, automatic
         # Of the matrices so far: whether any has few bits, and any is stored in another float type.
         self.has_few_bits = self.has_other_floats = False
+
+    @property
+    def byte_inputs(self) -> bool:
+        """Whether any product so far takes them."""
+        return self._automatic and self.has_few_bits
 
     def slabs(
         self, module: str, shape: tuple[int, int], rows: range | None = None, unit: int = 1
@@ -161,16 +166,16 @@ class WeightReader:
     ) -> object:
         if self._spec.quantize_to and not (plain or is_quantized(stored)):
             format = self._spec.quantize_to
-        elif is_quantized(stored) or (self._automatic and self._dtype != "float32"):
+        elif is_quantized(stored) or (self._automatic and self.dtype != "float32"):
             format = stored
         else:
-            format = self._dtype
+            format = self.dtype
         # gpt-oss as published is its makers' own model, and is run as exactly as any other.
         few_bits = 0 < FORMATS[format].code_bits <= MAX_BITS_FOR_BYTE_INPUTS
         few_bits &= format != "MXFP4_PAIRED"
         byte_inputs = self._automatic and few_bits
         self.has_few_bits |= few_bits
-        self.has_other_floats |= not is_quantized(format) and stored != self._dtype
+        self.has_other_floats |= not is_quantized(format) and stored != self.dtype
         load = self.kernels.arrays.from_host
         bias = None if bias is None else load(bias)
-        return self.kernels.matrix(shape, self._dtype, map(load, slabs), bias, format, byte_inputs)
+        return self.kernels.matrix(shape, self.dtype, map(load, slabs), bias, format, byte_inputs)

@@ -5,13 +5,12 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from sash.engine.core import Engine
-from sash.engine.inputs import InputProcessor
-from sash.engine.request import ValidRequest
+from sash.engine.loading import AnyEngine, AnyInputs
 from sash.engine.scheduler import MAX_RUNNING
 from sash.errors import SashError, shown
-from sash.server.body import Json, read_body
+from sash.server.body import Json, prepare_body, read_body
 from sash.server.errors import ApiError, Refusal, openai_error, status_of
 from sash.server.job import Job
 from sash.server.protocols import ROUTES
@@ -45,15 +44,9 @@ def read_lines(text: str) -> list[Line]:
     return lines
 
 
-def with_ids(lines: Sequence[Line], engine: Engine) -> list[Line]:
+def with_ids(lines: Sequence[Line], engine: AnyEngine) -> list[Line]:
     """A later run knows a line's answer by its id, a hash of all that the answer depends on."""
-    budget = engine.config.kv_budget  # which may cut a reply short
-    setting = [
-        engine.provenance.fingerprint(),
-        engine.inputs.digest(),
-        budget,
-        budget and engine.capacity.context_length,
-    ]
+    setting = engine.setting()
 
     def id_of(line: Line) -> str:
         described = json.dumps([setting, line.meaning, line.fault and line.number], sort_keys=True)
@@ -83,11 +76,11 @@ def _checked(text: str) -> tuple[str | None, str, str]:
     return None, meaning, "it must be an object whose custom_id is a string"
 
 
-def answer(engine: Engine, lines: Sequence[Line], model: str) -> Iterator[Json]:
+def answer(engine: AnyEngine, lines: Sequence[Line], model: str) -> Iterator[Json]:
     """Yields each line's result as it finishes."""
-    inputs, waiting = engine.inputs.with_openai_defaults(), iter(lines)
+    inputs, waiting = engine.inputs.for_server(), iter(lines)
     tokenizer = inputs.require_tokenizer("a batch")
-    running: dict[str, tuple[Line, Reply, list[ValidRequest]]] = {}  # by request
+    running: dict[str, tuple[Line, Reply, list[Any]]] = {}  # by request
     while True:
         while len(running) < _IN_ENGINE and (line := next(waiting, None)):
             try:
@@ -95,7 +88,7 @@ def answer(engine: Engine, lines: Sequence[Line], model: str) -> Iterator[Json]:
                 if isinstance(prepared, str) or not reply_type:
                     yield _answered(line, str(prepared))
                     continue
-                requests = list(map(engine.validated, prepared.requests))
+                requests: list[Any] = list(map(engine.validated, prepared.requests))
             except (SashError, ApiError) as error:
                 yield _failed(line, error)
                 continue
@@ -120,13 +113,13 @@ def answer(engine: Engine, lines: Sequence[Line], model: str) -> Iterator[Json]:
                     yield _answered(line, reply.whole())
 
 
-def _prepared(inputs: InputProcessor, line: Line) -> tuple[Job | str, type[Reply] | None]:
+def _prepared(inputs: AnyInputs, line: Line) -> tuple[Job | str, type[Reply] | None]:
     """The body's `model` is not checked, since files are written for other services' models."""
     if line.fault:
         raise SashError(line.fault)
     request = json.loads(line.text)
     route = ROUTES[request["url"]]
-    prepared = read_body(route.body, request["body"] | {"stream": None}).prepare(inputs, None)
+    prepared = prepare_body(read_body(route.body, request["body"] | {"stream": None}), inputs, None)
     if isinstance(prepared, Job) and prepared.overlong:
         raise prepared.overlong
     return prepared, route.reply

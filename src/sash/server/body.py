@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, field_validator
 
@@ -32,7 +32,8 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(
         """allowed_token_ids audio bad_words chat_template compaction container conversation
         documents function_call functions grammar guided_choice guided_grammar guided_json
-        guided_regex json_schema logits_processors lora mcp_servers moderation n_predict
+        guided_regex json_schema logits_processors lora max_tokens_per_doc mcp_servers moderation
+        n_predict output_dimension rank_fields
         prompt_embeds prompt_logprobs samplers structural_tag structured_outputs suffix thread
         truncate_prompt_tokens web_search_options""".split(),
         ([], ""),
@@ -90,6 +91,8 @@ class Strict(BaseModel):
 class Body(Strict):
     model_config = ConfigDict(extra="allow")
 
+    takes: ClassVar[type] = InputProcessor  # the inputs of the kind of model that it is for
+
     model: str | None = None
 
     @field_validator("*", mode="before")
@@ -99,7 +102,7 @@ class Body(Strict):
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
     @abstractmethod
-    def prepare(self, inputs: InputProcessor, owner: str | None) -> Job | str:
+    def prepare(self, inputs: Any, owner: str | None) -> Job | str:
         """The job, or the answer's JSON if it needs no engine. `owner` tells API keys apart."""
 
 
@@ -189,7 +192,7 @@ def unsupported(noun: str, part: object, where: str) -> SashError:
 
 
 def prepare(
-    inputs: InputProcessor, kind: type[Body], data: bytes, model: str, owner: str | None
+    inputs: object, kind: type[Body], data: bytes, model: str, owner: str | None
 ) -> Job | str:
     """All the parsing, templating, tokenizing and compiling. It runs in a worker process."""
     if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
@@ -200,7 +203,15 @@ def prepare(
         raise SashError(f"the body is not JSON: {error}") from None
     body = read_body(kind, parsed)
     check_model(body.model, model)
-    return body.prepare(inputs, owner)
+    return prepare_body(body, inputs, owner)
+
+
+def prepare_body(body: Body, inputs: object, owner: str | None) -> Job | str:
+    if isinstance(inputs, body.takes):
+        return body.prepare(inputs, owner)
+    if isinstance(inputs, InputProcessor):
+        raise SashError("this route is for encoders, and this model is a decoder: it writes text")
+    raise SashError("this model is an encoder: it answers only /v1/embeddings or /v1/rerank")
 
 
 def read_body(kind: type[Body], parsed: object) -> Body:

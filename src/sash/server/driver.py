@@ -10,9 +10,11 @@ from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from time import monotonic
+from typing import Any
 
 from sash.engine.core import Engine
-from sash.engine.request import EngineStats, Update, ValidRequest
+from sash.engine.loading import AnyEngine
+from sash.engine.request import EngineStats, Update
 from sash.errors import SashError
 from sash.server.errors import ApiError
 from sash.server.job import Job
@@ -25,10 +27,11 @@ _ORDERS_SECONDS = 0.1  # the most that adding and aborting may delay a step
 
 
 class AsyncDriver:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: AnyEngine) -> None:
         self.engine = engine
-        with suppress(SashError):  # a request that needs it will be told why there is none
-            engine.inputs.formats.warm_up()
+        if isinstance(engine, Engine):
+            with suppress(SashError):  # a request that needs it will be told why there is none
+                engine.inputs.formats.warm_up()
         self._orders: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # None stops it
         self._deliver: dict[str, Deliver] = {}  # by request; only the thread touches it
         self._compiler = ThreadPoolExecutor(32, "grammar")
@@ -37,7 +40,7 @@ class AsyncDriver:
 
     async def run(self, job: Job) -> AsyncGenerator[list[Update], None]:
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[list[Update]]()
-        requests: list[ValidRequest] = await loop.run_in_executor(
+        requests: list[Any] = await loop.run_in_executor(
             self._compiler, list, map(self.engine.validated, job.requests)
         )
         unfinished = {request.id for request in requests}
@@ -89,7 +92,7 @@ class AsyncDriver:
             except Exception as error:
                 self._route([Update(request_id, error=error) for request_id in self._deliver])
 
-    def _add(self, request: ValidRequest, deliver: Deliver) -> None:
+    def _add(self, request: Any, deliver: Deliver) -> None:
         self._deliver[request.id] = deliver
         try:
             self.engine.add(request)

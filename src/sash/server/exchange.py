@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sash.engine.inputs import InputProcessor
+from sash.engine.loading import AnyInputs
 from sash.errors import PromptTooLong, SashError
 from sash.server.access_log import Record
 from sash.server.body import prepare
@@ -35,14 +35,14 @@ class Service:
     def __init__(
         self,
         backend: Backend,
-        inputs: InputProcessor,
+        inputs: AnyInputs,
         model: str,
         max_queue: int,
         lossy: Sequence[str] = (),
     ) -> None:
         self.backend, self.model, self.max_queue = backend, model, max_queue
         self.tokenizer, self.metrics = inputs.require_tokenizer("serving"), Metrics()
-        self.workers = Workers(inputs.with_openai_defaults())
+        self.workers = Workers(inputs.for_server())
         self.headers = {NOT_EXACT_HEADER: ", ".join(lossy)} if lossy else {}
         self.queued, self.keep_alive_seconds = 0, 5.0
 
@@ -86,7 +86,9 @@ class Exchange(Response):
             if isinstance(prepared, Job) and self._route.reply:
                 self._set_queue_slots(len(prepared.requests))
                 record.left_out = prepared.left_out
-                record.prompt_tokens = sum(len(r.prompt) for r in prepared.requests[:: prepared.n])
+                record.prompt_tokens = sum(
+                    r.prompt_tokens for r in prepared.requests[:: prepared.n]
+                )
                 reply = self._route.reply(prepared, service.model, service.tokenizer, record.tokens)
                 async with aclosing(self._events_by_step(prepared, reply)) as steps:
                     if prepared.stream:

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from sash.engine.request import EngineStats, Request, Update
+from sash.engine.request import EngineStats, Update
 from sash.errors import PromptTooLong
 
 
@@ -15,7 +15,8 @@ class Echo(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    requests: Sequence[Request]  # choice `i` of prompt `p` has the index `p * n + i`
+    # Each a `Request`, with choice `i` of prompt `p` at `p * n + i`; or one `EncoderRequest`.
+    requests: Sequence[Any]
     stream: bool
     affinity: str  # jobs that may share a prefix have the same, and so go to one replica
     n: int = 1

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from sash.engine.config import EngineConfig
-from sash.engine.loading import open_engine
+from sash.engine.loading import open_any
 from sash.engine.request import EngineStats, Update
 from sash.errors import SashError
 from sash.server.driver import CHUNK_SIZES, AsyncDriver
@@ -28,7 +28,7 @@ class Replica:
         # Told on request, since Ray would answer an error here by starting the replica again.
         self._refusal = ""
         try:
-            self._backend = AsyncDriver(open_engine(config, CHUNK_SIZES))
+            self._backend = AsyncDriver(open_any(config, CHUNK_SIZES))
         except SashError as error:
             self._refusal = str(error)
 

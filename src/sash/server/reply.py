@@ -49,18 +49,19 @@ class Reply(ABC):
     def whole(self) -> str:
         """The response as JSON, once every request has finished."""
 
-    @abstractmethod
-    def opening(self) -> str: ...
+    # Only a protocol that streams needs these four.
+    def opening(self) -> str:
+        return ""
 
-    @abstractmethod
-    def keep_alive(self) -> str: ...
+    def keep_alive(self) -> str:
+        return ""
 
-    @abstractmethod
-    def closing(self) -> str: ...
+    def closing(self) -> str:
+        return ""
 
-    @abstractmethod
     def failure(self, error: Refusal) -> str:
         """In place of `closing`."""
+        return ""
 
 
 def data_events(chunks: Sequence[Json]) -> str:

@@ -80,6 +80,13 @@ class Tokenizer:
         tokens: list[int] = self._encode(text, most).ids
         return self._with_start(tokens) if with_start else tokens
 
+    def encode_at_least(self, text: str, count: int) -> list[int]:
+        """With no start token. It stops somewhere well past `count`, if the text has more."""
+        size = _SLICE
+        while len(tokens := self._encode(text[:size]).ids) < 2 * count + 64 and size < len(text):
+            size *= 4
+        return list(tokens)
+
     def encode_piece(self, text: str) -> list[int]:
         """As in the middle of a text, so that no space is put before it."""
         tokens = self._after_control(text)

@@ -24,6 +24,7 @@ _CONVERTERS = {
     "merges.txt": ["transformers"],
     "tokenizer.model": ["transformers", "sentencepiece", "google", "google.protobuf"],
     "tekken.json": ["transformers"],
+    "vocab.txt": ["transformers"],
 }
 
 

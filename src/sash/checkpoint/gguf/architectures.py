@@ -175,11 +175,55 @@ def _qwen(model_type: str) -> Architecture:
     return Architecture(config)
 
 
+def _labels(keys: Keys) -> Config:
+    if "cls.output.weight" not in keys.tensors:
+        return {}
+    labels = keys.shape_of("cls.output.weight")[0]
+    return {"architectures": ["ForSequenceClassification"], "num_labels": labels}
+
+
+def _bert(keys: Keys) -> Config:
+    """RoBERTa and XLM-R too, whose unused first positions the converter has cut off."""
+    types = keys.shape_of("token_types.weight")[0]
+    return _labels(keys) | {"model_type": "bert", "type_vocab_size": types}
+
+
+def _modernbert(keys: Keys) -> Config:
+    return _labels(keys) | {
+        "model_type": "modernbert",
+        "local_attention": keys.window() or 1,
+        "norm_eps": keys.require("attention.layer_norm_epsilon", float),
+        "norm_bias": "output_norm.bias" in keys.tensors,
+        "hidden_activation": keys.get("hidden_activation", str, "gelu"),
+        "classifier_pooling": "cls" if keys.get("classifier.pooling_type", int) == 2 else "mean",
+        "classifier_activation": keys.get("classifier.activation", str, "gelu"),
+    }
+
+
+def _gemma_embedding(keys: Keys) -> Config:
+    return _gemma3(keys) | {"use_bidirectional_attention": True}
+
+
+def _gemma_embedding2(keys: Keys) -> Config:
+    return _gemma4(keys) | {
+        "model_type": "embedding_gemma2_text",
+        "sliding_window": keys.require("attention.sliding_window", int) // 2,
+        "embedding_dim": keys.require("embedding_length_out", int),
+    }
+
+
 _PARALLEL = {"before_mlp": "attn_norm", "before_experts": "attn_norm"}
 ARCHITECTURES = {
+    "bert": Architecture(_bert, is_encoder=True),
     "cohere2": Architecture(_cohere2, period=4, names=_PARALLEL),
     "cohere2moe": Architecture(_cohere2_moe, period=4, global_first=True, names=_PARALLEL),
     "exaone4": Architecture(lambda _: {"model_type": "exaone4"}, period=4),
+    "gemma-embedding": Architecture(
+        _gemma_embedding, period=6, scales_local_rope=False, is_encoder=True
+    ),
+    "gemma-embedding2": Architecture(
+        _gemma_embedding2, period=6, scales_local_rope=False, is_encoder=True
+    ),
     "gemma2": Architecture(_gemma2, period=2),
     "gemma3": Architecture(_gemma3, period=6, scales_local_rope=False),
     "gemma4": Architecture(
@@ -193,6 +237,7 @@ ARCHITECTURES = {
     "laguna": Architecture(_laguna, period=4, global_first=True, scales_local_rope=False),
     "llama": Architecture(_llama, pairs_neighbours=True),
     "mistral3": Architecture(_mistral3, pairs_neighbours=True),
+    "modern-bert": Architecture(_modernbert, period=3, global_first=True, is_encoder=True),
     "muse-glimmer": Architecture(_muse_glimmer, period=4, pairs_neighbours=True),
     "olmo2": Architecture(lambda _: {"model_type": "olmo3"}, period=4, scales_local_rope=False),
     "phi3": _plain("phi3"),

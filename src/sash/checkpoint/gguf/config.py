@@ -13,7 +13,9 @@ _COUNTS = {
     "intermediate_size": "feed_forward_length",
     "num_attention_heads": "attention.head_count",
 }
-_NO_EFFECT_ON_TEXT = r"(vocab_size$|audio\.|mm\.|vision\.)"
+_NO_EFFECT_ON_TEXT = (
+    r"(vocab_size$|classifier\.output_labels$|dense_\d_feat_|audio\.|mm\.|vision\.)"
+)
 _WRAPPER_KEYS = ("model_type", "tie_word_embeddings", "backbone_hidden_size")
 _OTHER_TRANSFORMS = ("prism.hadamard.",)
 
@@ -25,8 +27,12 @@ def read_config(header: Header) -> dict[str, Any]:
             f"the architecture {shown(name)} is not supported; Sash runs {', '.join(ARCHITECTURES)}"
         )
     keys = Keys(header, name, ARCHITECTURES[name])
-    keys.expect("attention.causal", True)
-    keys.expect("pooling_type", 0)
+    if ARCHITECTURES[name].is_encoder:
+        keys.expect("attention.causal", False)
+        keys.get("pooling_type", int)  # for its head, which has no place in a config
+    else:
+        keys.expect("attention.causal", True)
+        keys.expect("pooling_type", 0)
     layer_norm_epsilon = keys.get("attention.layer_norm_epsilon", float)
     rms_epsilon = keys.get("attention.layer_norm_rms_epsilon", float)
     if layer_norm_epsilon is None and rms_epsilon is None:

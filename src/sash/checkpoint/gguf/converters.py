@@ -61,6 +61,7 @@ class _Correction:
     dropped: Mapping[str, object] = field(default_factory=dict)  # if they have this value
     defaults: Mapping[str, object] = field(default_factory=dict)
     tensors: Mapping[str, str] = field(default_factory=dict)  # patterns in their names
+    single_rows: tuple[str, ...] = ()  # matrices that may have been stored as vectors
 
     def apply(self, file: _File) -> None:
         if self.architecture:
@@ -80,6 +81,9 @@ class _Correction:
                 file.values[file.full(key)] = value(file) if callable(value) else value
         for old, new in self.tensors.items():
             file.tensors = {re.sub(old, new, name): x for name, x in file.tensors.items()}
+        for name in self.single_rows:
+            if (tensor := file.tensors.get(name)) and len(tensor.shape) == 1:
+                file.tensors[name] = tensor._replace(shape=(1, *tensor.shape))
 
 
 def _shaped(hidden: int, mlp: int, heads: int, key_heads: int, base: float) -> Callable[..., bool]:
@@ -139,6 +143,13 @@ _YARN_NAMES = {
 }
 _CORRECTIONS = (
     # Ollama's own files.
+    _Correction(
+        "gemma3",
+        lambda file: "dense.0.weight" in file.tensors,
+        architecture="gemma-embedding",
+        dropped={"attention.causal": _ANY, f"{_WINDOW}_pattern": _ANY},
+        tensors={r"^dense\.0": "dense_2", r"^dense\.1": "dense_3", r"^norm": "output_norm"},
+    ),
     _Correction(
         "gemma3",
         lambda file: (
@@ -240,7 +251,9 @@ _CORRECTIONS = (
         dropped={_PRE: _ANY},
         defaults={_PRE: "llama-bpe"},
     ),
-    _Correction("gemma2 gemma3", defaults={"tokenizer.ggml.add_space_prefix": False}),
+    _Correction(
+        "gemma2 gemma3 gemma-embedding", defaults={"tokenizer.ggml.add_space_prefix": False}
+    ),
     _Correction("olmo2", defaults={"tokenizer.ggml.add_bos_token": False}),
     # Ollama, and llama.cpp's first files of OLMo 3.
     _Correction(
@@ -248,6 +261,7 @@ _CORRECTIONS = (
         lambda file: file["rope.scaling.type"] == "yarn",
         renamed={"rope.scaling.attn_factor": "rope.scaling.yarn_attn_factor"},
     ),
+    _Correction("bert modern-bert", single_rows=("token_types.weight", "cls.output.weight")),
     # Windows that no converter writes, or that older ones did not.
     _Correction("llama mistral3", _is_mistral_v1, defaults={_WINDOW: 4096}),
     _Correction(
@@ -260,14 +274,17 @@ _CORRECTIONS = (
     _Correction("llama phi3", _is_phi3_4k, defaults={_WINDOW: 2047}),
     _Correction("gemma2 starcoder2", defaults={_WINDOW: 4096}),
     _Correction("exaone4", lambda file: file["block_count"] == 64, defaults={_WINDOW: 4096}),
+    # The first files have the keys on one side, with the query's own.
+    _Correction("gemma-embedding", dropped={_WINDOW: 257}, defaults={_WINDOW: 512}),
     # Constants that llama.cpp keeps in its own source.
     _Correction(
         "gemma2", defaults={"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     ),
     _Correction(
-        "gemma3 gemma4 gemma4-assistant",
+        "gemma3 gemma4 gemma4-assistant gemma-embedding gemma-embedding2",
         defaults={"rope.freq_base": 1e6, "rope.freq_base_swa": 1e4},
     ),
+    _Correction("modern-bert", defaults={"rope.freq_base_swa": 1e4}),
     _Correction("gpt-oss", defaults={"rope.scaling.yarn_truncate": False}),
 )
 

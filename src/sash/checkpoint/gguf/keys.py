@@ -27,6 +27,7 @@ class Architecture:
     scales_local_rope: bool = True
     pairs_neighbours: bool = False  # query and key rows were permuted for it
     is_drafter: bool = False  # so all its layers are of the kind that drafts
+    is_encoder: bool = False
     names: Mapping[str, str] | None = None  # by role, where they are not the usual ones
 
 

@@ -77,9 +77,14 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         return Batch(spans, window.back, window.first, frequencies)
 
     def band(
-        self, spans: Sequence[Span], bounds: Array, width: int, frequencies: Sequence[float] = ()
+        self,
+        spans: Sequence[Span],
+        bounds: Array,
+        width: int,
+        frequencies: Sequence[float] = (),
+        first: int = 0,
     ) -> Batch:
-        return Batch(spans, self._export(self.arrays.contiguous(bounds)), frequencies)
+        return Batch(spans, self._export(self.arrays.contiguous(bounds)), first, frequencies)
 
     def write(self, pages: Pages, batch: Batch, keys: Array, values: Array) -> None:
         self._path.write(self._threads(), pages, batch, self._export(keys), self._export(values))

@@ -6,6 +6,7 @@ the first operation of its kind. The sizes leave a remainder after every tile an
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,6 +23,8 @@ from sash.kernels.program import (
     Head,
     Mixture,
     Norm,
+    Normalize,
+    Record,
     Routing,
     Scoring,
     StoreKeys,
@@ -72,7 +75,16 @@ def feed_forward(kernels: AnyKernels, dtype: str) -> list[Array]:
     mlp = FeedForward(norm, matrix, matrix, "gelu_tanh", matrix, None, into="mlp")
     router = _matrix(kernels, (2, _WIDTH), dtype)
     mixture = Mixture(norm, router, Routing(2), None, norm, [mlp, mlp], None, into="experts")
-    program = kernels.compile([Zero("mlp"), mlp, Zero("experts"), mixture, Head(norm, matrix, 9.0)])
+    exact_gelu = replace(mlp, activation="gelu")
+    records: list[Record] = [
+        Zero("mlp"),
+        mlp,
+        exact_gelu,
+        Normalize(norm, "mlp"),
+        Zero("experts"),
+        mixture,
+    ]
+    program = kernels.compile([*records, Head(norm, matrix, 9.0)])
     wanted, inputs = (
         ("mlp", "experts", *HEAD_BUFFERS),
         (noise(kernels, (n, _WIDTH)) for n in (1, 35)),

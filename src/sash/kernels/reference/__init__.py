@@ -1,7 +1,6 @@
 """The slow, obvious path that the others are tested against."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -44,9 +43,14 @@ class ReferenceKernels(TensorKernels[Matrix, Pages, Batch]):
         return attention.window_batch(spans, window, frequencies)
 
     def band(
-        self, spans: Sequence[Span], bounds: Tensor, width: int, frequencies: Sequence[float] = ()
+        self,
+        spans: Sequence[Span],
+        bounds: Tensor,
+        width: int,
+        frequencies: Sequence[float] = (),
+        first: int = 0,
     ) -> Batch:
-        return replace(attention.window_batch(spans, Window(1), frequencies), bounds=bounds)
+        return attention.window_batch(spans, Window(1, first=first), frequencies, bounds)
 
     def write(self, pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
         attention.write(pages, batch, keys, values)

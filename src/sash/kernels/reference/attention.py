@@ -33,20 +33,29 @@ class Batch:
                 row += len(positions)
 
 
-def window_batch(spans: Sequence[Span], window: Window, frequencies: Sequence[float]) -> Batch:
+def window_batch(
+    spans: Sequence[Span],
+    window: Window,
+    frequencies: Sequence[float],
+    bounds: Tensor | None = None,
+) -> Batch:
+    """`bounds` take the place of the window's own."""
+
     def angles(positions: Tensor) -> Tensor | None:
         radians = torch.tensor(frequencies, dtype=torch.float64)
         return positions[:, None] * radians if frequencies else None
 
     positions = torch.cat([torch.arange(s.position, s.position + s.length) for s in spans])
-    begins, anchors = (positions - window.back).clamp(min=0), None
+    if bounds is None:
+        bounds = torch.stack([(positions - window.back).clamp(min=0), positions + 1], dim=1)
+    begins, anchors = bounds[:, 0], None
     if window.first:
         anchors = Batch(
             [span._replace(first_page=0, table=span.anchors) for span in spans],
             torch.stack([begins * 0, begins.clamp(max=window.first)], dim=1),
             angles(positions.clamp(max=window.first + window.back)),
         )
-    return Batch(spans, torch.stack([begins, positions + 1], dim=1), angles(positions), anchors)
+    return Batch(spans, bounds, angles(positions), anchors)
 
 
 class Pages(NamedTuple):

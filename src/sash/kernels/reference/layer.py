@@ -30,14 +30,14 @@ class Matrix(NamedTuple):
 
 
 def store_keys(weights: StoreKeys, x: Tensor, pages: Pages, batch: Batch) -> None:
-    inputs = _normalize(x, weights.before)
+    inputs = normalize(x, weights.before)
     keys = _heads(project(inputs, weights.key), weights.key_norm, pages)
     values = _heads(project(inputs, weights.value), weights.value_norm, pages)
     write(pages, batch, _rotate(keys, batch), values)
 
 
 def add_attention(weights: Attend, x: Tensor, pages: Pages, batch: Batch) -> None:
-    inputs = _normalize(x, weights.before)
+    inputs = normalize(x, weights.before)
     queries = project(inputs, weights.query)
     if weights.growth:
         queries = grown(queries, batch.bounds[:, 1] - 1, weights.growth)
@@ -60,7 +60,7 @@ def gated(attended: Tensor, gate: Tensor, function: GateFunction) -> Tensor:
 def add_feed_forward(
     weights: FeedForward, x: Tensor, into: Tensor, factors: Tensor | None = None
 ) -> None:
-    inputs = _normalize(x, weights.before)
+    inputs = normalize(x, weights.before)
     up = project(inputs, weights.up)
     if weights.gate is None:
         hidden = _activate(
@@ -72,9 +72,9 @@ def add_feed_forward(
 
 
 def add_experts(weights: Mixture, x: Tensor, into: Tensor) -> None:
-    logits = project(_normalize(x, weights.before_router), weights.router)
+    logits = project(normalize(x, weights.before_router), weights.router)
     chosen, routing_weights = route(weights, logits)
-    inputs, total = _normalize(x, weights.before), torch.zeros_like(x)
+    inputs, total = normalize(x, weights.before), torch.zeros_like(x)
     for index in chosen.unique().tolist():
         rows, ranks = (chosen == index).nonzero(as_tuple=True)
         expert = replace(weights.experts[index], before=None, after=None)
@@ -95,11 +95,11 @@ def route(weights: Mixture, logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def add_normalized(norm: Norm | None, x: Tensor, into: Tensor) -> None:
-    into += _normalize(x, norm)
+    into += normalize(x, norm)
 
 
 def head(weights: Head, x: Tensor) -> tuple[Tensor, Tensor]:
-    logits = project(_normalize(x, weights.before), weights.output)
+    logits = project(normalize(x, weights.before), weights.output)
     if weights.softcap is not None:
         logits = weights.softcap * torch.tanh(logits / weights.softcap)
     return logits, logits.logsumexp(dim=1, keepdim=True)
@@ -110,7 +110,7 @@ def project(x: Tensor, matrix: Matrix) -> Tensor:
     return functional.linear(x, matrix.weight.float(), matrix.bias)
 
 
-def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     if norm.centered:
@@ -121,7 +121,7 @@ def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
 
 def _heads(x: Tensor, norm: Norm | None, pages: Pages) -> Tensor:
     width = len(norm.gain) if norm else x.shape[1]
-    return _normalize(x.view(len(x), -1, width), norm).view(len(x), -1, pages.entries.shape[-1])
+    return normalize(x.view(len(x), -1, width), norm).view(len(x), -1, pages.entries.shape[-1])
 
 
 def _activate(x: Tensor, other: Tensor, activation: Activation) -> Tensor:
@@ -130,7 +130,7 @@ def _activate(x: Tensor, other: Tensor, activation: Activation) -> Tensor:
         return x * torch.sigmoid(1.702 * x) * (other.clamp(-7, 7) + 1)
     if activation == "silu":
         return functional.silu(x) * other
-    return functional.gelu(x, approximate="tanh") * other
+    return functional.gelu(x, approximate="none" if activation == "gelu" else "tanh") * other
 
 
 def _rotate(heads: Tensor, batch: Batch) -> Tensor:

@@ -35,15 +35,17 @@ class TensorProgram:
     def _run(self, record: Any, step: Step, buffers: Buffers) -> bool:
         """Returns whether any row is left."""
         match record:
-            case ops.Embed(table, into, by_position):
-                ids = step.positions if by_position else step.tokens
-                buffers[into] = selected(table.weight, ids).float()
+            case ops.Embed(table, into, by):
+                buffers[into] = selected(table.weight, getattr(step, by)).float()
             case ops.Zero(into, like):
                 buffers[into] = torch.zeros_like(buffers[like])
             case ops.Copy(sources, into):
                 buffers[into] = torch.cat([buffers[name] for name in sources], dim=1)
             case ops.Scale(factor, buffer):
                 buffers[buffer].mul_(factor)
+            case ops.Normalize(norm, buffer):
+                x = buffers[buffer]
+                buffers[buffer] = layer.normalize(by_norm(x, norm), norm).view_as(x)
             case ops.Add(source, into, norm):
                 layer.add_normalized(norm, *(by_norm(buffers[n], norm) for n in (source, into)))
             case ops.Project(matrix, source, into):

@@ -69,10 +69,15 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
         return make_batch(spans, window, frequencies, self.device)
 
     def band(
-        self, spans: Sequence[Span], bounds: Tensor, width: int, frequencies: Sequence[float] = ()
+        self,
+        spans: Sequence[Span],
+        bounds: Tensor,
+        width: int,
+        frequencies: Sequence[float] = (),
+        first: int = 0,
     ) -> Batch:
-        batch = make_batch(spans, Window(width), frequencies, self.device)
-        return replace(batch, bounds=bounds.contiguous())
+        window = Window(width, first=first)
+        return make_batch(spans, window, frequencies, self.device, bounds.contiguous())
 
     def write(self, pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
         batch = replace(batch, phase_steps=None)

@@ -72,16 +72,23 @@ class Batch:
 
 
 def make_batch(
-    spans: Sequence[Span], window: Window, frequencies: Sequence[float], device: torch.device
+    spans: Sequence[Span],
+    window: Window,
+    frequencies: Sequence[float],
+    device: torch.device,
+    bounds: Tensor | None = None,
 ) -> Batch:
     max_keys = min(window.size, PAGE_SIZE * max(len(span.table) for span in spans))
     steps = phase_steps(tuple(frequencies), device)
-    batch = Batch(*_uploaded(spans, device), window, max_keys, steps)
+    batch = Batch(*_uploaded(spans, device), window, max_keys, steps, bounds)
     if not window.first:
         return batch
     anchor_spans = [span._replace(first_page=0, table=span.anchors) for span in spans]
-    positions = (p for span in spans for p in range(span.position, span.position + span.length))
-    bounds = upload(chain.from_iterable(anchor_bounds(window, p) for p in positions), device)
+    if bounds is None:
+        positions = (p for span in spans for p in range(span.position, span.position + span.length))
+        bounds = upload(chain.from_iterable(anchor_bounds(window, p) for p in positions), device)
+    else:
+        bounds = torch.stack([bounds[:, 0] * 0, bounds[:, 0].clamp(max=window.first)], dim=1)
     return batch.with_anchors(*_uploaded(anchor_spans, device), bounds.view(-1, 2))
 
 

@@ -84,6 +84,9 @@ class TritonProgram(TensorProgram):
             case Experts():
                 inputs = buffers.normalized(record.source, record.before, record.dtype)
                 buffers.add(record.into, record.update(buffers[record.source], inputs))
+            case ops.Normalize(norm, buffer):
+                x = buffers[buffer]
+                buffers[buffer] = rows.normalize(gpu, by_norm(x, norm), norm, x.dtype).view_as(x)
             case ops.Add(source, into, norm):
                 update = Pending(by_norm(buffers[source], norm), None, norm)
                 rows.add(gpu, by_norm(buffers[into], norm), update)

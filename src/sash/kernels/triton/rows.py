@@ -152,11 +152,13 @@ def _activate(
         x += tl.load(bias + index % SIZE)
         if GATED:
             other += tl.load(bias + SIZE + index % SIZE)
-    # All are x * sigmoid(z); for GELU z is 2 sqrt(2 / pi) (x + 0.044715 x^3).
+    # All but exact GELU are x * sigmoid(z); for its tanh form z is 2 sqrt(2 / pi)
+    # (x + 0.044715 x^3).
     z = x
     if KIND == "gelu_tanh":
         z = 1.5957691216 * x * (1 + 0.044715 * x * x)
     elif KIND == "clamped_swiglu":
         x = tl.where(x > 7, 7.0, x)
         z, other = 1.702 * x, tl.where(other > 7, 7.0, tl.where(other < -7, -7.0, other)) + 1
-    tl.store(out + index, x / (1 + tl.exp(-z)) * other, valid)
+    y = x * (0.5 + 0.5 * tl.erf(x * 0.7071067812)) if KIND == "gelu" else x / (1 + tl.exp(-z))
+    tl.store(out + index, y * other, valid)

@@ -1,7 +1,9 @@
-"""Each family maps its config and weight names to the spec. This table is keyed by model_type."""
+"""Each family maps its config and weight names to the spec. The tables go by model_type."""
 
 from sash.model.families import (
+    bert,
     cohere2,
+    embedding_gemma,
     exaone4,
     gemma,
     gemma4,
@@ -10,6 +12,7 @@ from sash.model.families import (
     laguna,
     llama,
     mistral3,
+    modernbert,
     muse_glimmer,
     olmo3,
     phi3,
@@ -43,4 +46,14 @@ FAMILIES = {
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
     "starcoder2": starcoder2.STARCODER2,
+}
+ENCODERS = {
+    "bert": bert.BERT,
+    "embedding_gemma2": embedding_gemma.SECOND,
+    "embedding_gemma2_text": embedding_gemma.SECOND_TEXT,
+    "gemma3_text": embedding_gemma.FIRST,  # with use_bidirectional_attention
+    "longformer": bert.LONGFORMER,
+    "modernbert": modernbert.MODERNBERT,
+    "roberta": bert.ROBERTA,
+    "xlm-roberta": bert.XLM_ROBERTA,
 }

@@ -56,6 +56,7 @@ LLAMA: Mapping[Role, str] = {**ATTENTION, **MLP, **NORMS_BEFORE}
 _ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
@@ -178,7 +179,7 @@ def multimodal(text: Family, towers: str, tied: bool = True) -> Family:
         spec = text.read(config.text_config)
         names = replace(
             spec.names,
-            bodies=("model.language_model.", "language_model.model."),
+            bodies=("model.language_model.", "language_model.model.", "language_model."),
             heads=("lm_head", "language_model.lm_head"),
             ignored=rf"^(model\.)?({towers})\.|{spec.names.ignored}",
         )

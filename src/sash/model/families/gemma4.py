@@ -24,7 +24,7 @@ _EXPERTS: dict[Role, str] = {
     "after_experts": "post_feedforward_layernorm_2",
     "after_both": "post_feedforward_layernorm",
 }
-_INPUTS: dict[Role, str] = {
+INPUT_ROLES: dict[Role, str] = {
     "input_up": "per_layer_input_gate",
     "input_down": "per_layer_projection",
     "after_input": "post_per_layer_input_norm",
@@ -79,7 +79,7 @@ def gemma4_text(config: Config) -> ModelSpec:
     if size := config.hidden_size_per_layer_input:
         if config.vocab_size_per_layer_input != config.vocab_size:
             raise SashError("vocab_size_per_layer_input must equal vocab_size")
-        roles |= _INPUTS
+        roles |= INPUT_ROLES
         names = "embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm"
         inputs = LayerInputs(size, *names)
 
@@ -165,7 +165,8 @@ _UNIFIED = _DEFAULTS | {"max_position_embeddings": 262_144, "sliding_window": 10
 GEMMA4_TEXT = Family(gemma4_text, _DEFAULTS, handles=_HANDLED)
 UNIFIED_TEXT = Family(gemma4_unified_text, _UNIFIED, handles=_HANDLED)
 UNIFIED = common.multimodal(UNIFIED_TEXT, "vision_embedder|embed_vision|embed_audio")
-GEMMA4 = common.multimodal(GEMMA4_TEXT, "vision_tower|audio_tower|embed_vision|embed_audio")
+TOWERS = "vision_tower|audio_tower|embed_vision|embed_audio"
+GEMMA4 = common.multimodal(GEMMA4_TEXT, TOWERS)
 
 # By an assistant's model_type: that of its text_config, and its default backbone_hidden_size.
 ASSISTANTS = {

@@ -10,6 +10,7 @@ from sash.server.protocols.messages_reply import MessagesReply
 from sash.server.protocols.responses import ResponsesBody
 from sash.server.protocols.responses_reply import ResponsesReply
 from sash.server.protocols.tokens import DetokenizeBody, TokenizeBody
+from sash.server.protocols.vectors import EmbeddingsBody, EmbeddingsReply, RerankBody, RerankReply
 from sash.server.reply import Reply
 
 
@@ -24,6 +25,9 @@ ROUTES = {
     "/v1/responses": Route(ResponsesBody, ResponsesReply),
     "/v1/messages": Route(MessagesBody, MessagesReply),
     "/v1/messages/count_tokens": Route(CountTokensBody),
+    "/v1/embeddings": Route(EmbeddingsBody, EmbeddingsReply),
+    "/v1/rerank": Route(RerankBody, RerankReply),
+    "/v2/rerank": Route(RerankBody, RerankReply),  # where Cohere's newer client asks
     "/tokenize": Route(TokenizeBody),
     "/detokenize": Route(DetokenizeBody),
 }

@@ -39,8 +39,8 @@ class Rules:
 _BYTE_LEVEL = {
     name: rules
     for names, rules in {
-        "gpt-2 phi-2 exaone4": Rules((patterns.GPT2,)),
-        "olmo mpt": Rules((patterns.GPT2,), nfc=True),
+        "gpt-2 phi-2 exaone4 roberta-bpe": Rules((patterns.GPT2,)),
+        "olmo mpt modern-bert": Rules((patterns.GPT2,), nfc=True),
         "starcoder smollm refact exaone": Rules((patterns.DIGIT, patterns.GPT2)),
         "command-r": Rules((patterns.DIGIT, patterns.GPT2), nfc=True),
         "cohere2moe tiny_aya": Rules((patterns.THOUSANDS, patterns.O200K)),

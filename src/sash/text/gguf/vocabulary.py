@@ -2,17 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, models, processors
 
+from sash.checkpoint.gguf.architectures import ARCHITECTURES
 from sash.checkpoint.gguf.metadata import Metadata, PackedList
 from sash.checkpoint.gguf.tokens import PREFIX, Tokens, for_each_token, read_tokens
 from sash.errors import SashError, shown
+from sash.text.gguf import encoders
 from sash.text.gguf.merges import listed_merges, scored_merges
 from sash.text.gguf.rules import Rules, read_rules
 
-_MODELS = ("llama", "gemma4", "gpt2")
+_OF_ENCODERS = {"bert": encoders.word_pieces, "t5": encoders.unigrams}
+_MODELS = ("llama", "gemma4", "gpt2", *_OF_ENCODERS)
 # Phi-3's other added tokens swallow the white space after them, which its files do not record.
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -29,6 +33,34 @@ def find_vocabulary(metadata: Metadata) -> Callable[[], tuple[Any, dict[str, str
             f"the tokenizer {shown(model)} ({PREFIX}model) is not supported; "
             f"Sash knows {', '.join(_MODELS)}"
         )
+    architecture = ARCHITECTURES.get(metadata.get("general.architecture", str, ""))
+    if architecture and architecture.is_encoder:
+        return partial(_for_encoder, metadata, tokens, model)
+    if model in _OF_ENCODERS:
+        raise SashError(
+            f"the tokenizer {shown(model)} ({PREFIX}model) is not supported in a decoder"
+        )
+    return _merging(metadata, tokens, model).build
+
+
+def _for_encoder(metadata: Metadata, tokens: Tokens, model: str) -> tuple[Any, dict[str, str]]:
+    try:
+        if model in _OF_ENCODERS:
+            backend, named = _OF_ENCODERS[model](metadata, tokens), dict[str, str]()
+        else:
+            backend, named = _merging(metadata, tokens, model).build()
+        if model == "gpt2" and "mask_token" in named:  # it takes the space before it
+            backend.add_special_tokens(
+                [AddedToken(named["mask_token"], lstrip=True, normalized=False)]
+            )
+        encoders.add_frame(backend)
+        backend.encode("a \N{SNOWMAN}")  # some faults show only in use
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise SashError(f"cannot use the file's vocabulary: {error}") from error
+    return backend, named
+
+
+def _merging(metadata: Metadata, tokens: Tokens, model: str) -> "_Vocabulary":
     rules = read_rules(metadata, model)
     if rules.add_bos and "bos_token" not in tokens.named:
         raise SashError(f"texts need a start token, but {PREFIX}bos_token_id is missing")
@@ -37,7 +69,7 @@ def find_vocabulary(metadata: Metadata) -> Callable[[], tuple[Any, dict[str, str
     if (ranking := scores if scored else metadata.packed(f"{PREFIX}merges", str)) is None:
         raise SashError(f"the key {PREFIX}{'scores' if scored else 'merges'} is missing")
     strips = scored and metadata.get("general.architecture", str, "") == "phi3"
-    return _Vocabulary(tokens, rules, ranking, scored, strips).build
+    return _Vocabulary(tokens, rules, ranking, scored, strips)
 
 
 @dataclass(frozen=True)

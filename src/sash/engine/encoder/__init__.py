@@ -1,0 +1,1 @@
+"""What the library, the server and the commands need to run an encoder."""

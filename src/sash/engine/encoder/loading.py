@@ -1,0 +1,45 @@
+"""Assembles an encoder's engine from its config."""
+
+from collections.abc import Callable
+
+from sash.checkpoint.interface import Checkpoint
+from sash.engine.config import EngineConfig
+from sash.engine.encoder.core import EncoderEngine
+from sash.engine.encoder.inputs import EncoderInputs
+from sash.kernels.devices import choose_device, engine_kernels
+from sash.model.config import spec_of
+from sash.model.encoder.modules import read_modules
+from sash.model.encoder.open import OpenEncoder
+from sash.model.encoder.spec import HeadSpec
+from sash.model.spec import ModelSpec
+from sash.text.framing import fit_to_encoder
+from sash.text.load import find_tokenizer
+
+_STEP_SIZES = {"cpu": 512, "cuda": 16384}
+
+
+def open_encoder(config: EngineConfig, checkpoint: Checkpoint) -> EncoderEngine:
+    """Whatever can be refused without the weights is refused before they are read."""
+    device = choose_device(config.device)
+    spec, head, load_inputs = read_encoder(config, checkpoint)
+    inputs, step_size = load_inputs(), config.chunk_size or _STEP_SIZES[device.partition(":")[0]]
+    kernels = engine_kernels(device, config.threads)
+    model = OpenEncoder(checkpoint, spec, head, kernels, config.dtype, step_size)
+    return EncoderEngine(model, inputs)
+
+
+def read_encoder(
+    config: EngineConfig, checkpoint: Checkpoint
+) -> tuple[ModelSpec, HeadSpec, Callable[[], EncoderInputs]]:
+    """Reads all but the weights. The function parses the vocabulary, which is slow."""
+    spec = spec_of(checkpoint, encoder=True).quantized(config.quantize, None)
+    head, rules = read_modules(checkpoint, spec)
+    files, size = find_tokenizer(checkpoint), head.size(spec.output_size)
+
+    def load_inputs() -> EncoderInputs:
+        tokenizer = files.load() if files else None
+        if tokenizer:
+            fit_to_encoder(tokenizer, rules.lowercase, rules.templated)
+        return EncoderInputs(tokenizer, head, rules, spec.vocabulary, spec.text_positions, size)
+
+    return spec, head, load_inputs
