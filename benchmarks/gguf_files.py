@@ -24,10 +24,10 @@ def ensure_gguf(name: str, kind: str) -> Path:
     """The file is made if it is missing. `name` is as for `checkpoint`."""
     if not (path := HOME / "models" / f"{name}-{kind}.gguf").exists():
         partial = path.with_suffix(".partial")
-        if kind == "BF16":
+        if kind in ("BF16", "F32"):
             script = ["convert_hf_to_gguf.py", checkpoint(name)]
             script = ["-c", _WITHOUT_VOCABULARY, with_words(name)] if name in SHAPES else script
-            command = [sys.executable, *script, "--outtype", "bf16", "--outfile", partial]
+            command = [sys.executable, *script, "--outtype", kind.lower(), "--outfile", partial]
         else:
             command = [LLAMA / "native/llama-quantize", ensure_gguf(name, "BF16"), partial, kind]
         subprocess.run(command, check=True, capture_output=True, cwd=LLAMA / "source")

@@ -15,6 +15,8 @@ if [ ! -e openvino/ready ]; then
     touch openvino/ready
 fi
 
+openvino/bin/pip install --quiet onnxruntime onnxscript
+
 mkdir -p llama
 cd llama
 if [ ! -d source ]; then

@@ -15,6 +15,7 @@ import chatting
 import sash
 import sash.checkpoint.source  # which mends the hub's timeout, for the tests' own downloads too
 import support
+from encoder_models import save_encoder
 from mock_hub import hub  # noqa: F401 (a fixture)
 from sash.kernels.paths import available_paths
 from styles import STYLES
@@ -96,6 +97,18 @@ def tiny(tmp_path_factory):
         if key not in made:
             with torch.device("cpu"):
                 made[key] = support.save_tiny(tmp_path_factory.mktemp(family), family, **overrides)
+        return made[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    made = {}
+
+    def make(family, **overrides):
+        if (key := repr((family, overrides))) not in made:
+            made[key] = save_encoder(tmp_path_factory.mktemp(family), family, **overrides)
         return made[key]
 
     return make

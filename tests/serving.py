@@ -25,7 +25,7 @@ def serving(llm, **options):
     """Gives a client of a server over that engine."""
     with (
         closing(AsyncDriver(llm.engine)) as driver,
-        in_thread(driver, llm.inputs, lossy=llm.spec.lossy, **options) as client,
+        in_thread(driver, llm.engine.inputs, lossy=llm.spec.lossy, **options) as client,
     ):
         yield client
 

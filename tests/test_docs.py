@@ -25,7 +25,10 @@ def test_examples(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("command", ["drop_in.py", "own_decoder.py", "endless_stream.py 20"])
+@pytest.mark.parametrize(
+    "command",
+    ["drop_in.py", "own_decoder.py", "endless_stream.py 20", f"ask_folder.py {ROOT}/examples Why?"],
+)
 def test_scripts(command, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", command.split())
     runpy.run_path(str(ROOT / "examples" / command.split()[0]), run_name="__main__")

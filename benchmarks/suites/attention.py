@@ -43,7 +43,13 @@ SHORT_CALLS = [
 ]
 
 
-def prefill(race: Race) -> None:
+def run(race: Race) -> None:
+    for part in (_prefill, _decode):
+        with race.heat():
+            part(race)
+
+
+def _prefill(race: Race) -> None:
     kinds = {"Sash": "sash", "FlexAttention": "flex", "SDPA": "sdpa"}
     contenders = [Contender(who, "attention:prefill", {"kind": k}) for who, k in kinds.items()]
     if VLLM_PYTHON:
@@ -66,7 +72,7 @@ def prefill(race: Race) -> None:
     race.table("Short calls, in microseconds", rows)
 
 
-def decode(race: Race) -> None:
+def _decode(race: Race) -> None:
     cases = {
         f"{dtype}, {count}": (count, dtype) for dtype in ("bfloat16", "int8") for count in (1, 8)
     }

@@ -59,7 +59,8 @@ def serve(
             draft = config.draft and _absolute(config.draft)
             config = replace(config, model=_absolute(model), chat_template=template, draft=draft)
             inputs = read_inputs(config)
-            backend = ray = stack.enter_context(replicated(config, replicas, max_queue))
+            caches = isinstance(inputs, InputProcessor)
+            backend = ray = stack.enter_context(replicated(config, replicas, max_queue, caches))
             if isinstance(inputs, InputProcessor):
                 lengths = (stats.context_length for stats in ray.at_start)
                 inputs.max_prompt = min(filter(None, lengths), default=None)

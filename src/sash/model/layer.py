@@ -95,10 +95,11 @@ class LayerLoader:
         The other rows see no key there. With the output's bias left to the local attention, they
         come to that unchanged.
         """
-        size, layer = self._hidden, len(self._spec.layers) + self._index
+        size = self._layer_spec.heads * self._layer_spec.head_size
+        layer = len(self._spec.layers) + self._index
         roles: tuple[Role, ...] = ("global_query", "global_key", "global_value")
-        query, key, value = (self._matrix(role, size, size) for role in roles)
-        output = self._reader.matrix(self._names["output"], (size, size))
+        query, key, value = (self._matrix(role, size, self._hidden) for role in roles)
+        output = self._reader.matrix(self._names["output"], (self._hidden, size))
         yield StoreKeys(None, key, value, None, layer=layer)
         yield replace(local, query=query, output=output, layer=layer, kv_source=layer)
 

@@ -116,8 +116,8 @@ def _hidden_states(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> Tensor:
     spec = replace(spec, encoder=spec.encoder and replace(spec.encoder, padding=None))
     reader = WeightReader(spec, _RandomWeights(spec.norm.gain_offset), kernels, dtype)
     runner, tokens = EncoderRunner(spec, reader), random.Random(0)
-    texts = [Encoded(tokens.choices(range(_SMALL), k=length)) for length in _PROMPTS]
-    rows = runner(texts, None, ()) + runner(texts, 1, [1] * spec.has_global_tokens)
+    texts = [Encoded(tokens.choices(range(_SMALL), k=length)) for length in (70, 2, 7)]
+    rows = runner(texts, 40, [1] * spec.has_global_tokens)
     return torch.from_numpy(np.concatenate(rows))
 
 

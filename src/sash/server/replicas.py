@@ -93,7 +93,9 @@ class RayBackend:
 
 
 @contextmanager
-def replicated(config: EngineConfig, count: int, max_queue: int) -> Iterator[RayBackend]:
+def replicated(
+    config: EngineConfig, count: int, max_queue: int, caches: bool = True
+) -> Iterator[RayBackend]:
     """On the cluster at RAY_ADDRESS, or else on a Ray of its own."""
     address = os.environ.get("RAY_ADDRESS", "")
     local = address in ("", "local")
@@ -105,7 +107,7 @@ def replicated(config: EngineConfig, count: int, max_queue: int) -> Iterator[Ray
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
         resources = _share_of_cluster(ray.nodes(), count, config.device)
-        if local and config.kv_budget is None and not resources["num_gpus"]:
+        if local and caches and config.kv_budget is None and not resources["num_gpus"]:
             # Each would otherwise count on the same half of the memory.
             config = replace(config, kv_budget=free_memory() // (2 * count + 2))
         deployment = serve.deployment(

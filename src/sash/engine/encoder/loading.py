@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 from sash.checkpoint.interface import Checkpoint
-from sash.engine.config import EngineConfig
+from sash.engine.config import ENCODER_OPTIONS, EngineConfig
 from sash.engine.encoder.core import EncoderEngine
 from sash.engine.encoder.inputs import EncoderInputs
+from sash.engine.options import options_of
+from sash.errors import SashError
 from sash.kernels.devices import choose_device, engine_kernels
 from sash.model.config import spec_of
 from sash.model.encoder.modules import read_modules
@@ -32,6 +34,10 @@ def read_encoder(
     config: EngineConfig, checkpoint: Checkpoint
 ) -> tuple[ModelSpec, HeadSpec, Callable[[], EncoderInputs]]:
     """Reads all but the weights. The function parses the vocabulary, which is slow."""
+    for option in options_of(config):
+        if option.name not in ENCODER_OPTIONS and getattr(config, option.name) != option.default:
+            flag = option.name.replace("_", "-")
+            raise SashError(f"--{flag} is for decoders, and {checkpoint.name} is an encoder")
     spec = spec_of(checkpoint, encoder=True).quantized(config.quantize, None)
     head, rules = read_modules(checkpoint, spec)
     files, size = find_tokenizer(checkpoint), head.size(spec.output_size)
