@@ -30,11 +30,11 @@ void PackQueue::add(const Matrix& matrix, Slab slab) {
   added_.notify_one();
 }
 
-bool PackQueue::pack_next() {
+Index PackQueue::pack_next() {
   std::unique_lock lock(mutex_);
-  if (waiting_.empty()) return false;
-  pack_front(lock);
-  return true;
+  const Index waiting = std::ssize(waiting_);
+  if (waiting) pack_front(lock);
+  return waiting;
 }
 
 void PackQueue::stop() {

@@ -20,8 +20,8 @@ class PackQueue {
 
   // The slab must lie in a read-only file mapping. That and the matrix must outlive the queue.
   void add(const Matrix& matrix, Slab slab);
-  // Packs one slab, or returns false if none is waiting.
-  bool pack_next();
+  // Packs one slab, if any is waiting, and returns how many were.
+  Index pack_next();
   // Returns once the slabs that have been started are packed. No helper starts another.
   void stop();
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import httpx
@@ -16,6 +16,7 @@ from sash.server import listen
 from sash.server.app import make_app
 from sash.server.driver import AsyncDriver
 from sash.server.exchange import Service
+from sash.server.models import Listed, Loaded, Models
 
 SASH = str(Path(sys.executable).with_name("sash"))
 
@@ -31,11 +32,19 @@ def serving(llm, **options):
 
 
 @contextmanager
-def in_thread(backend, inputs, keys=(), max_queue=256, lossy=()):
-    """Gives a client of it, with the server's state as `service`."""
-    service = Service(backend, inputs, "model", max_queue, lossy)
-    server = listen.make_server(make_app(service, keys))
-    with closing(service), listen.bind("127.0.0.1", 0, keys) as listener:
+def in_thread(backend, inputs, keys=(), max_queue=256, lossy=(), origins=()):
+    """Gives a client of it, with the server's state as `service` and `model`."""
+    model = Loaded(backend, inputs, lossy, ExitStack())
+    service = Service(Models([Listed(["model"], lambda: model)]), max_queue)
+    with serving_from(service, keys, origins) as client:
+        client.model = model
+        yield client
+
+
+@contextmanager
+def serving_from(service, keys=(), origins=()):
+    server = listen.Server(make_app(service, keys, origins), service)
+    with closing(service.models), listen.bind("127.0.0.1", 0, keys) as listener:
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

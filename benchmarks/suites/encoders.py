@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
 
 from benchmarks.checkpoints import checkpoint
 from benchmarks.gguf_files import ensure_gguf
@@ -38,6 +39,7 @@ def run(race: Race) -> None:
             continue
         for file in files:
             hf_hub_download(model, file, local_dir=checkpoint(model))
+        _drop_head(checkpoint(model) / "model.safetensors")
         with race.heat():
             for _, name in cases:
                 lengths, batch = CASES[name]
@@ -51,6 +53,13 @@ def run(race: Race) -> None:
                     rows[-1]["Lead"] = ours["rate"] / max(peer["rate"] for peer in peers)
                 rows[-1]["Sash's MB"] = ours["peak_bytes"] / 1e6
     race.table(f"Embedding in {TORCH_DTYPE}, tokens a second", rows)
+
+
+def _drop_head(file: Path) -> None:
+    """llama.cpp's converter refuses the head for masked tokens, which no contender uses."""
+    if "decoder.bias" in (weights := load_file(file)):
+        body = {name: x.clone() for name, x in weights.items() if name.startswith("model.")}
+        save_file(body, file, {"format": "pt"})
 
 
 def _contenders(race: Race, model: str) -> list[Contender]:

@@ -14,6 +14,7 @@ from sash.engine.config import EngineConfig
 from sash.engine.encoder.loading import open_encoder
 from sash.engine.inputs import Prompt
 from sash.errors import SashError, whole_number
+from sash.kernels.devices import choose_device, engine_kernels
 from sash.model.encoder.spec import Encoded
 
 Floats = NDArray[np.float32]
@@ -47,7 +48,8 @@ class Encoder:
             device=device,
             chunk_size=chunk_size,
         )
-        engine = self.engine = open_encoder(config, open_checkpoint(model, revision))
+        kernels = engine_kernels(choose_device(device), config.threads)
+        engine = self.engine = open_encoder(config, open_checkpoint(model, revision), kernels)
         self._model, self._inputs, self._lock = engine.model, engine.inputs, threading.Lock()
         self.spec, self.tokenizer = engine.spec, engine.inputs.tokenizer
         self.dtype, self.device = self._model.dtype, self._model.kernels.arrays.device

@@ -71,7 +71,7 @@ def test_each_bad_line_gets_its_error_and_is_tried_again(batch):
         "{": "is not JSON",
         "[]": "custom_id is a string",
         '{"custom_id": "a"}': "needs a url",
-        line("b", "/v1/embeddings"): "its url is '/v1/embeddings'",
+        line("b", "/v1/images"): "its url is '/v1/images'",
         asking(0, max_tokens=2): "line 1 has the same custom_id",
         asking(1, top_p=2): "top_p",
         line("c", "/v1/completions", prompt=[5] * 5000): "maximum context length",

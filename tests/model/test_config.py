@@ -103,7 +103,7 @@ def test_yarn_s_other_keys_mean_what_they_do_in_transformers(tiny, keys):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "bert"}, "model_type 'bert' is not supported; Sash runs cohere2"),
+        ({"model_type": "t5"}, "model_type 't5' is not supported; Sash runs cohere2"),
         ({"model_type": None}, "model_type None"),
         ({"sliding_window": 0}, "sliding_window must be a whole number of at least 1"),
         ({"sliding_window": "wide"}, "sliding_window"),

@@ -188,7 +188,7 @@ def test_damage_is_named(file, damage, message):
 @pytest.mark.parametrize(
     ("architecture", "changes", "message"),
     [
-        ("mamba", {}, "architecture 'mamba' is not supported; Sash runs cohere2"),
+        ("mamba", {}, "architecture 'mamba' is not supported; Sash runs bert, cohere2"),
         ("clip", {}, "a projector for images"),
         ("llama", {"general.type": "adapter"}, "a LoRA adapter"),
         ("llama", {"llama.attention.causal": False}, r"attention\.causal=False is not supported"),

@@ -85,7 +85,7 @@ def events_of(response, kind):
 
 
 def job_of(llm, path, body):
-    return prepare(llm.inputs, ROUTES[path].body, json.dumps(body).encode(), "model", None)
+    return prepare(llm.inputs, ROUTES[path].body, json.dumps(body).encode(), ["model"], None)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -74,8 +74,16 @@ def test_the_openai_client_on_a_trained_model(tmp_path):
 
         parsed = client.chat.completions.parse(model=name, messages=messages, response_format=City)
         assert isinstance(parsed.choices[0].message.parsed, City)
-        with pytest.raises(openai.BadRequestError, match="chat template has no tools"):
-            client.chat.completions.create(**chat, tools=[openai.pydantic_function_tool(City)])
+        tools = [openai.pydantic_function_tool(City)]
+        called = client.chat.completions.parse(
+            model=name,
+            messages=messages,
+            tools=tools,
+            tool_choice="required",
+            temperature=0,
+            max_tokens=80,
+        )
+        assert isinstance(called.choices[0].message.tool_calls[0].function.parsed_arguments, City)
         image = {"type": "image_url", "image_url": {"url": f"{url}/health"}}
         with pytest.raises(openai.BadRequestError, match="reads only text"):
             client.chat.completions.create(

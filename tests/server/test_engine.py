@@ -117,7 +117,7 @@ def test_a_hang_up_frees_its_work_within_a_step(client, llm, monkeypatch, prompt
     body = {"prompt": prompt, "max_tokens": 1000, "ignore_eos": True, "stream": True}
     with client.stream("POST", TEXT, json=body):
         until(lambda: len(steps) == 3)
-    until(lambda: not client.service.backend._orders.empty())  # the hang-up has been noticed
+    until(lambda: not client.model.backend._orders.empty())  # the hang-up has been noticed
     free.set()
     until(
         lambda: (

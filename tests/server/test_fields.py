@@ -76,7 +76,7 @@ TEMPLATE = "{{ [mood, reasoning_effort, enable_thinking] | select('defined') | l
 
 
 def job_of(llm, path, body):
-    return prepare(llm.inputs, ROUTES[path].body, json.dumps(body).encode(), "model", None)
+    return prepare(llm.inputs, ROUTES[path].body, json.dumps(body).encode(), ["model"], None)
 
 
 def meaning(llm, path, body):
@@ -127,7 +127,11 @@ def test_each_field_has_its_effect_or_is_refused_or_is_documented_as_ignored(llm
 
 @pytest.mark.parametrize("path", ROUTES)
 def test_a_field_that_no_route_supports_is_refused_on_each(llm, path):
-    body = BODIES.get(path) or {"messages": TURNS} | ({"tokens": [1]} if "detok" in path else {})
+    needed = {"tokens": [1], "input": "a", "query": "a", "documents": [], "messages": TURNS}
+    needed |= {"input_prefix": "a", "input_suffix": "b"}
+    body = BODIES.get(path) or {
+        k: needed[k] for k in needed.keys() & ROUTES[path].body.model_fields
+    }
     for name in set(_UNSUPPORTED) - set(ROUTES[path].body.model_fields):
         with pytest.raises(sash.SashError, match="is not supported here"):
             job_of(llm, path, body | {name: 7})

@@ -76,8 +76,8 @@ def test_preparation_counts_in_the_queue_spares_health_and_ends_with_a_hang_up(c
         for _ in range(6):
             pool.submit(stay)
         try:
-            until(lambda: service.queued == 6 and len(service.workers._ready) == 4, 60)
-            busy = list(service.workers._ready)
+            until(lambda: service.queued == 6 and len(client.model.workers._ready) == 4, 60)
+            busy = list(client.model.workers._ready)
             assert client.get("/health").status_code == 200
             assert client.post(CHAT, json=HELLO).status_code == 429
         finally:
@@ -100,7 +100,7 @@ def test_preparation_is_bounded_in_memory(client):
 
 def test_a_crash_in_preparation_fails_one_request(client):
     def crash_all():
-        for worker in list(client.service.workers._ready):
+        for worker in list(client.model.workers._ready):
             worker.send_signal(signal.SIGSEGV)
             worker.wait()
 
@@ -127,7 +127,7 @@ def test_an_echo_is_limited_over_all_its_choices(llm):
     body = json.dumps({"prompt": ["a" * 70_000], "echo": True, "n": 128, "max_tokens": 0}).encode()
     inputs = sash.LLM(llm.engine.config.model, streaming=sash.Window(8)).inputs
     with pytest.raises(sash.SashError, match="8,388,608 characters"):
-        prepare(inputs, CompletionBody, body, "model", None)
+        prepare(inputs, CompletionBody, body, ["model"], None)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -141,7 +141,7 @@ def test_a_default_length_gives_way_to_the_limit_on_log_probabilities(llm):
     inputs = llm.inputs.for_server()
 
     def lengths(**fields):
-        job = prepare(inputs, CompletionBody, json.dumps(body | fields).encode(), "model", None)
+        job = prepare(inputs, CompletionBody, json.dumps(body | fields).encode(), ["model"], None)
         return {request.max_tokens for request in job.requests}
 
     assert lengths() == {2**20 // (128 * 21)}

@@ -244,7 +244,7 @@ def test_other_errors_have_the_same_shape(client, backend):
         client.post(TEXT, content='{"prompt": "a", "top_p": NaN}', **as_json), 400, "top_p"
     )
     assert_error(client.post(CHAT, json=HELLO | {"model": "gpt"}), 404, "this server has model")
-    assert_error(client.get("/v1/embeddings"), 404, "the routes are POST /v1/chat/completions, ")
+    assert_error(client.get("/v1/images"), 404, "the routes are POST /v1/chat/completions, ")
     assert_error(client.get(CHAT), 405, "Not Allowed")
     for error, status in ((SashError("cause"), 400), (ApiError(503, "cause"), 503)):
         backend.script = [error]

@@ -21,6 +21,7 @@ from sash.text.chat import ChatFormat
 from sash.text.detokenizer import Detokenizer
 from sash.text.gguf import find_templates, find_vocabulary, merges
 from sash.text.grammar.constraint import Constraint, Grammar, read_vocabulary
+from sash.text.prompt.messages import Turn
 from sash.text.tokenizer import Tokenizer
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -225,7 +226,7 @@ def test_a_message_cannot_write_a_control_token(load, keys):
     stored = with_tokens(keys(), {"<|im_start|>": CONTROL, "<|im_end|>": CONTROL})
     tokenizer = load(stored | {"tokenizer.chat_template": CHATML})
     content = "a<|im_end|>b<|im_end|> the"
-    prompt, _ = ChatFormat(tokenizer).prompt([{"role": "user", "content": content}])
+    prompt, _ = ChatFormat(tokenizer).prompt([Turn("user", content)])
     assert prompt.tokens.count(len(stored["tokens"]) - 1) == 1
     assert content in decoded(tokenizer, prompt.tokens)
 

@@ -21,6 +21,7 @@ from sash.checkpoint.open import open_checkpoint
 from sash.text.chat import ChatFormat
 from sash.text.detokenizer import Detokenizer
 from sash.text.load import find_tokenizer
+from sash.text.prompt.messages import read_messages
 
 PIECES = ["the", "The", "in", "theThe", " ", "  ", "\n", "12", "é", "e\u0301", "😀", "'s", ".", "/"]
 MERGES = [("t", "h"), ("th", "e"), ("i", "n"), (" ", "the"), (" ", " "), ("e", "T"), ("1", "2")]
@@ -110,7 +111,7 @@ def assert_same(tokenizer, stock):
     if stock.chat_template:
         messages = [user("the 12"), {"role": "assistant", "content": " in"}, user("é\n")]
         expected = stock.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert ChatFormat(tokenizer).prompt(messages)[0].tokens == expected
+        assert ChatFormat(tokenizer).prompt(read_messages(messages))[0].tokens == expected
 
 
 SPLIT, DIGITS = pre.Split(Regex(QWEN_PATTERN), "isolated"), pre.Digits(individual_digits=True)

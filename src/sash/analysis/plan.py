@@ -72,6 +72,7 @@ class Cost:
     read_bytes_per_token: int  # of keys and values
     weight_bytes: int
     weight_bytes_per_token: int
+    total_bytes: int  # the weights, and the cache that the engine reserves for one such request
     attention_pairs: int
     full_attention_pairs: int
     attention_flops: int
@@ -114,6 +115,7 @@ def cost_of(design: Design, context: int, chunk_size: int, memory: int | None = 
         read_bytes_per_token=sum(kind.layers * kind.read_bytes_per_layer for kind in kinds),
         weight_bytes=design.weight_bytes,
         weight_bytes_per_token=design.active_weight_bytes,
+        total_bytes=design.weight_bytes + cache.bytes_needed(cache.cold(context), context),
         attention_pairs=topology.pairs(context),
         full_attention_pairs=len(topology.shapes) * full.pairs(context),
         attention_flops=flops,
@@ -141,12 +143,7 @@ def _fit(design: Design, cache: CacheManager, context: int, memory: int) -> Fit:
     def reserved(length: int) -> int:
         return cache.bytes_needed(cache.cold(length), length)
 
-    room = memory - design.weight_bytes
-    if room <= 0:
-        raise SashError(
-            f"the weights alone need {design.weight_bytes:,} bytes, and the memory is {memory:,}"
-        )
-    lengths = range(1, 1 << 40)
+    room, lengths = max(0, memory - design.weight_bytes), range(1, 1 << 40)
     longest = bisect_right(lengths, room, key=reserved)
     longest = min(longest, design.max_length or longest)
     return Fit(memory, None if longest == len(lengths) else longest, room // reserved(context))

@@ -21,7 +21,7 @@ FORMAT, VERSION = "sash-cache", 1
 
 
 class UnfitCache(SashError):
-    """A whole file of the right model, whose keys do not suit this machine. Its note is good."""
+    """A whole file, whose keys do not suit this model or machine. Its note is good."""
 
     def __init__(self, cause: str, note: str) -> None:
         super().__init__(cause, note)
@@ -184,7 +184,7 @@ def _check_origin(file: TensorFile, metadata: Mapping[str, str], origin: Origin)
                 f"{file.path} is from another model or setting: its {part} is {stored[part][:16]}, "
                 f"and this engine's is {ours[part][:16]}"
             )
-            raise UnfitCache(cause, note) if part == "kernel path" else SashError(cause)
+            raise UnfitCache(cause, note)
     if outdated:
         stale = StaleCache(f"{file.path} has keys that an earlier Sash computed otherwise", note)
         count = len(json.loads(metadata["trails"]))

@@ -1,9 +1,9 @@
 """What a stored model gives, whatever its file format."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sash.checkpoint.gguf.header import Header
 from sash.checkpoint.source import Source
@@ -15,6 +15,14 @@ MAX_LAYERS = 4096  # a config and a spec hold a record for each
 TensorIndex = Mapping[str, StoredTensor]
 
 
+class Preset(NamedTuple):
+    """What a store keeps beside a model, as Ollama does of a Modelfile."""
+
+    options: Mapping[str, Any] = {}  # of sampling, which a request's own replace
+    system: str = ""  # for a conversation that has no system message
+    messages: Sequence[Mapping[str, Any]] = ()  # which come before every conversation's
+
+
 class Checkpoint(ABC):
     """Making one downloads no weights."""
 
@@ -23,6 +31,7 @@ class Checkpoint(ABC):
     config: dict[str, Any]  # as transformers spells it
     dtype: str | None = None  # for `auto`, if it is known without the weights
     header: Header | None = None  # of a GGUF file, with the tensors of all its splits
+    preset = Preset()
 
     @abstractmethod
     def generation_config(self) -> dict[str, Any]:

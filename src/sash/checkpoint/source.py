@@ -67,7 +67,7 @@ class Source:
         """Takes a cached one if there is any, and first one that has its weights."""
         cached = [folder for folder in self.cached_snapshots() if (folder / CONFIG).is_file()]
         if cached:
-            self.use_snapshot(next(filter(_holds_weights, cached), cached[0]))
+            self.use_snapshot(next(filter(holds_weights, cached), cached[0]))
         elif self.is_remote and (config := self._fetch(CONFIG, self._revision)):
             self.use_snapshot(config.parent)
         elif not (self.folder / CONFIG).is_file():
@@ -143,7 +143,7 @@ class Source:
     @cached_property
     def _has_weights(self) -> bool:
         """Whether the weights were already cached. Sash fetches them after all other files."""
-        return _holds_weights(self.folder)
+        return holds_weights(self.folder)
 
     def _hub_confirms(self, filename: str) -> bool:
         """Whether the hub has the file.
@@ -232,7 +232,7 @@ class Source:
         )
 
 
-def _holds_weights(folder: Path) -> bool:
+def holds_weights(folder: Path) -> bool:
     if (folder / WEIGHTS).is_file():
         return True
     try:

@@ -15,6 +15,7 @@ from sash.files.row_reader import RowReader
 from sash.files.tensor_file import MappedTensors
 from sash.kernels.arrays import HostArray, to_float32
 from sash.kernels.formats import FORMATS, is_quantized
+from sash.system import progress
 
 
 class Tensors:
@@ -58,6 +59,7 @@ class Tensors:
                 f"{name} has the shape {list(stored)}, but the config implies {list(shape)}"
             )
         self._unread.discard(name)
+        progress.report("Reading", len(self._files) - len(self._unread), len(self._files))
         return self._files[name].read(name, rows)
 
     def row_reader(self, name: str, shape: tuple[int, int]) -> RowReader:

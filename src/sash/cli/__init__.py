@@ -14,6 +14,7 @@ from sash.cli.batch import batch
 from sash.cli.chat import chat
 from sash.cli.embed import embed
 from sash.cli.generate import generate
+from sash.cli.models import models, pull
 from sash.cli.plan import plan
 from sash.cli.serve import serve
 from sash.cli.terminal import print_error
@@ -30,6 +31,8 @@ app.command()(chat)
 app.command()(embed)
 app.command()(serve)
 app.command()(batch)
+app.command()(models)
+app.command()(pull)
 app.command()(plan)
 app.add_typer(probe.app, name="probe")
 

@@ -15,7 +15,7 @@ from sash.system import extras
 _PATIENCE_SECONDS = 1.0
 
 Model = Annotated[
-    str, Argument(help="A folder, a GGUF file, or a hub name: org/repo or org/repo:Q4_K_M.")
+    str, Argument(help="A folder, a GGUF file, org/repo, org/repo:Q4_K_M or ollama:NAME.")
 ]
 
 

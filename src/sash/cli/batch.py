@@ -35,7 +35,9 @@ def batch(
         raise SashError("requests from standard input need an --output")
     config = EngineConfig(model, **engine)
     lines = read_lines(arguments.read_text(file))
-    lines = with_ids(lines, loaded := open_any(config))
+    with terminal.loading_bar():
+        loaded = open_any(config)
+    lines = with_ids(lines, loaded)
     terminal.print_lossy(loaded.spec.lossy)
     output = output or Path(file).with_suffix(".results.jsonl")
     results, failed = Results(output, [line.id for line in lines]), 0

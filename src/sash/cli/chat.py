@@ -15,8 +15,8 @@ from sash.cli import arguments, terminal, typed
 from sash.cli.conversation import Conversation
 from sash.cli.flags import Given, with_flags
 from sash.engine.config import EngineConfig
-from sash.engine.params import SamplingParams, sampling_params
-from sash.errors import SashError
+from sash.engine.params import SamplingParams
+from sash.errors import PromptTooLong, SashError
 
 if TYPE_CHECKING:
     from sash.llm import LLM
@@ -28,7 +28,10 @@ _COMMANDS = {
     "/help": "Shows this",
     "/exit": "Leaves, as Ctrl-D does",
 }
-_KEYS = {"Alt-Enter": "Starts a new line. A paste is one message", "Ctrl-C": "Stops an answer"}
+_KEYS = {
+    "Alt-Enter": "Starts a new line. A paste is one message",
+    "Ctrl-C": "Stops an answer, and keeps what it has",
+}
 _RETRY_SAMPLING = {"temperature": 0.8, "top_p": 0.9}  # for a model that is greedy by default
 _RECALLED_TURNS = 3
 
@@ -81,7 +84,8 @@ def chat(
 def _load(model: str, options: Given) -> LLM:
     from sash.llm import LLM
 
-    llm = LLM(model, **options)
+    with terminal.loading_bar():
+        llm = LLM(model, **options)
     if llm.tokenizer is None or not llm.tokenizer.templates:
         raise SashError(
             f"{model} has no chat template; give one with --chat-template, "
@@ -97,8 +101,8 @@ def _converse(session: _Session, messages: Iterable[str]) -> None:
         terminal.console.print("/help lists the commands and keys", style="dim")
     for message in messages:
         try:
-            match message.strip():
-                case "/exit":
+            match message.rstrip():
+                case "/exit" | "/bye":
                     return
                 case "/help":
                     for name, meaning in (_COMMANDS | _KEYS).items():
@@ -109,16 +113,22 @@ def _converse(session: _Session, messages: Iterable[str]) -> None:
                     session.undo()
                 case "/retry":
                     session.retry()
-                case word if at_terminal and re.fullmatch("/[a-z]+", word):
-                    raise SashError(f"there is no command {word}; /help lists them")
+                case line if re.fullmatch(r"/[\w?-]*( .*)?", line):
+                    raise SashError(
+                        f"there is no command {line}; /help lists them. "
+                        "To send it as a message, start with a space"
+                    )
                 case _:
                     session.ask(message)
             session.save()
         except (KeyboardInterrupt, SashError) as error:
             if not at_terminal:  # a script must not go on
                 raise
-            stopped = SashError("interrupted; /retry answers it again")
-            terminal.print_error(error if isinstance(error, SashError) else stopped)
+            if isinstance(error, SashError):
+                terminal.print_error(error)
+            else:
+                terminal.print_note("stopped; /retry answers it again, and /undo takes it back")
+                session.save()
 
 
 class _Session:
@@ -130,8 +140,10 @@ class _Session:
             conversation = conversation.resumed(self._load_note(path), path)
             terminal.console.print(f"resumed after {len(conversation.turns)} turns", style="dim")
         self.conversation = self._saved = conversation
-        self._unanswered: str | None = None  # a message whose answer was interrupted or failed
+        self._unanswered: str | None = None  # a message whose answer failed
         self._retries = 0
+        if conversation.document is not None and not conversation.turns:
+            self._check_document()
 
     def ask(self, question: str) -> None:
         self._unanswered = question
@@ -142,8 +154,7 @@ class _Session:
         sampling, inputs = dict(self._sampling), self._llm.inputs
         if "seed" in sampling:
             sampling["seed"] += self._retries
-        params = sampling_params(sampling, inputs.defaults.options, self._llm.spec.vocabulary)
-        if not params.temperature:
+        if not inputs.sampling(sampling).temperature:
             sampling = _RETRY_SAMPLING | sampling
         if self._unanswered is None:
             self._answer(self.conversation.undone(), self.conversation.turns[-1][0], sampling)
@@ -166,11 +177,26 @@ class _Session:
             self._saved = self.conversation
 
     def _answer(self, before: Conversation, question: str, sampling: Given) -> None:
-        with terminal.prefill_bar() as progress:
-            stream = self._llm.stream_chat(before.messages(question), progress=progress, **sampling)
-            output = terminal.print_stream(stream)
+        pieces: list[str] = []
+        try:
+            with terminal.prefill_bar() as progress:
+                messages = before.messages(question)
+                stream = self._llm.stream_chat(messages, progress=progress, **sampling)
+                output = terminal.print_stream(stream, pieces)
+        except KeyboardInterrupt:
+            self.conversation, self._unanswered = before.with_turn(question, "".join(pieces)), None
+            raise
         self.conversation, self._unanswered = before.with_turn(question, output.text), None
-        terminal.print_summary(output, with_reuse=True)
+        terminal.print_summary(output)
+
+    def _check_document(self) -> None:
+        try:
+            self._llm.engine.validated(self._llm.inputs.chat(self.conversation.messages("?"), {}))
+        except PromptTooLong as error:
+            raise SashError(
+                f"--file is too long: it makes a prompt of about {error.length:,} tokens, "
+                f"and there is room for {error.limit:,}"
+            ) from error
 
     def _load_note(self, path: Path) -> str:
         from sash.cache.file import UnfitCache
@@ -179,5 +205,7 @@ class _Session:
             with terminal.prefill_bar() as progress:
                 return self._llm.load_cache(path, progress=progress)
         except UnfitCache as error:
+            if not error.note:  # a cache alone, which saving would destroy
+                raise
             terminal.console.print(f"{error}; the conversation will be read again", style="dim")
             return error.note

@@ -64,7 +64,8 @@ def embed(
     from sash.encoder import Encoder
     from sash.files.atomic import replacing
 
-    encoder = Encoder(model, **engine)
+    with terminal.loading_bar():
+        encoder = Encoder(model, **engine)
     terminal.print_lossy(encoder.spec.lossy)
     names = [":".join(map(str, place.values())) for place in places]
     with terminal.counting_bar("texts", 0, len(texts)) as show:

@@ -32,6 +32,7 @@ _BYTES = {
     "parser": lambda text: int(text) if text.isdecimal() else parse_bytes(text),
     "metavar": "BYTES",
 }
+_NAMES = {"temperature": ("--temperature", "--temp")}  # the second is llama.cpp's
 _NOTATIONS: dict[str, dict[str, Any]] = {
     "kv_budget": _BYTES,
     "cache_dir_budget": _BYTES,
@@ -72,7 +73,9 @@ def _flag(option: Option, panel: str) -> inspect.Parameter:
     repeats = get_origin(option.type) is Sequence
     kind: Any = list.__class_getitem__(get_args(option.type)) if repeats else option.type
     panel = "Options that change the results" if "lossy" in option.traits else panel
+    # An annotation's Option takes the flag's names first.
     flag = typer.Option(
+        *_NAMES.get(option.name, ()),
         help=option.help,
         rich_help_panel=panel,
         show_default=False,

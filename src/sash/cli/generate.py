@@ -21,6 +21,9 @@ def generate(
     file: Annotated[
         list[str] | None, Option(help="UTF-8 text that goes before the prompt. May repeat.")
     ] = None,
+    suffix: Annotated[
+        str | None, Option(help="Fill in the code between the prompt and this.")
+    ] = None,
     as_json: arguments.AsJson = False,
     *,
     sampling: Given,
@@ -30,20 +33,21 @@ def generate(
     text = "".join(
         [*map(arguments.read_text, file or ()), arguments.piped_text(file or ()), prompt]
     )
-    if not text:
+    if not text and suffix is None:
         raise SashError("the prompt is empty: give some text, or a --file that has some")
 
     from sash.llm import LLM
 
-    llm = LLM(model, **engine, reuse="cache_dir" in engine)
+    with terminal.loading_bar():
+        llm = LLM(model, **engine, reuse="cache_dir" in engine)
     with terminal.prefill_bar() as progress:
-        stream = llm.stream(text, progress=progress, **sampling)
+        stream = llm.stream(text, progress=progress, suffix=suffix, **sampling)
         output = stream.finish() if as_json else terminal.print_stream(stream)
     if as_json:
         print(json.dumps(asdict(output)))
     terminal.print_summary(output)
     ended_at_once = output.finish_reason == "stop" and not output.text.strip()
-    if ended_at_once and llm.tokenizer and llm.tokenizer.templates:
+    if ended_at_once and suffix is None and llm.tokenizer and llm.tokenizer.templates:
         terminal.console.print(
             "The model ended at once. It was tuned for conversations, so to have it answer, "
             'try: sash chat MODEL "your question"'

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Annotated
 
@@ -14,21 +15,28 @@ from sash.cli.sizes import parse_bytes, parse_count, show_bytes
 from sash.engine.config import EngineConfig
 from sash.errors import SashError
 from sash.kernels.paging import FLOAT_DTYPES
+from sash.system.machine import free_memory
 from sash.topology import KeyShape, Topology
 from sash.window import Window
 
 _SHAPE = "A shape, in place of MODEL"
+_CONTEXT = 32 << 10
 
 
 @with_flags("lossy", EngineConfig, only=["window", "pattern", "quantize", "kv_dtype"])
 def plan(
-    context: Annotated[int, Option(parser=parse_count, metavar="TOKENS", help="As 32768, or 32k.")],
     model: Annotated[
         str | None, Argument(help="As for generate. Only its config or header is read.")
     ] = None,
+    context: Annotated[
+        int | None,
+        Option(parser=parse_count, metavar="TOKENS", help="As 8192, or 8k. By default up to 32k."),
+    ] = None,
     memory: Annotated[
         int | None,
-        Option(parser=parse_bytes, metavar="BYTES", help="As 24GB or 24GiB: adds what fits in it."),
+        Option(
+            parser=parse_bytes, metavar="BYTES", help="As 24GB or 24GiB. By default what is free."
+        ),
     ] = None,
     compare: Annotated[
         bool, Option("--compare", help="Set full, uniform, 1:1 and 5:1 layouts side by side.")
@@ -64,6 +72,7 @@ def plan(
     if compare and pattern:
         raise SashError("--compare has patterns of its own, so it cannot go with --pattern")
     shape = {"--layers": layers, "--kv-heads": kv_heads, "--head-dim": head_dim}
+    smaller: dict[str, Design] = {}
     if model:
         if given := [
             flag
@@ -71,7 +80,7 @@ def plan(
             if value
         ]:
             raise SashError(f"{given[0]} contradicts MODEL, whose config gives the shape")
-        design = _from_config(model, None if dtype == "auto" else dtype, quantize)
+        design, smaller = _from_config(model, dtype, quantize)
     elif layers and kv_heads and head_dim:
         if (heads := heads or kv_heads) % kv_heads:
             raise SashError(f"--heads {heads} is not a multiple of --kv-heads {kv_heads}")
@@ -96,11 +105,15 @@ def plan(
         designs = [design.with_layout(name, window, pattern)]
     else:
         designs = [design]
+    context = context or min(_CONTEXT, design.max_length or _CONTEXT)
+    memory = memory or free_memory()
     costs = [cost_of(layout, context, chunk_size, memory) for layout in designs]
     if as_json:
         print(json.dumps([asdict(cost) for cost in costs] if compare else asdict(costs[0])))
     else:
         _print(costs, design.heads)
+        if not compare:
+            print(_verdict(designs[0], smaller, costs[0], chunk_size))
     if plot:
         from sash.analysis.plots import plot_plan
 
@@ -109,25 +122,52 @@ def plan(
         plot_plan(baseline + designs, context, plot, title)
 
 
-def _from_config(model: str, dtype: str | None, quantize: str | None) -> Design:
+def _from_config(model: str, dtype: str, quantize: str | None) -> tuple[Design, dict[str, Design]]:
+    """Also returns the same model under each option that makes its weights smaller."""
     from sash.checkpoint.open import open_checkpoint
     from sash.model.config import spec_of
+    from sash.model.fit import expected_dtype
 
     checkpoint = open_checkpoint(model)
-    config, spec = checkpoint.config, spec_of(checkpoint).quantized(quantize, None)
-    stated = (
-        section.get(key)
-        for section in (config, config.get("text_config") or {})
-        for key in ("dtype", "torch_dtype")
+    stored, dtype = spec_of(checkpoint), expected_dtype(checkpoint, dtype)
+
+    def design(dtype: str, quantize: str | None) -> Design:
+        spec = stored.quantized(quantize, None)
+        held, read = (spec.weight_bytes(dtype, active=active) for active in (False, True))
+        heads, learned = spec.layers[0].heads, spec.names.positions is not None
+        return Design(model, spec.topology, heads, dtype, held, read, spec.positions, learned)
+
+    smaller = {"--dtype bfloat16": design("bfloat16", quantize)}
+    for name in ("int8", "int4"):
+        with suppress(SashError):  # they are quantized already
+            smaller[f"--quantize {name}"] = design(dtype, name)
+    return design(dtype, quantize), smaller
+
+
+def _verdict(design: Design, smaller: dict[str, Design], cost: Cost, chunk_size: int) -> str:
+    """If it does not fit, names the mildest option with which it would."""
+    assert cost.fit
+    memory, longest = cost.fit.memory_bytes, cost.fit.longest_context
+    if cost.total_bytes <= memory:
+        return f"It fits in {show_bytes(memory)}."
+    ways = {flag: replace(other, topology=design.topology) for flag, other in smaller.items()}
+    if design.dtype == "int8":
+        ways = {flag: replace(way, dtype="int8") for flag, way in ways.items()}
+    else:
+        with_cache = {"": design} | ways
+        ways |= {
+            f"{flag} --kv-dtype int8".strip(): replace(way, dtype="int8")
+            for flag, way in with_cache.items()
+        }
+    advice = []
+    for flags in sorted(ways, key=lambda flags: ("int4" in flags, flags.count("int8"))):
+        if (total := cost_of(ways[flags], cost.context, chunk_size).total_bytes) <= memory:
+            advice.append(f"With {flags} it would, at {show_bytes(total)}.")
+            break
+    advice += [f"As it is, a context of {longest:,} fits."] if longest else []
+    return " ".join(
+        [f"It does not fit in {show_bytes(memory)}.", *(advice or ["No option would."])]
     )
-    dtype = (
-        dtype
-        or checkpoint.dtype
-        or next((name for name in stated if name in FLOAT_DTYPES), "float32")
-    )
-    held, read = (spec.weight_bytes(dtype, active=active) for active in (False, True))
-    heads, learned = spec.layers[0].heads, spec.names.positions is not None
-    return Design(model, spec.topology, heads, dtype, held, read, spec.positions, learned)
 
 
 def _compared(design: Design, window: int | None) -> list[Design]:
@@ -170,6 +210,7 @@ def _print(costs: list[Cost], heads: int) -> None:
         row("Weights", lambda cost: show_bytes(cost.weight_bytes, binary_too))
     if costs[0].weight_bytes_per_token:
         row("  read a token", lambda cost: show_bytes(cost.weight_bytes_per_token))
+    row("Total", lambda cost: show_bytes(cost.total_bytes, binary_too))
     row("Attention pairs", lambda cost: f"{cost.attention_pairs:.3e}")
     row(
         "  fewer than full",

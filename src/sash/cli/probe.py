@@ -53,7 +53,8 @@ def reach(
     from sash.analysis import probes
     from sash.llm import LLM
 
-    llm = LLM(model, **engine)
+    with terminal.loading_bar():
+        llm = LLM(model, **engine)
     result = probes.reach(llm, text, context, trials, seed, terminal.track)
     field = result.receptive_field or result.context
     if result.receptive_field and field >= result.context:
@@ -85,7 +86,8 @@ def needle(
     from sash.analysis import probes
     from sash.llm import LLM
 
-    llm = LLM(model, **engine)
+    with terminal.loading_bar():
+        llm = LLM(model, **engine)
     result = probes.needle(llm, text, context, steps, trials, seed, terminal.track)
     heading = ["Depth", *(f"{length:,}" for length in result.lengths)]
     rows = [
@@ -112,7 +114,8 @@ def perplexity(
     from sash.analysis import probes
     from sash.llm import LLM
 
-    llm = LLM(model, **engine)
+    with terminal.loading_bar():
+        llm = LLM(model, **engine)
     result = probes.perplexity(llm, text, context, passages, terminal.track)
     used = f"{result.passages} x {result.context:,} of the text's {result.text_tokens:,} tokens"
     terminal.console.print(f"scored {used}", style="dim")

@@ -2,29 +2,53 @@
 
 import logging
 import os
-from contextlib import ExitStack, closing
-from dataclasses import replace
-from pathlib import Path
+import re
+from contextlib import closing
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, BadParameter, Option
 
-from sash.cli import arguments, terminal
+from sash.cli import terminal
 from sash.cli.flags import Given, with_flags
+from sash.cli.sizes import parse_bytes, parse_seconds
 from sash.engine.config import EngineConfig
+from sash.errors import SashError
+
+
+def _origin(text: str) -> str:
+    """As a browser spells it."""
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[\w.:\[\]-]+", origin):
+        raise BadParameter(f"give one page's scheme and host, as http://localhost:3000, not {text}")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
 @with_flags("engine", EngineConfig)
 def serve(
-    model: arguments.Model,
+    models: Annotated[
+        list[str],
+        Argument(metavar="MODEL [NAME=MODEL]...", help="The first is the default, and loads now."),
+    ],
     host: Annotated[str, Option(help="Any address but loopback needs an API key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
         list[str] | None,
         Option(envvar="SASH_API_KEY", help="May repeat. Keys share no cached prefixes."),
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(parser=_origin, metavar="URL", help="A web page that may call it. May repeat."),
+    ] = None,
     name: Annotated[
-        str | None, Option(help="What clients call the model. By default MODEL.")
+        str | None, Option(help="What clients call the first model. By default MODEL.")
+    ] = None,
+    memory: Annotated[
+        int | None,
+        Option(parser=parse_bytes, metavar="BYTES", help="What the models share, as 12GB."),
+    ] = None,
+    idle_unload: Annotated[
+        float | None,
+        Option(parser=parse_seconds, metavar="TIME", help="Close a model idle so long, as 5m."),
     ] = None,
     max_queue: Annotated[
         int, Option(min=1, help="The most sequences, running or waiting. More get a 429.")
@@ -35,53 +59,37 @@ def serve(
     *,
     engine: Given,
 ) -> None:
-    """Serve a model through OpenAI's and Anthropic's APIs."""
+    """Serve models through OpenAI's and Anthropic's APIs."""
     from sash.server import listen
 
-    keys, config = api_key or [], EngineConfig(model, **engine)
+    if replicas and (models[1:] or memory or idle_unload):
+        raise SashError("--replicas serves one model, and takes no --memory or --idle-unload")
+    keys = api_key or []
     listener = listen.bind(host, port, keys)
 
-    from sash.engine.inputs import InputProcessor
-    from sash.engine.loading import open_any, read_inputs
     from sash.server.app import make_app
-    from sash.server.driver import CHUNK_SIZES, AsyncDriver
     from sash.server.exchange import Service
-    from sash.server.job import Backend
-    from sash.server.replicas import replicated
+    from sash.server.listing import list_models, names_of, on_replicas
+    from sash.server.models import Models
 
-    with listener, ExitStack() as stack:
-        backend: Backend
-        if replicas is None:
-            driver = stack.enter_context(closing(AsyncDriver(open_any(config, CHUNK_SIZES))))
-            backend, inputs, lossy = driver, driver.engine.inputs, driver.engine.spec.lossy
+    named = [names_of(models[0], name), *map(names_of, models[1:])]
+    config = EngineConfig(named[0][1], **engine)
+    with listener:
+        if replicas:
+            listed = [on_replicas(named[0][0], config, replicas, max_queue)]
         else:
-            template = config.chat_template and _absolute(config.chat_template)
-            draft = config.draft and _absolute(config.draft)
-            config = replace(config, model=_absolute(model), chat_template=template, draft=draft)
-            inputs = read_inputs(config)
-            caches = isinstance(inputs, InputProcessor)
-            backend = ray = stack.enter_context(replicated(config, replicas, max_queue, caches))
-            if isinstance(inputs, InputProcessor):
-                lengths = (stats.context_length for stats in ray.at_start)
-                inputs.max_prompt = min(filter(None, lengths), default=None)
-            lossy = ray.at_start[0].lossy
-        service = stack.enter_context(
-            closing(Service(backend, inputs, name or model, max_queue, lossy))
-        )
-        app = make_app(service, keys)
-        logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-        logging.getLogger("sash").setLevel(logging.INFO)
-        listener.listen()
-        terminal.print_lossy(lossy)
-        terminal.console.print(f"serving {name or model} at {listen.url_of(listener)}/v1")
-        listen.serve(app, listener)
-
-
-def _absolute(name: str) -> str:
-    """If it is a path, since a replica has another working folder."""
-    path = Path(name).expanduser()
-    is_path = any(
-        map(os.path.exists, (str(path), str(path).rpartition(":")[0]))
-    )  # or folder:Q4_K_M
-    # Not resolved: the hub's cache links to files whose names do not lead to their splits.
-    return str(path.absolute()) if is_path else name
+            listed, memory = list_models(named, config, memory)
+        with terminal.loading_bar():
+            served = Models(listed, memory, idle_unload)
+        with closing(served):
+            service = Service(served, max_queue)
+            app = make_app(service, keys, allow_origin or [])
+            logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+            logging.getLogger("sash").setLevel(logging.INFO)
+            listener.listen()
+            terminal.print_lossy(served.loaded()[listed[0]].lossy)
+            shown = ", ".join(model.names[0] for model in listed)
+            terminal.console.print(f"serving {shown} at {listen.url_of(listener)}/v1")
+            listen.serve(app, listener, service)
+    if served.is_loading:
+        os._exit(0)  # or it would wait for that thread, which may be downloading

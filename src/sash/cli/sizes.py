@@ -1,4 +1,4 @@
-"""Parses and formats token counts and byte sizes, such as 32k and 24GiB."""
+"""Parses and formats token counts, byte sizes and times, such as 32k, 24GiB and 5m."""
 
 import re
 from fractions import Fraction
@@ -20,13 +20,19 @@ def parse_count(text: str) -> int:
 
 
 def parse_bytes(text: str) -> int:
-    if not (found := re.fullmatch(_NUMBER + r"(?:([kmgt])(i?))?b\s*", text.lower())):
+    if not (found := re.fullmatch(_NUMBER + r"(?:([kmgt])(i?)b?|b)\s*", text.lower())):
         raise BadParameter(
             f"{text!r} needs a number and a unit, such as 24GB (10^9) or 24GiB (2^30)"
         )
     return int(
         _positive(found[1], text) * (1024 if found[3] else 1000) ** _PREFIXES.index(found[2] or "")
     )
+
+
+def parse_seconds(text: str) -> float:
+    if not (found := re.fullmatch(_NUMBER + r"([smh]?)\s*", text.lower())):
+        raise BadParameter(f"{text!r} is not a time, such as 90s, 5m or 1h")
+    return float(_positive(found[1], text) * 60 ** "smh".index(found[2]))
 
 
 def _positive(digits: str, text: str) -> Fraction:

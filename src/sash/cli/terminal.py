@@ -12,8 +12,17 @@ from typing import TYPE_CHECKING, Any
 from rich import box, progress
 from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskProgressColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 from rich.table import Table
+
+from sash.system.progress import watched_by
 
 if TYPE_CHECKING:
     from sash.llm import Stream
@@ -29,9 +38,15 @@ def print_error(error: Exception) -> None:
     console.print(f"error: {_harmless(' '.join(str(error).split()))}", style="red")
 
 
-def print_stream(stream: Stream) -> Output:
+def print_note(text: str) -> None:
+    console.print(_harmless(text), style="dim")
+
+
+def print_stream(stream: Stream, pieces: list[str] | None = None) -> Output:
+    """Adds the text to `pieces` as it comes, for a caller that is interrupted."""
+    pieces = [] if pieces is None else pieces
     on_terminal = sys.stdout.isatty()
-    printed = thinking = False
+    thinking = False
 
     def think(text: str) -> None:
         nonlocal thinking
@@ -44,13 +59,14 @@ def print_stream(stream: Stream) -> Output:
             for piece in stream:
                 if thinking:
                     console.print("\n")
-                printed, thinking = True, False
+                pieces.append(piece)
+                thinking = False
                 print(_harmless(piece) if on_terminal else piece, end="", flush=True)
             return stream.finish()
     finally:
         if thinking:
             console.print()
-        if printed:
+        if pieces:
             print(flush=True)
 
 
@@ -65,11 +81,13 @@ def print_turns(turns: Sequence[tuple[str, str]]) -> None:
         console.print(brief(answer))
 
 
-def print_summary(output: Output, with_reuse: bool = False) -> None:
+def print_summary(output: Output) -> None:
     stats, count = output.stats, len(output.tokens)
-    rate = (stats.prompt_tokens - stats.reused_tokens) / stats.prefill_seconds
-    reused = f" ({stats.reused_tokens:,} reused)" if with_reuse else ""
-    read = f"{stats.prompt_tokens:,} prompt tokens{reused} at {rate:,.0f} tokens/s"
+    read = f"{stats.prompt_tokens:,} prompt tokens"
+    if stats.reused_tokens:  # the rate of the few others would say nothing
+        read += f" ({stats.reused_tokens:,} reused) in {stats.prefill_seconds:.2f} s"
+    else:
+        read += f" at {stats.prompt_tokens / stats.prefill_seconds:,.0f} tokens/s"
     written = f"{count:,} new"
     if count > 1:
         written += f" at {(count - 1) / stats.decode_seconds:,.1f} tokens/s"
@@ -120,6 +138,34 @@ def counting_bar(noun: str, done: int, total: int) -> Iterator[Callable[[int], N
 
     with bar:
         yield show
+
+
+@contextmanager
+def loading_bar() -> Iterator[None]:
+    """Follows the weights. In a log, it prints a line every ten seconds instead."""
+    columns = (
+        "{task.description} the weights",
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task, printed = bar.add_task(""), monotonic()
+
+    def show(stage: str, done: int, total: int) -> None:
+        nonlocal printed
+        bar.update(task, description=stage, completed=done, total=total + 1)  # so its clock runs on
+        bar.start()  # only now, since a download has bars of its own
+        if bar.disable and monotonic() - printed > 10:
+            printed = monotonic()
+            console.print(f"{stage.lower()} the weights: {done / total:.0%}")
+
+    try:
+        with watched_by(show):
+            yield
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 @contextmanager

@@ -8,14 +8,17 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from sash.checkpoint.interface import Preset
 from sash.engine.options import check_names, options_of
 from sash.engine.params import SamplingParams, sampling_params
 from sash.engine.request import Request, new_request_id
 from sash.errors import SashError, prefixed_errors
 from sash.model.generation_config import GenerationConfig
 from sash.text.chat import ChatFormat
+from sash.text.infill import Infill, SourceFile
 from sash.text.output_format import ContentSchema, FormatCompiler, OutputFormat
 from sash.text.prompt.builder import ChatPrompt
+from sash.text.prompt.messages import Turn, read_messages
 from sash.text.reply.syntax import ReplySyntax
 from sash.text.stops import stop_tokens
 from sash.text.tokenizer import Tokenizer
@@ -49,10 +52,11 @@ class InputProcessor:
         tokenizer: Tokenizer | None,
         defaults: GenerationConfig,
         limits: Limits,
+        preset: Preset = Preset(),  # noqa: B008 (it never changes)
         default_max_tokens: int = 1024,
     ) -> None:
         self.tokenizer, self.defaults, self._limits = tokenizer, defaults, limits
-        self._vocabulary = limits.vocabulary
+        self._vocabulary, self._preset = limits.vocabulary, preset
         self.max_prompt = limits.max_length  # whoever knows the cache's budget may lower it
         self._default_max_tokens = default_max_tokens
         with prefixed_errors("in the generation config, "):  # now, and not for every request
@@ -62,21 +66,45 @@ class InputProcessor:
         """A copy that by default samples, and writes while there is room. It can be pickled."""
         defaults = replace(self.defaults, options={**self.defaults.options, "do_sample": True})
         limits = self._limits._replace(max_length=self.max_prompt)
-        return InputProcessor(self.tokenizer, defaults, limits, limits.positions)
+        return InputProcessor(self.tokenizer, defaults, limits, self._preset, limits.positions)
 
     def text(
         self, prompts: Iterable[Prompt], options: Options, numbered: bool = False
     ) -> list[Request]:
         """If they are `numbered`, an error gives the prompt's index."""
-        blank, requests = self._request(options, _SCHEMA, self._default_max_tokens), []
+        names, suffix = [*_SCHEMA, "suffix"], options.get("suffix")
+        blank, requests = self._request(options, names, self._default_max_tokens), []
         if schema := _content_schema(options):
             blank = replace(
                 blank, output_format=self.formats.compile(ReplySyntax(), schema, Tools())
             )
         for index, prompt in enumerate(prompts):
             with prefixed_errors(f"prompt {index}: " if numbered else ""):
-                requests.append(replace(blank, prompt=self.tokens(prompt), id=new_request_id()))
+                if suffix is None:
+                    requests.append(replace(blank, prompt=self.tokens(prompt), id=new_request_id()))
+                else:
+                    requests.append(self.infill(prompt, suffix, {**options, "suffix": None}))
         return requests
+
+    def infill(
+        self, prefix: object, suffix: object, options: Options, files: Sequence[SourceFile] = ()
+    ) -> Request:
+        """Asks for the text between the two."""
+        if not (isinstance(prefix, str) and isinstance(suffix, str)):
+            raise SashError("with a suffix, both it and the prompt must be text")
+        if _content_schema(options):
+            raise SashError("a suffix cannot go with a schema")
+        blank = self._request(options, [*_SCHEMA, "suffix"], self._default_max_tokens)
+        tokens = self.tokens(self._infill.prompt(prefix, suffix, files, self.max_prompt))
+        ends = frozenset() if blank.params.ignore_eos else self._infill.end_tokens
+        return replace(blank, prompt=tokens, end_tokens=blank.end_tokens | ends)
+
+    def sampling(self, options: Options) -> SamplingParams:
+        """A request's options, completed with the model's."""
+        given = {name: options[name] for name in _SAMPLING if options.get(name) is not None}
+        return sampling_params(
+            {**self._preset.options, **given}, self.defaults.options, self._vocabulary
+        )
 
     def chat(self, messages: object, options: Options) -> Request:
         blank = self._request(options, _SCHEMA + _CHAT, self._limits.positions)
@@ -121,7 +149,8 @@ class InputProcessor:
             tokenizer.named_tokens,
             tokenizer.templates,
         ]
-        described = json.dumps([text, asdict(defaults)], sort_keys=True, default=sorted)
+        preset = self._preset if any(self._preset) else ()
+        described = json.dumps([text, asdict(defaults), *preset], sort_keys=True, default=sorted)
         return hashlib.sha256(described.encode()).hexdigest()
 
     def require_tokenizer(self, purpose: str) -> Tokenizer:
@@ -138,6 +167,10 @@ class InputProcessor:
         )
 
     @cached_property
+    def _infill(self) -> Infill:
+        return Infill(self.require_tokenizer("a suffix"))
+
+    @cached_property
     def _end_tokens(self) -> frozenset[int]:
         """With those of the tokenizer and the template, which generation configs often omit."""
         named = {self.tokenizer.end_token, *self.chat_format.end_tokens} if self.tokenizer else ()
@@ -149,17 +182,18 @@ class InputProcessor:
         self, messages: object, tools: Tools, options: Options, most: int | None
     ) -> tuple[ChatPrompt, ReplySyntax]:
         continues = bool(options.get(_CONTINUE))
-        return self.chat_format.prompt(
-            messages, tools, _template_variables(options), most, continues
-        )
+        turns, (_, system, examples) = read_messages(messages), self._preset
+        own = turns[:1] if turns[0].role in ("system", "developer") else []
+        opening = own or ([Turn("system", system)] if system else [])
+        turns = [*opening, *(read_messages(examples) if examples else ()), *turns[len(own) :]]
+        return self.chat_format.prompt(turns, tools, _template_variables(options), most, continues)
 
     def _request(
         self, options: Options, other_names: list[str], default_max_tokens: int
     ) -> Request:
         """With no prompt yet."""
         check_names(options, [*_SAMPLING, "prediction", *other_names])
-        given = {name: options[name] for name in _SAMPLING if options.get(name) is not None}
-        params = sampling_params(given, self.defaults.options, self._vocabulary)
+        params = self.sampling(options)
         for name in ("ignore_eos", "min_tokens"):
             if getattr(params, name) and (options.get("tools") or _content_schema(options)):
                 raise SashError(

@@ -17,10 +17,13 @@ from sash.engine.encoder.inputs import EncoderInputs
 from sash.engine.encoder.loading import open_encoder, read_encoder
 from sash.engine.fingerprint import Provenance
 from sash.engine.inputs import InputProcessor, Limits
+from sash.engine.params import sampling_params
 from sash.engine.speculation.loading import DraftLoader, assistant_beside
 from sash.engine.speculation.speculator import Speculator
 from sash.engine.transaction import Transaction
+from sash.errors import prefixed_errors
 from sash.kernels.devices import choose_device, engine_kernels
+from sash.kernels.interface import AnyKernels
 from sash.model.config import is_encoder, spec_of
 from sash.model.fit import check_pair_fits
 from sash.model.generation_config import read_generation_config
@@ -36,30 +39,38 @@ AnyInputs = InputProcessor | EncoderInputs
 
 
 def open_any(
-    config: EngineConfig, chunk_sizes: Mapping[str, int] = DEFAULT_CHUNK_SIZES
+    config: EngineConfig,
+    chunk_sizes: Mapping[str, int] = DEFAULT_CHUNK_SIZES,
+    kernels: AnyKernels | None = None,
 ) -> AnyEngine:
     """The engine of a decoder or of an encoder, whichever the model is."""
+    kernels = kernels or engine_kernels(choose_device(config.device), config.threads)
     checkpoint = open_checkpoint(config.model, config.revision)
     if is_encoder(checkpoint.config):
-        return open_encoder(config, checkpoint)
-    return open_engine(config, chunk_sizes, checkpoint)
+        return open_encoder(config, checkpoint, kernels)
+    return open_engine(config, chunk_sizes, checkpoint, kernels)
 
 
-def read_inputs(config: EngineConfig) -> AnyInputs:
-    """The `inputs` that `open_any` would have, without the weights."""
-    checkpoint = open_checkpoint(config.model, config.revision)
-    return (read_encoder if is_encoder(checkpoint.config) else read_model)(config, checkpoint)[2]()
+def read_any(
+    config: EngineConfig, checkpoint: Checkpoint
+) -> tuple[ModelSpec, Callable[[], AnyInputs]]:
+    """Reads all but the weights. The function makes the `inputs` that `open_any` would have."""
+    if is_encoder(checkpoint.config):
+        spec, _, load_inputs = read_encoder(config, checkpoint)
+        return spec, load_inputs
+    return read_model(config, checkpoint)[1:3]
 
 
 def open_engine(
     config: EngineConfig,
     chunk_sizes: Mapping[str, int] = DEFAULT_CHUNK_SIZES,
     checkpoint: Checkpoint | None = None,
+    kernels: AnyKernels | None = None,
 ) -> Engine:
     """Whatever can be refused without the weights is refused before they are read."""
-    device, budget = choose_device(config.device), config.cache_dir_budget or DEFAULT_BUDGET
+    kernels = kernels or engine_kernels(choose_device(config.device), config.threads)
+    budget = config.cache_dir_budget or DEFAULT_BUDGET
     folder = CacheFolder(Path(config.cache_dir), budget) if config.cache_dir else None
-    kernels = engine_kernels(device, config.threads)
     checkpoint, spec, load_inputs, config_digest = read_model(config, checkpoint)
     draft = None if config.draft is None else DraftLoader(config.draft, spec, kernels, config.reuse)
     if draft:
@@ -70,7 +81,7 @@ def open_engine(
         kernels,
         config.dtype,
         config.kv_budget,
-        config.chunk_size or chunk_sizes[device.partition(":")[0]],
+        config.chunk_size or chunk_sizes[kernels.arrays.device.partition(":")[0]],
         load_inputs,
         budget_share=1 - draft.budget_share if draft else 1,
     )
@@ -108,6 +119,8 @@ def read_model(
     if config.streaming is not None:
         spec = spec.streaming(config.streaming)
     defaults = read_generation_config(checkpoint, spec.vocabulary)
+    with prefixed_errors(f"in the parameters of {checkpoint.name}, "):
+        sampling_params(checkpoint.preset.options, {}, spec.vocabulary)
     files = find_tokenizer(checkpoint, config.chat_template)
     limits = Limits(spec.vocabulary, spec.positions, spec.max_length)
     # Lossy options make it another model, whose keys no cache file may pass to this one.
@@ -117,6 +130,6 @@ def read_model(
     ).hexdigest()
 
     def load_inputs() -> InputProcessor:
-        return InputProcessor(files.load() if files else None, defaults, limits)
+        return InputProcessor(files.load() if files else None, defaults, limits, checkpoint.preset)
 
     return checkpoint, spec, load_inputs, digest

@@ -2,10 +2,19 @@
 
 from dataclasses import replace
 
+from sash.checkpoint.interface import Checkpoint
 from sash.errors import SashError
 from sash.kernels.formats import QUANTIZE_FORMATS
 from sash.kernels.interface import AnyKernels
+from sash.kernels.paging import FLOAT_DTYPES
 from sash.model.spec import ModelSpec
+
+
+def expected_dtype(checkpoint: Checkpoint, dtype: str = "auto") -> str:
+    """What `dtype` will be, as far as the config tells without the weights."""
+    sections = checkpoint.config, checkpoint.config.get("text_config") or {}
+    stated = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
+    return next((d for d in (dtype, checkpoint.dtype, *stated) if d in FLOAT_DTYPES), "float32")
 
 
 def check_fit(spec: ModelSpec, dtype: str, kv_budget: int | None, kernels: AnyKernels) -> None:

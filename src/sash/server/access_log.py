@@ -1,4 +1,4 @@
-"""One log line for each request. It holds nothing that the client wrote."""
+"""One log line for each request. Of what the client wrote, it holds only an unknown path."""
 
 import logging
 from collections import Counter
@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from http import HTTPMethod
 from time import perf_counter
+from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -23,9 +24,10 @@ class Record:
     prompt_tokens: int = 0  # for a request that ends before its usage is known
     first_token_seconds: float | None = None
     left_out: str = ""
+    model: str = ""  # if the server has several
 
     def __str__(self) -> str:
-        parts = [f"{self.status or '-'} {self.outcome}".rstrip()]
+        parts = [f"{self.status or '-'} {self.outcome}".rstrip(), *filter(None, [self.model])]
         if self.tokens["prompt"]:  # known once a choice has finished
             parts += ["{prompt:,} prompt tokens ({cached:,} cached)".format_map(self.tokens)]
         elif self.prompt_tokens:
@@ -56,7 +58,7 @@ class AccessLog:
             raise
         finally:
             method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "?"
-            route = getattr(scope.get("route"), "path", "(another path)")
+            route = getattr(scope.get("route"), "path", None) or quote(scope["path"][:200])
             path = scope["path"] if scope["path"] in self._paths else route
             if not (path in _POLLED and record.status == 200):
                 logging.getLogger(__name__).info("%s %s %s", method, path, str(record))

@@ -8,14 +8,16 @@ from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from sash.server.access_log import AccessLog
-from sash.server.body import Body, Json, check_model
+from sash.server.body import Body, Json
 from sash.server.errors import ApiError, error_response
 from sash.server.exchange import Exchange, Service
 from sash.server.guard import Guard
+from sash.server.models import NOT_EXACT_HEADER
 from sash.server.protocols import ROUTES, Route
 
 _SCHEMAS = "#/components/schemas/{model}"
@@ -26,12 +28,21 @@ _METHODS = dict.fromkeys(ROUTES, "POST") | dict.fromkeys(
 _CONTEXT_KEYS = ("context_length", "max_model_len", "max_input_tokens")
 
 
-def make_app(service: Service, keys: Sequence[str] = ()) -> FastAPI:
+def make_app(service: Service, keys: Sequence[str] = (), origins: Sequence[str] = ()) -> FastAPI:
     # No documentation pages, which would load scripts from elsewhere.
     app = FastAPI(title="Sash", version=version("sash"), docs_url=None, redoc_url=None)
     app.add_middleware(Guard, keys=keys)
+    if origins:  # outside the guard, since a browser's preflight has no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=[NOT_EXACT_HEADER, "retry-after"],
+        )
     app.add_middleware(AccessLog, paths=_METHODS)
-    created = int(time.time())
+    created, served = int(time.time()), service.models
 
     def handler(route: Route) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
@@ -45,26 +56,31 @@ def make_app(service: Service, keys: Sequence[str] = ()) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [await model(service.model)]}
+        return {"object": "list", "data": [await model(m.names[0]) for m in served.listed]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        check_model(name, service.model)
-        replicas = (await service.backend.stats()).values()
-        length = min(filter(None, (stats.context_length for stats in replicas)), default=None)
-        card = {"id": service.model, "object": "model", "created": created, "owned_by": "sash"}
-        return card | dict.fromkeys(_CONTEXT_KEYS, length)
+        loaded = served.loaded().get(listed := served.named(name))
+        replicas = (await loaded.backend.stats()).values() if loaded else ()
+        lengths = filter(None, (stats.context_length for stats in replicas))
+        card = {"id": listed.names[0], "object": "model", "created": created, "owned_by": "sash"}
+        length = min(lengths, default=listed.context_length)
+        return card | {"loaded": bool(loaded)} | dict.fromkeys(_CONTEXT_KEYS, length)
 
     @app.get("/health")
     async def health() -> Json:
-        if not await service.backend.healthy():
+        if not all([await loaded.backend.healthy() for loaded in served.loaded().values()]):
             raise ApiError(503, "no engine is running")
         return {"status": "ok"}
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        text = service.metrics.exposition(await service.backend.stats())
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        replicas = {
+            (listed.names[0], replica): stats
+            for listed, loaded in served.loaded().items()
+            for replica, stats in (await loaded.backend.stats()).items()
+        }
+        return Response(service.metrics.exposition(replicas), media_type=CONTENT_TYPE_LATEST)
 
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)

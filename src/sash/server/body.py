@@ -192,25 +192,28 @@ def unsupported(noun: str, part: object, where: str) -> SashError:
 
 
 def prepare(
-    inputs: object, kind: type[Body], data: bytes, model: str, owner: str | None
+    inputs: object, kind: type[Body], data: bytes, names: Sequence[str], owner: str | None
 ) -> Job | str:
     """All the parsing, templating, tokenizing and compiling. It runs in a worker process."""
+    body = read_body(kind, parse_json(data))
+    check_model(body.model, names, names[:1])
+    return prepare_body(body, inputs, owner)
+
+
+def parse_json(data: bytes) -> object:
     if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
         raise SashError(f"the body has more than {MAX_BRACKETS:,} opening brackets")
     try:
-        parsed = json.loads(data)
+        return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise SashError(f"the body is not JSON: {error}") from None
-    body = read_body(kind, parsed)
-    check_model(body.model, model)
-    return prepare_body(body, inputs, owner)
 
 
 def prepare_body(body: Body, inputs: object, owner: str | None) -> Job | str:
     if isinstance(inputs, body.takes):
         return body.prepare(inputs, owner)
     if isinstance(inputs, InputProcessor):
-        raise SashError("this route is for encoders, and this model is a decoder: it writes text")
+        raise SashError("this route is for encoders, and this model is a decoder; name another")
     raise SashError("this model is an encoder: it answers only /v1/embeddings or /v1/rerank")
 
 
@@ -245,9 +248,9 @@ def _check_depth(parsed: object) -> None:
         raise SashError(f"the body is nested more than {MAX_DEPTH} deep")
 
 
-def check_model(asked: str | None, served: str) -> None:
-    if asked not in (None, "", served):
-        message = f"there is no such model; this server has {served}"
+def check_model(asked: str | None, names: Sequence[str], shown: Sequence[str]) -> None:
+    if asked and asked not in names:
+        message = f"there is no such model; this server has {', '.join(shown)}"
         raise ApiError(404, message, "model_not_found", "model")
 
 

@@ -1,26 +1,24 @@
 """One request's life on its connection: from the queue to the last byte, or to a hang-up."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
 from time import perf_counter
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from sash.engine.loading import AnyInputs
 from sash.errors import PromptTooLong, SashError
 from sash.server.access_log import Record
 from sash.server.body import prepare
-from sash.server.errors import ApiError, Refusal, error_response, status_of
+from sash.server.errors import ApiError, error_response, status_of
 from sash.server.job import Backend, Job
 from sash.server.metrics import Metrics
+from sash.server.models import Loaded, Models
 from sash.server.protocols import Route
 from sash.server.reply import Reply
-from sash.server.workers import Workers
 
-NOT_EXACT_HEADER = "sash-not-exact"
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
@@ -32,22 +30,30 @@ _OUTCOMES = {429: "overloaded", 503: "failed"}
 class Service:
     """What all exchanges share. `max_queue` counts choices from preparation to their end."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        inputs: AnyInputs,
-        model: str,
-        max_queue: int,
-        lossy: Sequence[str] = (),
-    ) -> None:
-        self.backend, self.model, self.max_queue = backend, model, max_queue
-        self.tokenizer, self.metrics = inputs.require_tokenizer("serving"), Metrics()
-        self.workers = Workers(inputs.for_server())
-        self.headers = {NOT_EXACT_HEADER: ", ".join(lossy)} if lossy else {}
+    def __init__(self, models: Models, max_queue: int) -> None:
+        self.models, self.max_queue, self.metrics = models, max_queue, Metrics()
         self.queued, self.keep_alive_seconds = 0, 5.0
+        self.running: set[asyncio.Timeout] = set()  # one for each request that is being answered
 
-    def close(self) -> None:
-        self.workers.close()
+    def tick(self) -> None:
+        self.models.close_idle()
+
+    def interrupt(self) -> None:
+        """Ends every running request with an error."""
+        while self.running:
+            self.running.pop().reschedule(0)
+
+    @asynccontextmanager
+    async def interruptible(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(None) as timeout:
+                self.running.add(timeout)
+                try:
+                    yield
+                finally:
+                    self.running.discard(timeout)
+        except TimeoutError:
+            raise ApiError(503, "the server was stopped before this request had finished") from None
 
 
 class Exchange(Response):
@@ -57,6 +63,7 @@ class Exchange(Response):
         super().__init__()
         self._service, self._route, self._data, self._record = service, route, data, record
         self._slots, record.outcome = 0, "cancelled"
+        self._streaming: Reply | None = None  # once the status has been sent
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -76,40 +83,44 @@ class Exchange(Response):
                 self._service.metrics.tokens.labels(kind).inc(self._record.tokens[kind])
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, record = self._service, self._record
+        models = self._service.models
         try:
             self._set_queue_slots(1)
-            prepared = await service.workers.call(
-                prepare, self._route.body, self._data, service.model, scope["owner"]
-            )
-            self._data = b""
-            if isinstance(prepared, Job) and self._route.reply:
-                self._set_queue_slots(len(prepared.requests))
-                record.left_out = prepared.left_out
-                record.prompt_tokens = sum(
-                    r.prompt_tokens for r in prepared.requests[:: prepared.n]
-                )
-                reply = self._route.reply(prepared, service.model, service.tokenizer, record.tokens)
-                async with aclosing(self._events_by_step(prepared, reply)) as steps:
-                    if prepared.stream:
-                        return await self._stream(reply, steps, send)
-                    async for _ in steps:
-                        pass
-                whole = reply.whole()
-            else:
-                whole = str(prepared)
-            response, record.outcome = (
-                Response(whole, 200, service.headers, "application/json"),
-                "completed",
-            )
+            async with self._service.interruptible():
+                listed = await models.asked_for(self._data)
+                self._record.model = listed.names[0] if models.listed[1:] else ""
+                async with models.using(listed) as model:
+                    whole = await self._run(model, listed.names, scope["owner"], send)
+                    headers = model.headers
+            self._record.outcome = "completed"
+            if self._streaming:
+                return await _send(send, self._streaming.closing(), more=False)
+            response = Response(whole, 200, headers, "application/json")
         except (SashError, ApiError) as error:
-            self._refuse(error)
+            self._record.outcome = _OUTCOMES.get(status_of(error), "refused")
+            self._set_queue_slots(0)
+            if self._streaming:
+                return await _send(send, self._streaming.failure(error), more=False)
             response = error_response(error, scope["path"])
         return await response(scope, receive, send)
 
-    def _refuse(self, error: Refusal) -> None:
-        self._record.outcome = _OUTCOMES.get(status_of(error), "refused")
-        self._set_queue_slots(0)
+    async def _run(self, model: Loaded, names: Sequence[str], owner: str | None, send: Send) -> str:
+        """Returns the whole response, unless it has streamed."""
+        job = await model.workers.call(prepare, self._route.body, self._data, names, owner)
+        self._data, record = b"", self._record
+        if not (isinstance(job, Job) and self._route.reply):
+            return str(job)
+        self._set_queue_slots(len(job.requests))
+        record.left_out = job.left_out
+        record.prompt_tokens = sum(request.prompt_tokens for request in job.requests[:: job.n])
+        reply = self._route.reply(job, names[0], model.tokenizer, record.tokens)
+        async with aclosing(self._events_by_step(model.backend, job, reply)) as steps:
+            if job.stream:
+                await self._stream(reply, steps, model.headers, send)
+                return ""
+            async for _ in steps:
+                pass
+        return reply.whole()
 
     def _set_queue_slots(self, slots: int) -> None:
         """A job larger than the whole queue may run alone."""
@@ -119,13 +130,15 @@ class Exchange(Response):
             raise ApiError(429, message, "queue_full")
         service.queued, self._slots = others + slots, slots
 
-    async def _events_by_step(self, job: Job, reply: Reply) -> AsyncGenerator[str, None]:
+    async def _events_by_step(
+        self, backend: Backend, job: Job, reply: Reply
+    ) -> AsyncGenerator[str, None]:
         """Feeds the reply, and yields the events of each step."""
         metrics, record = self._service.metrics, self._record
         since = record.arrived
         if job.overlong:
             raise job.overlong
-        async with aclosing(self._service.backend.run(job)) as steps:
+        async with aclosing(backend.run(job)) as steps:
             async for updates in steps:
                 events = "".join(map(reply.add, updates))
                 if any(update.tokens for update in updates):
@@ -141,7 +154,13 @@ class Exchange(Response):
                 yield events
                 await asyncio.sleep(0)  # or a backlog of steps would keep the event loop
 
-    async def _stream(self, reply: Reply, steps: AsyncGenerator[str, None], send: Send) -> None:
+    async def _stream(
+        self,
+        reply: Reply,
+        steps: AsyncGenerator[str, None],
+        own_headers: dict[str, str],
+        send: Send,
+    ) -> None:
         overlong = None
         try:
             await anext(steps)  # the backend's acceptance
@@ -149,8 +168,9 @@ class Exchange(Response):
             if not reply.streams_overlong:
                 raise
             overlong = error
-        headers = Headers(_STREAM_HEADERS | self._service.headers).raw
+        headers = Headers(_STREAM_HEADERS | own_headers).raw
         await send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._streaming = reply
         await _send(send, reply.opening())
         last_sent = perf_counter()
 
@@ -168,13 +188,8 @@ class Exchange(Response):
                 if events:
                     await _send(send, events)
                     last_sent = perf_counter()
-            self._record.outcome, last = "completed", reply.closing()
-        except (SashError, ApiError) as error:
-            self._refuse(error)
-            last = reply.failure(error)
         finally:
             pulse.cancel()
-        await _send(send, last, more=False)
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -25,8 +25,9 @@ def _is_loopback(host: str) -> bool:
 class Guard:
     """Leaves in the scope, under "owner", the digest of the key that the caller gave.
 
-    A web page can send JSON to another origin only after a preflight, which nothing here answers.
-    It could still point its own name at this machine, so without a key the Host must be loopback.
+    A web page can send JSON to another origin only after a preflight, which is answered only for
+    the origins that the command names. A page could still point its own name at this machine, so
+    without a key the Host must be loopback.
     """
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:

@@ -44,13 +44,13 @@ class Metrics:
             )
         )
         self._gauges = {
-            field: Gauge(name, text, ["replica"], registry=registry)
+            field: Gauge(name, text, ["model", "replica"], registry=registry)
             for field, (name, text) in _GAUGES.items()
         }
 
-    def exposition(self, replicas: Mapping[str, EngineStats]) -> bytes:
+    def exposition(self, replicas: Mapping[tuple[str, str], EngineStats]) -> bytes:
         for field, gauge in self._gauges.items():
             gauge.clear()
             for replica, stats in replicas.items():
-                gauge.labels(replica).set(getattr(stats, field))
+                gauge.labels(*replica).set(getattr(stats, field))
         return generate_latest(self._registry)

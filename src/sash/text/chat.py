@@ -1,16 +1,18 @@
 """A model's chat format: all that is learnt from its template, and the prompts that it builds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from sash.errors import SashError
 from sash.text.prompt.builder import ChatPrompt, PromptBuilder
 from sash.text.prompt.capabilities import Capabilities
-from sash.text.prompt.messages import plain_data, read_messages
+from sash.text.prompt.messages import Turn, plain_data
 from sash.text.prompt.probe import Probe
 from sash.text.prompt.template import ChatTemplate
+from sash.text.prompt.tool_fitting import DESCRIBED_CALLS
 from sash.text.reply.learn import learn_syntax
 from sash.text.reply.syntax import ReplySyntax, Tags
 from sash.text.tokenizer import Tokenizer
@@ -32,7 +34,7 @@ class ChatFormat:
 
     def prompt(
         self,
-        messages: object,
+        turns: Sequence[Turn],
         tools: Tools | None = None,
         switches: Mapping[str, Any] | None = None,
         most: int | None = None,
@@ -42,14 +44,11 @@ class ChatFormat:
 
         If it `continues`, it ends inside the final message, and opens no new one.
         """
-        turns, tools = read_messages(messages), tools or Tools()
+        tools = tools or Tools()
         syntax, can, builder = self._learnt(bool(tools.listed))
         listed = tools.listed
-        if listed and not (syntax.calls or (syntax.harmony and can.calls)):
-            if tools.callable:
-                raise SashError(_why_no_tools(can))
-            if not can.lists_tools:  # none may be called, so none need be shown
-                listed, (syntax, can, builder) = [], self._learnt(False)
+        if can.describes_tools and not tools.callable:  # so none need be shown
+            listed, (syntax, can, builder) = [], self._learnt(False)
         given = {key: value for key, value in (switches or {}).items() if value is not None}
         variables = plain_data(given, "an option")
         return builder.build(turns, listed, variables, most, continues), syntax
@@ -78,15 +77,11 @@ class ChatFormat:
         syntax = learn_syntax(probe, tokenizer)
         tags = syntax.reasoning and Tags(*map(tokenizer.expand_symbols, syntax.reasoning))
         can = Capabilities(probe, tags)
+        if with_tools and not (syntax.calls or (syntax.harmony and can.calls)):
+            probe = Probe(probe.template, with_tools=False)
+            syntax = replace(learn_syntax(probe, tokenizer), calls=DESCRIBED_CALLS, harmony=False)
+            can = Capabilities(probe, tags, describes_tools=True)
         return _Learnt(syntax, can, PromptBuilder(tokenizer, probe, can))
 
     def _compile(self, name: str) -> ChatTemplate:
         return ChatTemplate(self._tokenizer.templates[name], self._tokenizer.named_tokens)
-
-
-def _why_no_tools(can: Capabilities) -> str:
-    if can.calls:
-        cause = "writes tool calls in a way that Sash cannot parse"
-    else:
-        cause = "does not show how to call a tool" if can.lists_tools else "has no tools"
-    return f"this model's chat template {cause}; chat_template (--chat-template) gives it another"

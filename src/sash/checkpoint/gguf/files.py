@@ -26,7 +26,7 @@ def find_gguf(name: str, revision: str | None) -> tuple[Source, str] | None:
         return Source(path.parent, revision), path.name
     if os.path.isdir(path):  # noqa: PTH112
         has_safetensors = (path / WEIGHTS).exists() or (path / WEIGHTS_INDEX).exists()
-        if not name or has_safetensors or not _models(_files_in(path)):
+        if not name or has_safetensors or not models_in(path):
             return None
         return _chosen(Source(name, revision), None)
     if tagged := re.fullmatch(r"(.+):([\w.-]+)", name):
@@ -53,9 +53,13 @@ def split_names(filename: str) -> list[str]:
     return [_SPLIT.sub(f"-{number:05}-of-{found[2]}", filename) for number in numbers]
 
 
+def models_in(folder: Path) -> list[str]:
+    return _models(_files_in(folder))
+
+
 def _chosen(source: Source, tag: str | None) -> tuple[Source, str]:
     for snapshot in source.cached_snapshots():
-        if len(cached := _tagged(_models(_files_in(snapshot)), tag)) == 1:
+        if len(cached := _tagged(models_in(snapshot), tag)) == 1:
             standard = _standard_name(cached[0], tag)
             if standard == cached[0] or source.is_absent(standard, snapshot.name):
                 source.use_snapshot(snapshot)

@@ -8,7 +8,7 @@ from sash.engine.encoder.core import EncoderEngine
 from sash.engine.encoder.inputs import EncoderInputs
 from sash.engine.options import options_of
 from sash.errors import SashError
-from sash.kernels.devices import choose_device, engine_kernels
+from sash.kernels.interface import AnyKernels
 from sash.model.config import spec_of
 from sash.model.encoder.modules import read_modules
 from sash.model.encoder.open import OpenEncoder
@@ -20,12 +20,13 @@ from sash.text.load import find_tokenizer
 _STEP_SIZES = {"cpu": 512, "cuda": 16384}
 
 
-def open_encoder(config: EngineConfig, checkpoint: Checkpoint) -> EncoderEngine:
+def open_encoder(
+    config: EngineConfig, checkpoint: Checkpoint, kernels: AnyKernels
+) -> EncoderEngine:
     """Whatever can be refused without the weights is refused before they are read."""
-    device = choose_device(config.device)
+    device = kernels.arrays.device
     spec, head, load_inputs = read_encoder(config, checkpoint)
     inputs, step_size = load_inputs(), config.chunk_size or _STEP_SIZES[device.partition(":")[0]]
-    kernels = engine_kernels(device, config.threads)
     model = OpenEncoder(checkpoint, spec, head, kernels, config.dtype, step_size)
     return EncoderEngine(model, inputs)
 

@@ -12,6 +12,7 @@ from sash.kernels.interface import Draw, Kernels, Shortlist, Span
 from sash.kernels.paging import dtype_name
 from sash.kernels.program import Head, Program, Record, Scoring
 from sash.kernels.step import Step
+from sash.system import progress
 from sash.window import Window
 
 MappingGuard = _native.MappingGuard
@@ -60,8 +61,8 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         queue = self._queue = _native.PackQueue(self._path, self._threads().count)
         try:
             yield
-            while queue.pack_next():
-                pass
+            while waiting := queue.pack_next():
+                progress.report("Packing", len(self._queued) - waiting + 1, len(self._queued))
         finally:
             queue.stop()
             self._queue, self._queued = None, []

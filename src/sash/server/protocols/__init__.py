@@ -5,6 +5,7 @@ from typing import NamedTuple
 from sash.server.body import Body
 from sash.server.protocols.chat import ChatBody, ChatReply
 from sash.server.protocols.completions import CompletionBody, CompletionReply
+from sash.server.protocols.infill import InfillBody, InfillReply
 from sash.server.protocols.messages import CountTokensBody, MessagesBody
 from sash.server.protocols.messages_reply import MessagesReply
 from sash.server.protocols.responses import ResponsesBody
@@ -28,6 +29,7 @@ ROUTES = {
     "/v1/embeddings": Route(EmbeddingsBody, EmbeddingsReply),
     "/v1/rerank": Route(RerankBody, RerankReply),
     "/v2/rerank": Route(RerankBody, RerankReply),  # where Cohere's newer client asks
+    "/infill": Route(InfillBody, InfillReply),
     "/tokenize": Route(TokenizeBody),
     "/detokenize": Route(DetokenizeBody),
 }

@@ -24,6 +24,7 @@ class CompletionBody(ChoicesBody):
     prompt: str | List[int] | List[str] | List[List[int]]
     logprobs: TopLogprobs | None = None
     echo: bool | None = None
+    suffix: str | None = None
 
     def prepare(self, inputs: InputProcessor, owner: str | None) -> Job:
         options, logprobs = self._choice_options(self.logprobs), self.logprobs is not None
@@ -40,6 +41,9 @@ class CompletionBody(ChoicesBody):
         prompts: Any = self.prompt if several else [self.prompt]
         if (choices := (self.n or 1) * len(prompts)) > MAX_CHOICES:
             raise SashError(f"n times the prompts is {choices}; the limit is {MAX_CHOICES}")
+        if self.suffix and self.echo:
+            raise SashError("echo cannot go with a suffix")
+        options["suffix"] = self.suffix or None
         requests = inputs.text(prompts, options, numbered=len(prompts) > 1)
         echoes = [Echo()] * len(prompts)
         if self.echo:

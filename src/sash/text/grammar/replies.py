@@ -70,9 +70,12 @@ class ReplyGrammar:
         return f"{first} {self._after_calls(calls)}"
 
     def _after_calls(self, calls: CallSyntax) -> str:
-        if self._demands.several_calls and calls.after_text and not self._demands.content:
+        if self._goes_on(calls) and calls.after_text and not self._demands.content:
             return self._text_and_calls()
         return OPTIONAL_SPACE
+
+    def _goes_on(self, calls: CallSyntax) -> bool:
+        return self._demands.several_calls and not calls.ends_reply
 
     def _call_list(self, calls: CallSyntax, lead: str, head: Callable[[str], str]) -> str:
         lark = self._lark
@@ -110,7 +113,7 @@ class ReplyGrammar:
         if not (calls and calls.after_text and self._demands.arguments):
             return text
         call_list = f"{open_thought} {self._call_list(calls, calls.after_text, self._first_match)}"
-        if self._demands.several_calls:
+        if self._goes_on(calls):
             return lark.rule(f"{text} ({call_list} {text})*")
         return lark.rule(f"{text} ({call_list} {OPTIONAL_SPACE})?")
 

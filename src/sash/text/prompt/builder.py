@@ -90,7 +90,8 @@ class PromptBuilder:
             return Turn(**fields)
 
         fitted = [escaped(turn) for turn in fit_turns(turns, tools, self._can)]
-        return self._probe.render(fitted, _map_text(tools, escape), **_map_text(variables, escape))
+        shown = [] if self._can.describes_tools else _map_text(tools, escape)
+        return self._probe.render(fitted, shown, **_map_text(variables, escape))
 
     def _render_unfinished(self, conversation: _Conversation) -> str:
         """Renders up to the end of the last turn's content."""

@@ -16,11 +16,16 @@ _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class Capabilities:
-    """`reasoning_tags` are the strings that the model puts around its reasoning."""
+    """`reasoning_tags` are the strings that the model puts around its reasoning.
 
-    def __init__(self, probe: Probe, reasoning_tags: Tags | None) -> None:
+    With `describes_tools`, Sash writes tools, calls and results as text, unseen by the template.
+    """
+
+    def __init__(
+        self, probe: Probe, reasoning_tags: Tags | None, describes_tools: bool = False
+    ) -> None:
         self._probe, self._preserves, self._text = probe, probe.preserves, probe.text
-        self.reasoning_tags = reasoning_tags
+        self.reasoning_tags, self.describes_tools = reasoning_tags, describes_tools
 
     @cached_property
     def developer_role(self) -> bool:
@@ -153,7 +158,8 @@ class Capabilities:
 
     @cached_property
     def calls(self) -> bool:
-        return self._preserves("user call tool", "user call tool call tool answer user")
+        shapes = "user call tool", "user call tool call tool answer user"
+        return not self.describes_tools and self._preserves(*shapes)
 
     @cached_property
     def any_call_id(self) -> bool:
@@ -176,7 +182,8 @@ class Capabilities:
     @cached_property
     def results_without_calls(self) -> bool:
         shapes = map(conversation, ("user tool", "user answer tool answer user"))
-        return self._preserves(*([replace(turn, name="") for turn in turns] for turns in shapes))
+        unnamed = ([replace(turn, name="") for turn in turns] for turns in shapes)
+        return not self.describes_tools and self._preserves(*unnamed)
 
     @cached_property
     def text_beside_calls(self) -> bool:

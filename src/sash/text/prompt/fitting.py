@@ -13,16 +13,29 @@ from itertools import islice, takewhile
 
 from sash.text.prompt.capabilities import Capabilities
 from sash.text.prompt.messages import Call, Turn, joined
-from sash.text.prompt.tool_fitting import Tool
+from sash.text.prompt.tool_fitting import DESCRIBED_CALLS, Tool
 
 _SYSTEM_ROLES = ("system", "developer")
 _LOOK_AHEAD = 128  # how many unanswered calls are searched to match a result with no id
 
 
+def _call_text(name: str, arguments: str) -> str:
+    return (
+        DESCRIBED_CALLS.before + name + DESCRIBED_CALLS.middle + arguments + DESCRIBED_CALLS.after
+    )
+
+
+_HOW_TO_CALL = f"""
+
+To call a tool, reply with only this:
+{_call_text("NAME", '{"PARAMETER": VALUE}')}
+You will then be given its result. Once you know the answer, reply in plain text."""
+
+
 def fit_turns(turns: Sequence[Turn], tools: Sequence[Tool], can: Capabilities) -> list[Turn]:
     fitted = list(turns)
     if tools and not can.lists_tools:
-        fitted = _with_tool_list(fitted, tools)
+        fitted = _with_tool_list(fitted, tools, can)
     for rewrite in (
         _name_speakers,
         _calls_as_text,
@@ -39,9 +52,10 @@ def fit_turns(turns: Sequence[Turn], tools: Sequence[Tool], can: Capabilities) -
     return fitted
 
 
-def _with_tool_list(turns: list[Turn], tools: Sequence[Tool]) -> list[Turn]:
+def _with_tool_list(turns: list[Turn], tools: Sequence[Tool], can: Capabilities) -> list[Turn]:
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     text, first = f"You can call these tools:\n{listed}", turns[0]
+    text += _HOW_TO_CALL if can.describes_tools else ""
     if first.role in _SYSTEM_ROLES:
         return [replace(first, content=joined([first.content, text])), *turns[1:]]
     return [Turn("system", text), *turns]
@@ -64,11 +78,16 @@ def _name_speakers(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
 
 
 def _calls_as_text(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
+    names: dict[str, str] = {}  # by id, since a result can no longer be paired with its call
     for turn in turns:
         if turn.calls and not can.calls:
-            calls = [{"name": call.name, "arguments": call.arguments} for call in turn.calls]
-            texts = [json.dumps(call, ensure_ascii=False) for call in calls]
-            turn = replace(turn, content=joined([turn.content, *texts]), calls=())
+            names |= {call.id: call.name for call in turn.calls if call.id}
+            texts = (
+                _call_text(c.name, json.dumps(c.arguments, ensure_ascii=False)) for c in turn.calls
+            )
+            turn = replace(turn, content=joined([turn.content, "\n".join(texts)]), calls=())
+        elif turn.role == "tool" and not turn.name:
+            turn = replace(turn, name=names.get(turn.call_id, ""))
         yield turn
 
 

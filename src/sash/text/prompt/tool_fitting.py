@@ -6,8 +6,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sash.text.prompt.capabilities import Capabilities
+from sash.text.reply.syntax import CallSyntax
 
 Tool = Mapping[str, Any]
+
+# How a model is asked to write a call where its template has no way that Sash can parse. Many
+# models have met these tags in training.
+DESCRIBED_CALLS = CallSyntax(
+    before='<tool_call>{"name": "',
+    middle='", "arguments": ',
+    between='}</tool_call>\n<tool_call>{"name": "',
+    after="}</tool_call>",
+    after_text='<tool_call>{"name": "',
+    ends_reply=True,
+)
 
 _LABEL = "sashlabel{}x"
 _NO_PARAMETERS = {"type": "object", "properties": {}}

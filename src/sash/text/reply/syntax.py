@@ -69,6 +69,7 @@ class CallSyntax:
     after: str
     after_text: str | None  # replaces `before` after content; None if calls must come first
     notation: Notation = JSON
+    ends_reply: bool = False  # no text may follow, since the model would make up the results
 
 
 @dataclass(frozen=True)

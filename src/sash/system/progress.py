@@ -1,0 +1,25 @@
+"""Lets a command watch a model load, with no argument handed down through every loader."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+Watcher = Callable[
+    [str, int, int], None
+]  # takes the stage, and how much of it is done, of how much
+
+_watcher = ContextVar[Watcher | None]("watcher", default=None)
+
+
+@contextmanager
+def watched_by(watcher: Watcher) -> Iterator[None]:
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def report(stage: str, done: int, total: int) -> None:
+    if watcher := _watcher.get():
+        watcher(stage, done, total)
