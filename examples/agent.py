@@ -25,7 +25,10 @@ def get_stock(item: str) -> object:
 
 def get_order(order_id: int) -> object:
     """Get an order's customer and city, by its number."""
-    return {18: {"customer": "Ashgrove Joinery", "city": "Lima"}, 25: {"customer": "Fenwick Glass", "city": "Oslo"}}[order_id]
+    return {
+        18: {"customer": "Ashgrove Joinery", "city": "Lima"},
+        25: {"customer": "Fenwick Glass", "city": "Oslo"},
+    }[order_id]
 
 
 def multiply(a: int, b: int) -> object:
@@ -52,7 +55,10 @@ TASKS = {
 def described(function) -> dict:
     parameters = inspect.signature(function).parameters
     kinds = {name: "integer" if p.annotation is int else "string" for name, p in parameters.items()}
-    schema = {"type": "object", "properties": {name: {"type": kind} for name, kind in kinds.items()}}
+    schema = {
+        "type": "object",
+        "properties": {name: {"type": kind} for name, kind in kinds.items()},
+    }
     schema |= {"required": list(kinds), "additionalProperties": False}
     fields = {"name": function.__name__, "description": function.__doc__, "parameters": schema}
     return {"type": "function", "function": fields}
@@ -64,14 +70,18 @@ def answer(llm: sash.LLM, task: str) -> str:
         reply = llm.chat(messages, tools=tools, temperature=0, max_tokens=100)
         if reply.finish_reason != "tool_calls":
             return reply.text
-        messages.append({"role": "assistant", "content": reply.text, "tool_calls": reply.tool_calls})
+        messages.append(
+            {"role": "assistant", "content": reply.text, "tool_calls": reply.tool_calls}
+        )
         for call in reply.tool_calls:
             try:
                 result = TOOLS[call.name](**json.loads(call.arguments))
             except KeyError as error:
                 result = {"error": f"there is no {error}"}
             print(f"  {call.name} {call.arguments} -> {result}")
-            messages.append({"role": "tool", "tool_call_id": call.id, "content": json.dumps(result)})
+            messages.append(
+                {"role": "tool", "tool_call_id": call.id, "content": json.dumps(result)}
+            )
     return ""
 
 

@@ -114,7 +114,6 @@ def test_a_shape_needs_no_torch(tmp_path):
         ([*SHAPE, "--layers", 0], "--layers"),
         ([*SHAPE, "--heads", 12], "not a multiple"),
         ([*SHAPE, "--memory", "24"], "needs a number and a unit"),
-        ([*SHAPE, "--memory", "1GB", "--weights", "2GB"], "the weights alone"),
         ([*SHAPE, "--weights", "7B"], "not a count of parameters"),
         ([*SHAPE, "--compare"], "needs a --window"),
         ([*SHAPE, "--compare", "--pattern", "LG"], "cannot go with --pattern"),
@@ -130,3 +129,16 @@ def test_bad_input_names_its_cause(run, monkeypatch, arguments, message):
     code, out, err = run("plan", "--context", 100, *arguments)
     assert (code != 0, out) == (True, "")
     assert message in err
+
+
+def test_it_says_whether_a_model_fits_and_with_which_option(run, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mistral", "dtype": "bfloat16"}')
+    for memory, verdict in (
+        ("16G", "It fits in 16.000 GB."),
+        ("15G", "With --kv-dtype int8 it would"),
+        ("9G", "With --quantize int8 it would"),
+        ("5G", "With --quantize int4 it would"),
+        ("2G", "It does not fit in 2.000 GB. No option would."),
+    ):
+        code, out, _ = run("plan", tmp_path, "--memory", memory)
+        assert (code, "Total" in out, verdict in out.splitlines()[-1]) == (0, True, True), out

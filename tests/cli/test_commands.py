@@ -139,9 +139,7 @@ def test_chat_remembers_the_conversation(run, model, tmp_path):
         messages.append({"role": "assistant", "content": reply.text})
         replies += reply.text + "\n"
     assert (code, out) == (0, replies)
-    assert err.splitlines()[1].startswith(
-        f"{reply.stats.prompt_tokens} prompt tokens ({reply.stats.reused_tokens} reused)"
-    )
+    assert err.splitlines()[1].startswith(f"{reply.stats.prompt_tokens} prompt tokens")
 
 
 def test_retry_undo_and_clear(run, model):
@@ -160,6 +158,14 @@ def test_retry_undo_and_clear(run, model):
     assert talk("one", "two", "/retry")[1] == [first, second, second]
     assert talk("one", "/retry")[0] != 2 * one  # in spite of the seed
     assert "no turn to take back" in run("chat", model, stdin=b"/retry")[2]
+    assert "no command /set temperature 0;" in run("chat", model, stdin=b"/set temperature 0")[2]
+    assert len(talk("/usr/bin is what?", " /set")[1]) == 2
+
+
+def test_an_overlong_file_is_refused_before_the_first_question(run, model, tmp_path):
+    (tmp_path / "text").write_text("a b " * 3000)
+    code, _, err = run("chat", model, "--file", tmp_path / "text", "--temp", 1, "--kv-budget", "1M")
+    assert (code, bool(re.search(r"--file is too long: .* 6,0\d\d tokens", err))) == (1, True), err
 
 
 def test_chat_resumes_without_reading_its_document_again(run, model, tmp_path):
@@ -201,11 +207,12 @@ def test_a_resumed_chat_drops_what_was_taken_back_and_survives_another_machine(
     assert not any((tensor == secret).sum() > 3 for tensor in stored)
     assert b"zzzz" not in (tmp_path / "kept").read_bytes()
 
-    assert "its dtype is" in run(*chat, "--dtype=float16", stdin=b"two")[2]
+    code, _, err = run(*chat, "--quantize=int8", stdin=b"two")
+    assert (code, "another model" in err, "after 1 turns" in err) == (0, True, True)
     monkeypatch.setenv("SASH_KERNEL", "reference")
     code, _, err = run(*chat, stdin=b"two")
     assert code == 0
-    assert all(part in err for part in ("read again", "after 1 turns", "(0 reused)"))
+    assert ("read again" in err, "after 2 turns" in err, "reused" in err) == (True, True, False)
 
 
 def test_chat_answers_one_question_about_standard_input(run, model):

@@ -84,8 +84,21 @@ def test_retry_redoes_the_interrupted_message(model, tmp_path):
         for message, command in ((long.replace("a", "e"), "/undo"), (long, "/retry")):
             type_in(chat, message, "Reading the prompt")
             chat.sendintr()
-            chat.expect_exact("interrupted")
+            chat.expect_exact("stopped; /retry")
             type_in(chat, f"{command}\r")
         chat.expect_exact(ANSWERED)
         type_in(chat, "\x04")
     assert questions(model, tmp_path / "kept") == ["one", "a b c d " * 300]
+
+
+def test_ctrl_c_keeps_the_question_and_the_partial_answer(model, tmp_path):
+    with chatting(model, "--resume", tmp_path / "kept", "--max-tokens=3000") as chat:
+        type_in(chat, "one\r")
+        chat.expect("(?s)one.{900}")
+        chat.sendintr()
+        chat.expect_exact("stopped; /retry")
+        type_in(chat, "\x04")
+    ((question, answer),) = json.loads(sash.LLM(model).load_cache(tmp_path / "kept"))["chat"][
+        "turns"
+    ]
+    assert (question, len(answer) > 100) == ("one", True)

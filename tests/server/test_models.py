@@ -5,6 +5,7 @@ import random
 import signal
 import socket
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,6 +19,7 @@ from sash.engine.config import EngineConfig
 from sash.server.exchange import Service
 from sash.server.listing import list_models, names_of
 from sash.server.models import Models
+from sash.system import machine
 from serving import as_process, serving, serving_from, until
 from support import edited, with_tokenizer
 
@@ -138,7 +140,7 @@ def test_what_cannot_run_is_refused_at_the_start(folders, run, tmp_path):
     for arguments, message in (
         ([f"x={other}"], "'mamba' is not supported"),
         ([folders["a"]], "two models are named"),
-        ([f"x={folders['e']}", "--memory", "1MB"], "and the models share 1,000,000"),
+        ([f"x={folders['e']}", "--memory", "1MB"], "leaves its models 0"),
         ([folders["b"], "--replicas", 2], "serves one model"),
     ):
         code, _, err = run("serve", folders["a"], *arguments, "--port", 0)
@@ -188,3 +190,17 @@ def test_a_second_ctrl_c_gives_each_client_an_error(folders, tmp_path):
         assert "was stopped" in json.loads(streamed.result()[6:])["error"]["message"]
     assert "Traceback" not in log.read_text()
     assert "GET /api/tags%0Aforged 404" in log.read_text()
+
+
+def test_a_closed_model_leaves_none_of_its_weights(folders, monkeypatch):
+    named, mappings, map_zeros = [([n], str(f)) for n, f in folders.items()], [], machine.map_zeros
+
+    def watched(size):
+        mappings.append(weakref.ref(mapping := map_zeros(size)))
+        return mapping
+
+    monkeypatch.setattr(machine, "map_zeros", watched)
+    for model in list_models(named, EngineConfig(named[0][1]), None)[0]:
+        (kept := model.load()).close()
+        assert (kept.tokenizer is not None, len(mappings) > 9) == (True, True)
+        assert not any(mapping() for mapping in mappings)

@@ -9,11 +9,14 @@ import sash
 from chatting import (
     NOTE_TOOLS,
     TOOLS,
+    Banned,
     assert_holds,
+    called,
     calling,
     prompt_text,
     prompt_tokens,
     random_conversation,
+    reply_to,
     result,
     tool,
     user,
@@ -276,10 +279,26 @@ def test_bad_conversations_are_named(load, messages, message):
         load("gemma2").chat(messages)
 
 
-def test_a_template_without_tools_says_so_unless_none_may_be_called(load):
-    llm = load("gemma3")
-    with pytest.raises(sash.SashError, match="chat template has no tools"):
-        llm.chat([user("a")], tools=TOOLS)
+def test_tools_are_described_where_the_template_has_none(load):
+    llm, tools = load("gemma3"), [tool("add", {"properties": {"n": {"type": "integer"}}})]
+    call = '{"name": "add", "arguments": {"n": 1}}'
+    tagged = f"<tool_call>{call}</tool_call>"
+    for reply, text, count in (
+        (tagged, "", 1),
+        (call, "", 1),
+        (f"so\n{tagged}\n{tagged}", "so", 2),
+    ):
+        out = reply_to(llm, [user("a")], f"{reply}<end_of_turn>", tools=tools)
+        assert (out.text, called(out)) == (text, [("add", {"n": 1})] * count)
+    for wrong in (tagged.replace("1", '"1"'), call.replace("1", '"1"'), f"{tagged} It gave 2."):
+        with pytest.raises(Banned):
+            reply_to(llm, [user("a")], f"{wrong}<end_of_turn>", tools=tools)
+    assert reply_to(llm, [user("a")], '{"name": 1}<end_of_turn>', tools=tools).text == '{"name": 1}'
+
+    turn = {"role": "assistant", "tool_calls": out.tool_calls[:1]}
+    messages = [user("a"), turn, result(out.tool_calls[0].id, "two")]
+    prompt = prompt_text(llm, messages, tools=tools)
+    assert all(part in prompt for part in ('"integer"', tagged, "of the tool add:\ntwo"))
     assert llm.chat([user("a")], tools=TOOLS, tool_choice="none", max_tokens=1).tokens
 
 

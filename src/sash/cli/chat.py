@@ -101,7 +101,7 @@ def _converse(session: _Session, messages: Iterable[str]) -> None:
         terminal.console.print("/help lists the commands and keys", style="dim")
     for message in messages:
         try:
-            match message.rstrip():
+            match message.strip():
                 case "/exit" | "/bye":
                     return
                 case "/help":
@@ -113,7 +113,7 @@ def _converse(session: _Session, messages: Iterable[str]) -> None:
                     session.undo()
                 case "/retry":
                     session.retry()
-                case line if re.fullmatch(r"/[\w?-]*( .*)?", line):
+                case line if re.fullmatch(r"/[\w?-]*( .*)?", message.rstrip()):
                     raise SashError(
                         f"there is no command {line}; /help lists them. "
                         "To send it as a message, start with a space"

@@ -64,7 +64,8 @@ def pull(model: arguments.Model, *, engine: Given) -> None:
 
 def _stored() -> Iterator[tuple[str, str]]:
     """Each model's name, and another that opens it without the network."""
-    import huggingface_hub as hub
+    from huggingface_hub import scan_cache_dir
+    from huggingface_hub.errors import CacheNotFound
 
     from sash.checkpoint import ollama
     from sash.checkpoint.gguf.files import models_in
@@ -72,8 +73,8 @@ def _stored() -> Iterator[tuple[str, str]]:
 
     for name in ollama.manifests():
         yield ollama.SCHEME + name, ollama.SCHEME + name
-    with suppress(hub.errors.CacheNotFound):
-        for repository in hub.scan_cache_dir().repos:
+    with suppress(CacheNotFound):
+        for repository in scan_cache_dir().repos:
             name, places = repository.repo_id, dict[str, str]()
             for folder in (
                 Source(name).cached_snapshots() if repository.repo_type == "model" else ()

@@ -26,13 +26,14 @@ from sash.model.fit import expected_dtype
 from sash.server.driver import CHUNK_SIZES, AsyncDriver
 from sash.server.models import Listed, Loaded
 from sash.server.replicas import replicated
+from sash.server.workers import MAX_WORKERS
 from sash.text.load import find_tokenizer
 
 # These describe one model, and so are the first's.
 _OF_THE_FIRST = ("revision", "chat_template", "draft", "streaming", "window", "pattern")
-# Besides its weights and its cache, a model has a worker process and a step's buffers, and its
-# vocabulary is held twice.
-_MODEL_BYTES, _TOKEN_BYTES = 200 << 20, 2500
+_WORKERS = 2  # of each model, where there is a budget
+# What the budget sets aside: for a process, for a step's buffers, and for a token in each process.
+_PROCESS_BYTES, _STEP_BYTES, _TOKEN_BYTES = 80 << 20, 80 << 20, 1200
 
 
 def names_of(argument: str, name: str | None = None) -> tuple[list[str], str]:
@@ -61,6 +62,8 @@ def list_models(
     if len(named) == 1 and memory is None:
         return [Listed(named[0][0], partial(_load, config, kernels))], None
     memory = memory or int(0.9 * kernels.arrays.free_bytes())
+    if kernels.arrays.device == "cpu":  # this process, and the one that reads models' names
+        memory = max(0, memory - 2 * _PROCESS_BYTES)
     read = [_Read(config, model, not index, kernels) for index, (_, model) in enumerate(named)]
     # No cache may depend on what else is loaded. All fit at once where that leaves each enough.
     decoders = sum(not model.spec.encoder for model in read) or 1
@@ -104,7 +107,8 @@ class _Read:
         specs += [DraftLoader(config.draft, self.spec, kernels, False).spec] if config.draft else []
         self._weights = sum(spec.weight_bytes(self._dtype, kernels.quantizes) for spec in specs)
         self._on_cpu = kernels.arrays.device == "cpu"
-        others = _MODEL_BYTES + _TOKEN_BYTES * self.spec.vocabulary
+        others = _STEP_BYTES + _WORKERS * _PROCESS_BYTES
+        others += (1 + _WORKERS) * _TOKEN_BYTES * self.spec.vocabulary
         self.size = self._weights + others * self._on_cpu
 
     def listed(self, names: list[str], share: int, memory: int) -> Listed:
@@ -112,7 +116,8 @@ class _Read:
         cache = 0 if spec.encoder else config.kv_budget or max(1, min(share, memory - self.size))
         if self.size + cache > memory:
             raise SashError(
-                f"{self._name} needs {self.size + cache:,} bytes, and the models share {memory:,}; "
+                f"{self._name} needs {self.size + cache:,} bytes, and the server leaves its "
+                f"models {memory:,}; "
                 "try --quantize, or another --memory or --kv-budget"
             )
         if not spec.encoder:
@@ -120,7 +125,7 @@ class _Read:
             chunk = config.chunk_size or CHUNK_SIZES["cpu" if self._on_cpu else "cuda"]
             manager = CacheManager(spec.topology, config.kv_dtype or self._dtype, cache, chunk)
             length = Capacity(manager, spec.max_length).context_length
-        load = partial(_load, config, self._kernels)
+        load = partial(_load, config, self._kernels, _WORKERS)
         return Listed(names, load, self.size + cache, self._weights * self._on_cpu, length)
 
 
@@ -136,12 +141,12 @@ def _own_config(
     return replace(shared, model=model, **others)
 
 
-def _load(config: EngineConfig, kernels: AnyKernels) -> Loaded:
+def _load(config: EngineConfig, kernels: AnyKernels, workers: int = MAX_WORKERS) -> Loaded:
     """A copy of the kernels has the same pool of threads."""
     with ExitStack() as stack:
         engine = stack.enter_context(closing(open_any(config, CHUNK_SIZES, copy(kernels))))
         driver = stack.enter_context(closing(AsyncDriver(engine)))
-        return Loaded(driver, engine.inputs, engine.spec.lossy, stack)
+        return Loaded(driver, engine.inputs, engine.spec.lossy, stack, workers)
 
 
 def _absolute(name: str) -> str:

@@ -13,7 +13,7 @@ from sash.errors import SashError
 from sash.server.body import check_model, parse_json
 from sash.server.errors import ApiError
 from sash.server.job import Backend
-from sash.server.workers import Workers
+from sash.server.workers import MAX_WORKERS, Workers
 from sash.system.machine import free_memory, return_freed_memory
 
 NOT_EXACT_HEADER = "sash-not-exact"
@@ -28,11 +28,16 @@ class Loaded:
     """A model that can answer. Closing it also closes what is on its `stack`."""
 
     def __init__(
-        self, backend: Backend, inputs: AnyInputs, lossy: Sequence[str], stack: ExitStack
+        self,
+        backend: Backend,
+        inputs: AnyInputs,
+        lossy: Sequence[str],
+        stack: ExitStack,
+        workers: int = MAX_WORKERS,
     ) -> None:
         self.backend, self.tokenizer = backend, inputs.require_tokenizer("serving")
         self.lossy, self.headers = lossy, {NOT_EXACT_HEADER: ", ".join(lossy)} if lossy else {}
-        self.workers = stack.enter_context(closing(Workers(inputs.for_server())))
+        self.workers = stack.enter_context(closing(Workers(inputs.for_server(), workers)))
         self.close = stack.pop_all().close
 
 
@@ -74,7 +79,7 @@ class Models:
         self._taking = {first.model: first}  # the stays that new requests join
         self._turn = asyncio.Lock()  # to load or close a model, in the order of asking
         self._tasks: set[asyncio.Task[None]] = set()
-        self._name_readers = Workers(None) if listed[1:] else None
+        self._name_readers = Workers(None, 1) if listed[1:] else None
         self._loader = ThreadPoolExecutor(1, "loader")  # not the loop's, which it would wait for
         self.is_loading = False
 

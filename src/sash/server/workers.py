@@ -33,8 +33,8 @@ class Workers:
     """Each process holds a copy of `state`, the first argument of every call. Each has a thread
     here, which alone talks to it and kills it, and then starts another."""
 
-    def __init__(self, state: object) -> None:
-        self._state, self._closed = pickle.dumps(state), False
+    def __init__(self, state: object, most: int = MAX_WORKERS) -> None:
+        self._state, self._closed, self._most = pickle.dumps(state), False, most
         self._calls: SimpleQueue[tuple[object, Future[Any]] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._ready: set[subprocess.Popen[bytes]] = set()
@@ -45,7 +45,7 @@ class Workers:
         answer = asyncio.wrap_future(future)
         try:
             while not (await asyncio.wait([answer], timeout=_GROW_AFTER_SECONDS))[0]:
-                if not self._calls.empty() and len(self._ready) == len(self._threads) < MAX_WORKERS:
+                if not self._calls.empty() and len(self._ready) == len(self._threads) < self._most:
                     self._grow()
             return answer.result()
         finally:

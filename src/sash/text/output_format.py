@@ -110,7 +110,7 @@ class FormatCompiler:
             required_call = RequiredCall(
                 Grammar(lark.text(rules.calls_after_preamble(calls))), opener
             )
-        elif calls and content and arguments and not (calls.after_text or tools.required):
+        elif calls and content and arguments and calls.is_bare and not tools.required:
             self._check_distinct(lark.text(rules.json_content()), calls, arguments)
         output_format = OutputFormat(
             syntax, in_reasoning, types, not content, grammar, required_call

@@ -59,6 +59,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
     @contextmanager
     def loading(self) -> Iterator[None]:
         queue = self._queue = _native.PackQueue(self._path, self._threads().count)
+        self._queued = []  # not the list that it shares with its copies, which would keep it
         try:
             yield
             while waiting := queue.pack_next():

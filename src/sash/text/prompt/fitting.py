@@ -13,23 +13,20 @@ from itertools import islice, takewhile
 
 from sash.text.prompt.capabilities import Capabilities
 from sash.text.prompt.messages import Call, Turn, joined
-from sash.text.prompt.tool_fitting import DESCRIBED_CALLS, Tool
+from sash.text.prompt.tool_fitting import Tool, described_call
 
 _SYSTEM_ROLES = ("system", "developer")
 _LOOK_AHEAD = 128  # how many unanswered calls are searched to match a result with no id
-
-
-def _call_text(name: str, arguments: str) -> str:
-    return (
-        DESCRIBED_CALLS.before + name + DESCRIBED_CALLS.middle + arguments + DESCRIBED_CALLS.after
-    )
-
-
 _HOW_TO_CALL = f"""
 
-To call a tool, reply with only this:
-{_call_text("NAME", '{"PARAMETER": VALUE}')}
+To call a tool, write:
+{described_call("NAME", '{"PARAMETER": VALUE}')}
 You will then be given its result. Once you know the answer, reply in plain text."""
+# Without it, a small model repeats its call for ever.
+_AFTER_RESULT = (
+    "\n\nUsing this result, answer my question in a plain sentence. "
+    "Only if you need more, call another tool."
+)
 
 
 def fit_turns(turns: Sequence[Turn], tools: Sequence[Tool], can: Capabilities) -> list[Turn]:
@@ -83,7 +80,8 @@ def _calls_as_text(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
         if turn.calls and not can.calls:
             names |= {call.id: call.name for call in turn.calls if call.id}
             texts = (
-                _call_text(c.name, json.dumps(c.arguments, ensure_ascii=False)) for c in turn.calls
+                described_call(c.name, json.dumps(c.arguments, ensure_ascii=False))
+                for c in turn.calls
             )
             turn = replace(turn, content=joined([turn.content, "\n".join(texts)]), calls=())
         elif turn.role == "tool" and not turn.name:
@@ -139,7 +137,8 @@ def _pair_results(turns: list[Turn], can: Capabilities) -> Iterator[Turn]:
             else:
                 name = result.name or names.get(result.call_id)
                 source = f"the tool {name}" if name else "a tool"
-                yield Turn("user", f"The result of {source}:\n{result.content}")
+                advice = _AFTER_RESULT if can.describes_tools else ""
+                yield Turn("user", f"The result of {source}:\n{result.content}{advice}")
 
 
 def _with_following_results(turns: list[Turn]) -> list[tuple[Turn, list[Turn]]]:

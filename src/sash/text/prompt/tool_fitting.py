@@ -6,23 +6,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sash.text.prompt.capabilities import Capabilities
-from sash.text.reply.syntax import CallSyntax
+from sash.text.reply.syntax import MAYBE, CallSyntax
 
 Tool = Mapping[str, Any]
 
 # How a model is asked to write a call where its template has no way that Sash can parse. Many
-# models have met these tags in training.
+# models have met these tags in training. Small ones often leave them out of a reply's first call.
+_OPENER, _CLOSER = '<tool_call>{"name": "', f"}}{MAYBE}</tool_call>{MAYBE}"
 DESCRIBED_CALLS = CallSyntax(
-    before='<tool_call>{"name": "',
+    before='{"name": "',
     middle='", "arguments": ',
-    between='}</tool_call>\n<tool_call>{"name": "',
-    after="}</tool_call>",
-    after_text='<tool_call>{"name": "',
+    between=f"{_CLOSER}\n{_OPENER}",
+    after=_CLOSER,
+    after_text=_OPENER,
     ends_reply=True,
 )
 
 _LABEL = "sashlabel{}x"
 _NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+def described_call(name: str, arguments: str) -> str:
+    return _OPENER + name + DESCRIBED_CALLS.middle + arguments + _CLOSER.replace(MAYBE, "")
 
 
 def fit_tools(tools: Sequence[Tool], can: Capabilities) -> list[Tool]:

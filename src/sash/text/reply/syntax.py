@@ -13,13 +13,16 @@ from typing import NamedTuple
 from sash.text.tokenizer import SYMBOL_RANGE
 
 ID, NAME = "\x00", "\x01"  # placeholders in a literal
+MAYBE = "\x02"  # on both sides of a part of a literal that may be left out
 NAME_CHARACTERS = "A-Za-z0-9_.-"  # allowed in a tool's name
 SYMBOL = f"[{SYMBOL_RANGE}]"
 WHITESPACE = r"[ \t\r\n]"
 # Llama often starts a call with this, though its template never does.
 TYPE_FIELD = '"type": "function",'
 
-_OPTIONAL = re.compile(rf'(,\s*"\w+":\s*"{ID}"|"\w+":\s*"{ID}",|{SYMBOL}{ID}|{TYPE_FIELD}|;)')
+_OPTIONAL = re.compile(
+    rf'(,\s*"\w+":\s*"{ID}"|"\w+":\s*"{ID}",|{SYMBOL}{ID}|{TYPE_FIELD}|;|{MAYBE}.*?{MAYBE})'
+)
 _ATOM = re.compile(rf"{SYMBOL}|\s+|[][{{}},:]|[^][{{}},:\s{SYMBOL_RANGE}]+")
 _PUNCTUATION = frozenset("[]{},:")
 
@@ -71,6 +74,11 @@ class CallSyntax:
     notation: Notation = JSON
     ends_reply: bool = False  # no text may follow, since the model would make up the results
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether a reply may start a call with no marker."""
+        return not self.after_text or self.before.startswith("{")
+
 
 @dataclass(frozen=True)
 class ReplySyntax:
@@ -105,7 +113,7 @@ def translate(literal: str, atom: Callable[[str], str], space: str) -> list[str]
         optional = index % 2 == 1
         if optional:
             parts.append("(")
-        for text in _ATOM.findall(stretch):
+        for text in _ATOM.findall(stretch.strip(MAYBE)):
             if text.isspace() or text in _PUNCTUATION:
                 add_space()
             if not text.isspace():
