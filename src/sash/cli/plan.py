@@ -160,7 +160,9 @@ def _verdict(design: Design, smaller: dict[str, Design], cost: Cost, chunk_size:
             for flag, way in with_cache.items()
         }
     advice = []
-    for flags in sorted(ways, key=lambda flags: ("int4" in flags, flags.count("int8"))):
+    for flags in sorted(
+        ways, key=lambda flags: ("int4" in flags, "quantize" in flags, "kv" in flags)
+    ):
         if (total := cost_of(ways[flags], cost.context, chunk_size).total_bytes) <= memory:
             advice.append(f"With {flags} it would, at {show_bytes(total)}.")
             break
