@@ -4,6 +4,7 @@ import json
 import random
 import string
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
@@ -47,6 +48,8 @@ TINY = {
 
 
 def save_encoder(folder, family, reranks=False, **overrides):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
     keys = json.loads(json.dumps(TINY[family] | overrides)) | ({"num_labels": 1} if reranks else {})
     config = transformers.AutoConfig.for_model(family, **keys)
     kind = transformers.AutoModelForSequenceClassification if reranks else transformers.AutoModel

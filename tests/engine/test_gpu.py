@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import cache
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from posed_gpu import pretend_gpu
 from sash import Window
 from sash.cache.paged import PagedCache
 from sash.engine.core import Engine
+from sash.engine.loading import DEFAULT_CHUNK_SIZES, default_chunk_size
 from sash.engine.speculation.drafter import ModelDrafter
 from sash.kernels.devices import choose_device
 from sash.kernels.paging import dtype_name
@@ -262,3 +264,12 @@ def test_float32_products_are_never_rounded_to_tf32():
     finally:
         torch.set_float32_matmul_precision("highest")
     assert torch.equal(Gpu._multiply(None, torch.eye(2), torch.eye(2)), torch.eye(2))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "rows"), [(640, 8192), (1152, 8192), (2560, 4096), (8192, 2048)]
+)
+def test_a_narrow_model_takes_more_rows_on_a_gpu(hidden, rows):
+    spec = SimpleNamespace(hidden_size=hidden)
+    assert default_chunk_size(spec, "cuda:1", DEFAULT_CHUNK_SIZES) == rows
+    assert default_chunk_size(spec, "cpu", DEFAULT_CHUNK_SIZES) == 512

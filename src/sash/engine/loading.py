@@ -32,10 +32,18 @@ from sash.model.spec import ModelSpec
 from sash.text.load import find_tokenizer
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
+_WIDE = 4096  # the hidden size that a GPU's chunk is given for
 
 
 AnyEngine = Engine | EncoderEngine
 AnyInputs = InputProcessor | EncoderInputs
+
+
+def default_chunk_size(spec: ModelSpec, device: str, chunk_sizes: Mapping[str, int]) -> int:
+    """On a GPU a narrow model takes more rows, or its steps would wait for the host's launches."""
+    if device == "cpu":
+        return chunk_sizes["cpu"]
+    return chunk_sizes["cuda"] * max(1, min(4, round(_WIDE / spec.hidden_size)))
 
 
 def open_any(
@@ -81,7 +89,7 @@ def open_engine(
         kernels,
         config.dtype,
         config.kv_budget,
-        config.chunk_size or chunk_sizes[kernels.arrays.device.partition(":")[0]],
+        config.chunk_size or default_chunk_size(spec, kernels.arrays.device, chunk_sizes),
         load_inputs,
         budget_share=1 - draft.budget_share if draft else 1,
     )

@@ -15,7 +15,7 @@ from sash.checkpoint.open import open_checkpoint
 from sash.engine.capacity import Capacity
 from sash.engine.config import ENCODER_OPTIONS, EngineConfig
 from sash.engine.inputs import InputProcessor
-from sash.engine.loading import open_any, read_any
+from sash.engine.loading import default_chunk_size, open_any, read_any
 from sash.engine.options import options_of
 from sash.engine.speculation.loading import DraftLoader
 from sash.errors import SashError, prefixed_errors
@@ -122,7 +122,9 @@ class _Read:
             )
         if not spec.encoder:
             config = replace(config, kv_budget=cache)
-            chunk = config.chunk_size or CHUNK_SIZES["cpu" if self._on_cpu else "cuda"]
+            chunk = config.chunk_size or default_chunk_size(
+                spec, self._kernels.arrays.device, CHUNK_SIZES
+            )
             manager = CacheManager(spec.topology, config.kv_dtype or self._dtype, cache, chunk)
             length = Capacity(manager, spec.max_length).context_length
         load = partial(_load, config, self._kernels, _WORKERS)
