@@ -34,7 +34,6 @@ from sash.text.load import find_tokenizer
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
 _WIDE = 4096  # the hidden size that a GPU's chunk is given for
 
-
 AnyEngine = Engine | EncoderEngine
 AnyInputs = InputProcessor | EncoderInputs
 

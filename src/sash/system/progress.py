@@ -4,9 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-Watcher = Callable[
-    [str, int, int], None
-]  # takes the stage, and how much of it is done, of how much
+Watcher = Callable[[str, int, int], None]  # takes the stage, the work done, and all the work
 
 _watcher = ContextVar[Watcher | None]("watcher", default=None)
 

@@ -152,8 +152,8 @@ def _activate(
         x += tl.load(bias + index % SIZE)
         if GATED:
             other += tl.load(bias + SIZE + index % SIZE)
-    # All but exact GELU are x * sigmoid(z); for its tanh form z is 2 sqrt(2 / pi)
-    # (x + 0.044715 x^3).
+    # All but exact GELU are x * sigmoid(z).
+    # For GELU's tanh form, z is 2 sqrt(2 / pi) (x + 0.044715 x^3).
     z = x
     if KIND == "gelu_tanh":
         z = 1.5957691216 * x * (1 + 0.044715 * x * x)

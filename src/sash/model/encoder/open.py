@@ -80,21 +80,9 @@ class OpenEncoder:
         """Of all that the vectors depend on. It reads the weight files again."""
         head = self._loaded()[1]
         weights = (tensors.digest for tensors in (self._tensors, *head.tensors))
-        return [
-            *weights,
-            *map(
-                repr,
-                (
-                    self.spec.layers,
-                    self.spec.norm,
-                    self.spec.activation,
-                    self.spec.lossy,
-                    head.spec,
-                ),
-            ),
-            self.dtype,
-            self.kernels.name,
-        ]
+        spec = self.spec
+        settings = spec.layers, spec.norm, spec.activation, spec.lossy, head.spec
+        return [*weights, *map(repr, settings), self.dtype, self.kernels.name]
 
     def close(self) -> None:
         self._parts = None
