@@ -155,6 +155,6 @@ def _absolute(name: str) -> str:
     """If it is a path, since a replica has another working folder."""
     path = Path(name).expanduser()
     folder = str(path).rpartition(":")[0]  # of folder:Q4_K_M
-    is_path = any(map(os.path.exists, (path, folder)))
+    is_path = any(map(os.path.exists, (str(path), folder)))
     # Not resolved: the hub's cache links to files whose names do not lead to their splits.
     return str(path.absolute()) if is_path else name
