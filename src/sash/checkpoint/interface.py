@@ -18,7 +18,7 @@ TensorIndex = Mapping[str, StoredTensor]
 class Preset(NamedTuple):
     """What a store keeps beside a model, as Ollama does of a Modelfile."""
 
-    options: Mapping[str, Any] = {}  # of sampling, which a request's own replace
+    options: Mapping[str, Any] = {}  # a request's own replace them
     system: str = ""  # for a conversation that has no system message
     messages: Sequence[Mapping[str, Any]] = ()  # which come before every conversation's
 

@@ -22,13 +22,8 @@ _IMPLIED = re.compile(r"^(registry\.ollama\.ai|ollama\.com)/(library/)?")
 _LAYER = "application/vnd.ollama.image."
 _MAX_BYTES = 8 << 20  # of a manifest, or of a layer of text
 
-# The parameters that Sash has, under its names for them.
-_OPTIONS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"} | {
-    name: name
-    for name in """frequency_penalty min_p presence_penalty repeat_last_n seed stop temperature
-        top_k top_p""".split()
-}
-_NEUTRAL = {"mirostat": 0, "tfs_z": 1, "typical_p": 1}  # all others concern only Ollama's runner
+_RENAMED = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalty"}
+_NEUTRAL = {"mirostat": 0, "tfs_z": 1, "typical_p": 1}  # the samplers that Sash lacks
 
 
 def manifests() -> dict[str, Path]:
@@ -137,7 +132,7 @@ def _options(parameters: dict[str, Any]) -> dict[str, Any]:
         parameters = {"repeat_last_n": 64} | parameters
     # Ollama writes a negative number for no seed and no limit.
     return {
-        _OPTIONS[name]: value
+        _RENAMED.get(name, name): value
         for name, value in parameters.items()
-        if name in _OPTIONS and (name.endswith("penalty") or value not in (-1, -2, None))
+        if name.endswith("penalty") or value not in (-1, -2, None)
     }

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sash.cache.disk import DiskCache
 from sash.cache.folder import DEFAULT_BUDGET, CacheFolder
-from sash.checkpoint.interface import Checkpoint
+from sash.checkpoint.interface import Checkpoint, Preset
 from sash.checkpoint.open import open_checkpoint
 from sash.engine.config import EngineConfig
 from sash.engine.core import Engine
@@ -17,7 +17,8 @@ from sash.engine.encoder.inputs import EncoderInputs
 from sash.engine.encoder.loading import open_encoder, read_encoder
 from sash.engine.fingerprint import Provenance
 from sash.engine.inputs import InputProcessor, Limits
-from sash.engine.params import sampling_params
+from sash.engine.options import options_of
+from sash.engine.params import SamplingParams, sampling_params
 from sash.engine.speculation.loading import DraftLoader, assistant_beside
 from sash.engine.speculation.speculator import Speculator
 from sash.engine.transaction import Transaction
@@ -126,8 +127,7 @@ def read_model(
     if config.streaming is not None:
         spec = spec.streaming(config.streaming)
     defaults = read_generation_config(checkpoint, spec.vocabulary)
-    with prefixed_errors(f"in the parameters of {checkpoint.name}, "):
-        sampling_params(checkpoint.preset.options, {}, spec.vocabulary)
+    preset = _checked_preset(checkpoint, spec.vocabulary)
     files = find_tokenizer(checkpoint, config.chat_template)
     limits = Limits(spec.vocabulary, spec.positions, spec.max_length)
     # Lossy options make it another model, whose keys no cache file may pass to this one.
@@ -137,6 +137,15 @@ def read_model(
     ).hexdigest()
 
     def load_inputs() -> InputProcessor:
-        return InputProcessor(files.load() if files else None, defaults, limits, checkpoint.preset)
+        return InputProcessor(files.load() if files else None, defaults, limits, preset)
 
     return checkpoint, spec, load_inputs, digest
+
+
+def _checked_preset(checkpoint: Checkpoint, vocabulary: int) -> Preset:
+    """With only the options of sampling. The others, as `num_ctx`, concern Ollama's runner."""
+    names = {option.name for option in options_of(SamplingParams)}
+    options = {name: value for name, value in checkpoint.preset.options.items() if name in names}
+    with prefixed_errors(f"in the parameters of {checkpoint.name}, "):
+        sampling_params(options, {}, vocabulary)
+    return checkpoint.preset._replace(options=options)
