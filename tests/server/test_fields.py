@@ -51,7 +51,7 @@ VALUES = {
     ),
     **dict.fromkeys(
         """cache_salt input instructions model previous_response_id prompt reasoning_effort stop
-        system""".split(),
+        suffix system""".split(),
         ("other",),
     ),
     "chat_template_kwargs": ({"mood": "glad"},),

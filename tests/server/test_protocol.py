@@ -223,7 +223,7 @@ def test_template_switches_reach_the_template(load):
         (CHAT, {"echo": True}, "echo is not supported"),
         (CHAT, {"chat_template_kwargs": {"enable_thinking": 1}}, "enable_thinking true or false"),
         (CHAT, {"tools": [{"a": json.loads("[" * 70 + "]" * 70)}]}, "nested more than 64 deep"),
-        (TEXT, {"suffix": "a"}, "suffix is not supported"),
+        (TEXT, {"suffix": "a"}, "cannot fill in the middle"),
         (TEXT, {"best_of": 3}, "best_of"),
         (TEXT, {"prompt": ["a"] * 65, "n": 2}, "the limit is 128"),
         (TEXT, {"prompt": [1, "a"]}, "prompt"),
@@ -334,7 +334,7 @@ def test_each_request_leaves_one_line_without_its_text(client, backend, caplog):
     secret = {"messages": [{"role": "user", "content": "secret"}]}
     client.get("/health")
     for count, (path, body) in enumerate(
-        [(CHAT, secret), (f"{CHAT}?secret", {"secret": 1}), ("/secret", secret)], 1
+        [(CHAT, secret), (f"{CHAT}?secret", {"secret": 1}), ("/a%0Ab?secret", secret)], 1
     ):
         client.post(path, json=body)
         until(lambda count=count: len(caplog.messages) == count)
@@ -344,7 +344,7 @@ def test_each_request_leaves_one_line_without_its_text(client, backend, caplog):
         f"POST {CHAT} 200 completed | 7 prompt tokens (2 cached) | 2 new, the first after T"
         " | T in all",
         f"POST {CHAT} 400 refused | T in all",
-        "POST (another path) 404 | T in all",
+        "POST /a%0Ab 404 | T in all",
         f"POST {CHAT} 415 | T in all",
     ]
 

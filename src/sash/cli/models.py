@@ -64,7 +64,7 @@ def pull(model: arguments.Model, *, engine: Given) -> None:
 
 def _stored() -> Iterator[tuple[str, str]]:
     """Each model's name, and another that opens it without the network."""
-    from huggingface_hub import scan_cache_dir
+    from huggingface_hub import constants, scan_cache_dir
     from huggingface_hub.errors import CacheNotFound
 
     from sash.checkpoint import ollama
@@ -74,7 +74,7 @@ def _stored() -> Iterator[tuple[str, str]]:
     for name in ollama.manifests():
         yield ollama.SCHEME + name, ollama.SCHEME + name
     with suppress(CacheNotFound):
-        for repository in scan_cache_dir().repos:
+        for repository in scan_cache_dir(constants.HF_HUB_CACHE).repos:
             name, places = repository.repo_id, dict[str, str]()
             for folder in (
                 Source(name).cached_snapshots() if repository.repo_type == "model" else ()
