@@ -36,12 +36,13 @@ def run(*arguments, status=0):
 
 
 def check_commands(folder):
-    for command in ("", "generate", "chat", "serve", "batch", "plan", "probe reach"):
+    for command in ("", *"generate chat embed serve batch models pull plan".split(), "probe reach"):
         assert "Usage" in run(*command.split(), "--help")
     run("generate", status=2)
     flags = ["--max-tokens=3", "--ignore-eos", "--kv-budget=9MB", "--stop=z", "--streaming=4+60"]
     assert len(json.loads(run("generate", MODEL, "b", *flags, "--json"))["tokens"]) == 3
     run("chat", MODEL, "--max-tokens=3", "--resume", folder / "chat")
+    assert isinstance(json.loads(run("models", "--json")), list)
     run("plan", "EleutherAI/gpt-neo-125m", "--context=2k", "--plot", folder / "plan.png")
     request = {"custom_id": "a", "url": "/v1/chat/completions", "body": BODY}
     (folder / "a.jsonl").write_text(json.dumps(request))
