@@ -56,12 +56,11 @@ class Head:
         kernels: AnyKernels,
     ) -> None:
         self.spec, self._stages, self.tensors = spec, list[Stage](), list[Tensors]()
-        self.size = model.output_size * len(spec.poolings)
-        for stage in spec.stages:
+        self.size = spec.size(model.output_size)
+        for index, stage in enumerate(spec.stages):
             if isinstance(stage, str):
                 self._stages.append(_by_row(_FUNCTIONS[stage]))
             elif isinstance(stage, int):
-                self.size = min(self.size, stage)
                 self._stages.append(lambda x, size=stage: x[:, :size])  # type: ignore[misc]
             else:
                 own = {stage.file: tensor_index(stage.file)} if stage.file else files
@@ -69,8 +68,9 @@ class Head:
                 reader = WeightReader(
                     replace(model, quantize_to=None), self.tensors[-1], kernels, "float32"
                 )
+                inputs = replace(spec, stages=spec.stages[:index]).size(model.output_size)
                 with self.tensors[-1].reading():
-                    self._stages.append(_on_device(kernels, self._record(stage, reader)))
+                    self._stages.append(_on_device(kernels, _record(stage, inputs, reader)))
 
     def __call__(self, texts: Sequence[HostArray], starts: Sequence[int]) -> HostArray:
         """A text's rows are pooled from its start on."""
@@ -83,14 +83,14 @@ class Head:
             vectors = stage(vectors)
         return vectors
 
-    def _record(self, stage: Dense | LayerNorm, reader: WeightReader) -> Record:
-        name, inputs = stage.name, self.size
-        biased = f"{name}.bias" in reader.tensors
-        if isinstance(stage, Dense):
-            self.size = stage.outputs
-            return Project(reader.matrix(name, (self.size, inputs), biased=biased), "x", "x")
-        bias = reader.vector(f"{name}.bias", inputs) if biased else None
-        return Normalize(Norm(reader.vector(f"{name}.weight", inputs), bias, stage.epsilon, True))
+
+def _record(stage: Dense | LayerNorm, inputs: int, reader: WeightReader) -> Record:
+    name = stage.name
+    biased = f"{name}.bias" in reader.tensors
+    if isinstance(stage, Dense):
+        return Project(reader.matrix(name, (stage.outputs, inputs), biased=biased), "x", "x")
+    bias = reader.vector(f"{name}.bias", inputs) if biased else None
+    return Normalize(Norm(reader.vector(f"{name}.weight", inputs), bias, stage.epsilon, True))
 
 
 def shortened(vectors: HostArray, dimensions: int | None) -> HostArray:
