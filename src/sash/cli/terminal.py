@@ -123,18 +123,28 @@ def track(work: Sequence[Any]) -> Iterable[Any]:
     )
 
 
-@contextmanager
-def counting_bar(noun: str, done: int, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives the function that sets the count. In a log, it prints one every ten seconds instead."""
-    bar = _bar(noun.capitalize(), refresh_per_second=1)
-    task, printed = bar.add_task("", completed=done, total=total), monotonic()
+def _log_in_place_of(bar: Progress) -> Callable[[str], None]:
+    """Where the bar cannot be drawn, the function prints a line every ten seconds."""
+    printed = monotonic()
 
-    def show(count: int) -> None:
+    def log(line: str) -> None:
         nonlocal printed
-        bar.update(task, completed=count)
         if bar.disable and monotonic() - printed > 10:
             printed = monotonic()
-            console.print(f"{count:,} of {total:,} {noun}")
+            console.print(line)
+
+    return log
+
+
+@contextmanager
+def counting_bar(noun: str, done: int, total: int) -> Iterator[Callable[[int], None]]:
+    """Gives the function that sets the count."""
+    bar = _bar(noun.capitalize(), refresh_per_second=1)
+    task, log = bar.add_task("", completed=done, total=total), _log_in_place_of(bar)
+
+    def show(count: int) -> None:
+        bar.update(task, completed=count)
+        log(f"{count:,} of {total:,} {noun}")
 
     with bar:
         yield show
@@ -142,7 +152,7 @@ def counting_bar(noun: str, done: int, total: int) -> Iterator[Callable[[int], N
 
 @contextmanager
 def loading_bar() -> Iterator[None]:
-    """Follows the weights. In a log, it prints a line every ten seconds instead."""
+    """Follows the weights."""
     columns = (
         "{task.description} the weights",
         BarColumn(),
@@ -150,15 +160,12 @@ def loading_bar() -> Iterator[None]:
         TimeElapsedColumn(),
     )
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task, printed = bar.add_task(""), monotonic()
+    task, log = bar.add_task(""), _log_in_place_of(bar)
 
     def show(stage: str, done: int, total: int) -> None:
-        nonlocal printed
         bar.update(task, description=stage, completed=done, total=total + 1)  # so its clock runs on
         bar.start()  # only now, since a download has bars of its own
-        if bar.disable and monotonic() - printed > 10:
-            printed = monotonic()
-            console.print(f"{stage.lower()} the weights: {done / total:.0%}")
+        log(f"{stage.lower()} the weights: {done / total:.0%}")
 
     try:
         with watched_by(show):
