@@ -9,10 +9,11 @@
 namespace sash {
 namespace {
 
-// Writes the RoPE cosines, then sines, of one position. Angles are doubles because float32 loses
+// Writes the RoPE cosines and sines of one position. Angles are doubles because float32 loses
 // precision as the position grows. A Taylor series at a quarter of the angle, doubled twice,
 // replaces libm, which does not vectorise and would take 2% of a small model's prefill.
-void fill_rotation(double position, const double* frequencies, Index pairs, float* out) {
+void fill_rotation(double position, const double* frequencies, Index pairs, float* cosines,
+                   float* sines) {
   constexpr double kRounder = 0x1.8p52;
   for (Index i = 0; i < pairs; ++i) {
     const double turns = position * frequencies[i] * (0.5 * std::numbers::inv_pi);
@@ -25,15 +26,15 @@ void fill_rotation(double position, const double* frequencies, Index pairs, floa
     }
     sin *= quarter;
     const double half_cos = cos * cos - sin * sin, half_sin = 2 * sin * cos;
-    out[i] = static_cast<float>(half_cos * half_cos - half_sin * half_sin);
-    out[pairs + i] = static_cast<float>(2 * half_sin * half_cos);
+    cosines[i] = static_cast<float>(half_cos * half_cos - half_sin * half_sin);
+    sines[i] = static_cast<float>(2 * half_sin * half_cos);
   }
 }
 
 }  // namespace
 
 Batch::Batch(std::vector<Span> row_spans, std::vector<Bounds> row_bounds,
-             const std::vector<double>& frequencies)
+             const std::vector<double>& frequencies, Index columns)
     : spans(std::move(row_spans)), bounds(std::move(row_bounds)) {
   number_rows();
   if (std::ssize(bounds) != rows) throw std::invalid_argument("each row needs its bounds");
@@ -46,7 +47,7 @@ Batch::Batch(std::vector<Span> row_spans, std::vector<Bounds> row_bounds,
       }
     }
   }
-  rotate(frequencies, std::numeric_limits<Index>::max());
+  rotate(frequencies, std::numeric_limits<Index>::max(), columns);
 }
 
 Batch::Batch(std::vector<Span> row_spans, Index back, const std::vector<double>& frequencies)
@@ -84,15 +85,20 @@ void Batch::number_rows() {
   }
 }
 
-void Batch::rotate(const std::vector<double>& frequencies, Index last_position) {
+void Batch::rotate(const std::vector<double>& frequencies, Index last_position, Index columns) {
   rotary_pairs = std::ssize(frequencies);
   if (rotary_pairs == 0) return;
   rotation.resize(rows * 2 * rotary_pairs);
   for (const Span& span : spans) {
     for (Index i = 0; i < span.count; ++i) {
-      fill_rotation(static_cast<double>(std::min(span.position + i, last_position)),
-                    frequencies.data(), rotary_pairs,
-                    &rotation[(span.first_row + i) * 2 * rotary_pairs]);
+      const Index position = std::min(span.position + i, last_position);
+      const auto fill = [&](Index at, Index first, Index pairs) {
+        float* const cosines = &rotation[(span.first_row + i) * 2 * rotary_pairs + first];
+        fill_rotation(double(at), &frequencies[first], pairs, cosines, cosines + rotary_pairs);
+      };
+      const Index by_column = columns > 0 ? rotary_pairs / 2 : 0;
+      if (by_column) fill(position % columns, 0, by_column);
+      fill(columns > 0 ? position / columns : position, by_column, rotary_pairs - by_column);
     }
   }
 }

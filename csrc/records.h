@@ -107,8 +107,9 @@ struct Bounds {
 };
 
 struct Batch {
+  // With `columns`, positions run through a grid. Half of the frequencies turn with each axis.
   Batch(std::vector<Span> spans, std::vector<Bounds> bounds,
-        const std::vector<double>& frequencies = {});
+        const std::vector<double>& frequencies = {}, Index columns = 0);
   // Each row sees the key at its own position, and `back` before it.
   Batch(std::vector<Span> spans, Index back, const std::vector<double>& frequencies);
   // Lets each row also see the anchors (the sequence's `first` keys) that have left its window.
@@ -129,7 +130,7 @@ struct Batch {
 
  private:
   void number_rows();
-  void rotate(const std::vector<double>& frequencies, Index last_position);
+  void rotate(const std::vector<double>& frequencies, Index last_position, Index columns = 0);
 };
 
 // The backward pass needs K in both the key and the value layout, and V in the key layout.
@@ -160,6 +161,11 @@ struct Norm {
 
 struct IntegerProduct;
 
+struct Range {
+  float low, high;
+  bool operator==(const Range&) const = default;
+};
+
 // A weight matrix as panels of 16 outputs.
 struct Matrix {
   void* data;
@@ -169,6 +175,7 @@ struct Matrix {
   Index outputs, inputs, depth;
   std::vector<float> bias;        // may be empty
   const IntegerProduct* product;  // of its path, for a quantized format
+  std::optional<Range> input_clamp, output_clamp;
   std::uint8_t* block_of(Index output, Index group) const {
     const Layout& layout = layout_of(format);
     const Index block = (output / kPanel * (depth / kGroup) + group) / layout.groups;
@@ -182,7 +189,7 @@ struct Matrix {
 
 // Whether the two multiply inputs of one form.
 inline bool same_format(const Matrix& a, const Matrix& b) {
-  return a.format == b.format && a.byte_inputs == b.byte_inputs;
+  return a.format == b.format && a.byte_inputs == b.byte_inputs && a.input_clamp == b.input_clamp;
 }
 
 // The outputs of one task: c[rows, 16 * panels], for the rows from `first_row` on.

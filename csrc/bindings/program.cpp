@@ -41,6 +41,7 @@ struct Run {
   std::vector<Index> tokens, positions, types;
   std::vector<LayerWork> layers;
   std::vector<const OwnedPages*> pages;
+  std::vector<std::pair<Index, Floats<2>>> inserted;
   std::vector<Buffer> buffers;
   Index rows = 0;
   bool wants_head = false;
@@ -116,6 +117,7 @@ class Program {
         {"Project", &Program::project},     {"StoreKeys", &Program::store_keys},
         {"Attend", &Program::attend},       {"FeedForward", &Program::feed_forward},
         {"Mixture", &Program::mixture},     {"Head", &Program::head},
+        {"Insert", &Program::insert},
     };
     for (nb::handle record : records) {
       const auto kind = kinds.find(kind_of(record));
@@ -133,6 +135,7 @@ class Program {
             nb::cast<std::vector<Index>>(step[4]),
             layers_of(step[2]),
             nb::cast<std::vector<const OwnedPages*>>(step[3]),
+            nb::cast<decltype(Run::inserted)>(step[5]),
             std::vector<Buffer>(names_.size())};
     run.rows = given.empty() ? std::ssize(run.tokens) : size(given[0].second, 0);
     run.wants_head =
@@ -188,6 +191,15 @@ class Program {
       for (const Index id : ids) require(id >= 0 && id < table->outputs, "no such row");
       run.set(into, table->inputs,
               [&](Rows out) { on(*table).embed(run.threads, *table, ids, out); });
+    };
+  }
+
+  Compiled insert(nb::handle record) {
+    return [into = buffer(record, "into")](Run& run) {
+      for (const auto& [row, vectors] : run.inserted) {
+        require(row >= 0 && row + size(vectors, 0) <= run.rows, "the vectors lie outside the rows");
+        std::memcpy(run.at(into, size(vectors, 1))[row], vectors.data(), vectors.nbytes());
+      }
     };
   }
 

@@ -1,4 +1,5 @@
 // Python constructors for the structs in records.h.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 
 #include <cstring>
@@ -50,15 +51,28 @@ void bind_storage(nb::module_& m) {
   nb::class_<OwnedMatrix>(m, "Matrix")
       .def("__init__", [](OwnedMatrix* self, const Path& path,
                           Array<1, std::uint8_t, nb::c_contig> storage, Index outputs, Index inputs,
-                          DType dtype, Format format, bool byte_inputs, std::vector<float> bias) {
+                          DType dtype, Format format, bool byte_inputs, std::vector<float> bias,
+                          std::optional<std::tuple<float, float, float, float>> clamp) {
         require(outputs > 0 && inputs > 0 &&
                     size(storage, 0) == matrix_bytes(outputs, inputs, format) &&
                     (bias.empty() || std::ssize(bias) == outputs),
                 "the storage does not match the matrix");
         const Index depth = depth_of(inputs, format);
-        new (self) OwnedMatrix{{storage.data(), dtype, format, byte_inputs, outputs, inputs, depth,
-                                std::move(bias), path.integer_product},
+        new (self) OwnedMatrix{{storage.data(),
+                                dtype,
+                                format,
+                                byte_inputs,
+                                outputs,
+                                inputs,
+                                depth,
+                                std::move(bias),
+                                path.integer_product,
+                                {},
+                                {}},
                                storage};
+        if (!clamp) return;
+        const auto [input_min, input_max, output_min, output_max] = *clamp;
+        self->input_clamp = {input_min, input_max}, self->output_clamp = {output_min, output_max};
       });
 }
 
@@ -91,13 +105,13 @@ void bind_batch(nb::module_& m) {
              new (self) Batch(std::move(batch));
            })
       .def("__init__", [](Batch* self, std::vector<SpanFields> fields,
-                          const Array<2, Index, nb::c_contig>& array, Index first,
-                          const std::vector<double>& frequencies) {
+                          const Array<2, Index, nb::c_contig>& array, Index back, Index first,
+                          const std::vector<double>& frequencies, Index columns) {
         require(size(array, 1) == 2, "bounds are pairs");
         std::vector<Bounds> bounds(size(array, 0));
         std::memcpy(bounds.data(), array.data(), array.nbytes());
-        Batch batch(spans_of(fields), std::move(bounds), frequencies);
-        add_anchors(batch, fields, first, 0, {});
+        Batch batch(spans_of(fields), std::move(bounds), frequencies, columns);
+        add_anchors(batch, fields, first, back, frequencies);
         new (self) Batch(std::move(batch));
       });
 }

@@ -23,6 +23,15 @@ void normalize(const Norm& norm, const float* x, Out* out, Index width) {
   });
 }
 
+// `out` may be `x`. A NaN stays one.
+template <class Element>
+void clamp(Range range, const Element* x, Element* out, Index width) {
+  for_vectors(width, [&](Index i, auto n) {
+    const Vec y = load(x + i, n);
+    store(out + i, y < range.low ? splat(range.low) : y > range.high ? splat(range.high) : y, n);
+  });
+}
+
 template <class Body>
 void for_rows(const Threads& threads, Index rows, const Body& body) {
   // A row is about a microsecond, and so is calling on another thread.
@@ -94,6 +103,7 @@ class Operands {
  public:
   // The caller must `set` every column.
   Operands(const Inputs<T>& inputs, const Matrix& like) : same_(inputs), like_(like) {
+    if (like.input_clamp) clamped_.emplace(inputs.rows, like.inputs);
     if (is_quantized(like.format)) {
       quantized_ = like.product->rows(inputs.rows, like);
     } else {
@@ -108,12 +118,13 @@ class Operands {
     const auto set_rows = [&] {
       for_rows(threads, inputs.rows, [&](Index row) { set(row, 0, like.inputs); });
     };
-    quantized_ ? set_rows() : with_other_type([&]<class> { set_rows(); });
+    quantized_ || clamped_ ? set_rows() : with_other_type([&]<class> { set_rows(); });
   }
 
   // Takes those columns from the inputs. They start at a whole group.
   void set(Index row, Index first, Index count) const {
-    const auto* from = same_[row] + first;
+    auto* const from = source()[row] + first;
+    if (clamped_) clamp(*like_.input_clamp, same_[row] + first, from, count);
     if (quantized_) return quantized_->set(row, first, count, from);
     with_other_type([&]<class Element> {
       convert(from, (*std::get<Converted<Element>>(converted_))[row] + first, count);
@@ -123,30 +134,34 @@ class Operands {
   bool suit(const Matrix& matrix) const { return same_format(like_, matrix); }
   const Inputs<T>& inputs() const { return same_; }
 
-  // Includes the bias.
+  // Includes the bias and the clamp.
   void multiply(const Matrix& matrix, const OutputBlock& out) const {
     if (quantized_) {
       quantized_->multiply(matrix, out);
     } else {
       with_element(matrix.format, [&]<class Element> {
         if constexpr (std::is_same_v<Element, T>) {
-          multiply_plain(same_, matrix, out);
+          multiply_plain(source(), matrix, out);
         } else {
           multiply_plain(*std::get<Converted<Element>>(converted_), matrix, out);
         }
       });
     }
-    if (matrix.bias.empty()) return;
+    if (matrix.bias.empty() && !matrix.output_clamp) return;
     const Index columns = std::min(out.panels * kPanel, matrix.outputs - out.first_output);
     for (Index r = 0; r < out.rows; ++r) {
-      for (Index i = 0; i < columns; ++i)
-        out.c[r * out.c_stride + i] += matrix.bias[out.first_output + i];
+      float* const sums = out.c + r * out.c_stride;
+      if (matrix.output_clamp) clamp(*matrix.output_clamp, sums, sums, columns);
+      if (matrix.bias.empty()) continue;
+      for (Index i = 0; i < columns; ++i) sums[i] += matrix.bias[out.first_output + i];
     }
   }
 
  private:
   template <class Element>
   using Converted = std::optional<Inputs<Element>>;
+
+  const Inputs<T>& source() const { return clamped_ ? *clamped_ : same_; }
 
   void with_other_type(const auto& body) const {
     with_element(like_.format, [&]<class Element> {
@@ -156,6 +171,7 @@ class Operands {
 
   const Inputs<T>& same_;
   const Matrix& like_;
+  std::optional<Inputs<T>> clamped_;
   std::unique_ptr<QuantizedRows> quantized_;
   std::tuple<Converted<float>, Converted<BFloat16>, Converted<Float16>> converted_;
 };

@@ -156,13 +156,13 @@ class LLM:
             return [score.logprob for update in updates for score in update.prompt_logprobs]
 
     def save_cache(
-        self, path: str | os.PathLike[str], note: str = "", *, only: Prompt | None = None
+        self, path: str | os.PathLike[str], note: str = "", *, only: Prompt | Request | None = None
     ) -> None:
         """Writes the prefix cache, or `only` one prompt's part, with its tokens and a note."""
-        tokens = None if only is None else self.inputs.tokens(only)
+        branch = only if isinstance(only, Request | None) else self.inputs.text([only], {})[0]
         self.engine.provenance.origin()  # slow at first, and other threads need not wait
         self._driver.between_steps(
-            lambda: self.engine.save_cache(Path(path).expanduser(), note, tokens)
+            lambda: self.engine.save_cache(Path(path).expanduser(), note, branch)
         )
 
     def load_cache(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> str:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
 UNBOUNDED = 2**62
+NO_BLOCK = range(0)
 
 
 class Pattern(ABC):
@@ -82,11 +83,15 @@ class Window(Pattern):
         """How far the window extends, back and ahead."""
         return min(self.back * self.dilation, UNBOUNDED), min(self.ahead * self.dilation, UNBOUNDED)
 
-    def visible(self, query: int) -> range:
-        """The keys in the window of `query`, without anchors and not clipped to a length."""
+    def visible(self, query: int, block: range = NO_BLOCK) -> range:
+        """The keys in the window of `query`, without anchors and not clipped to a length.
+
+        A block, such as an image's tokens, looks both ways: a query inside it also sees the rest
+        of it. It sees no further back than any other query, so a cache and a cone need no more.
+        """
         step = self.dilation
         start = query - min(self.back, query // step) * step
-        return range(start, query + self.ahead * step + 1, step)
+        return range(start, block.stop if query in block else query + self.ahead * step + 1, step)
 
     def live(self, length: int) -> range:
         """The keys that a cache of `length` tokens must keep for later queries, without anchors."""
@@ -114,3 +119,14 @@ class Window(Pattern):
 
 
 _GLOBAL = Window(UNBOUNDED)
+
+
+def chunk_stop(start: int, stop: int, block: range) -> int:
+    """Where a chunk may end, since the rows of a block need the keys of all its later ones.
+
+    It ends before a block that it would cut, or after it if that would leave no rows. It may
+    start inside one, whose earlier keys are then cached.
+    """
+    if not block.start < stop < block.stop:
+        return stop
+    return block.start if start < block.start else block.stop

@@ -39,7 +39,7 @@ def run(cache, tokens, new=0):
     while (position := sequence.position) < len(tokens):
         stop = min(prompt, position + 500) if position < prompt else position + 1
         cache.allocate(sequence, stop)
-        cache.commit(sequence, stop, lambda start, stop: tokens[start:stop])
+        cache.commit(sequence, stop, lambda first, end: page_keys(tokens)[first:end])
     cache.free(sequence)
     assert_pages_conserved(cache)
     return sequence.start

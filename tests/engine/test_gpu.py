@@ -107,7 +107,7 @@ def test_device_tables_follow_pages_that_move_or_are_exchanged(triton_path, tiny
         assert cache.reserve(sequence, 70)
         cache.allocate(sequence, 70)
         assert_sent(sequence)
-        cache.commit(sequence, 66, lambda start, stop: tokens[start:stop])
+        cache.commit(sequence, 66, lambda first, end: page_keys(tokens)[first:end])
         assert_sent(sequence)
         cache.free(sequence)
     assert sequence.tables[1].exchanges

@@ -102,5 +102,8 @@ def test_wrong_bounds_are_an_error_and_not_a_wild_read(native_path, bounds):
     pages = kernels.pages(torch.zeros(1, *page_shape(1, 16, torch.float32)), 16)
     with pytest.raises(ValueError, match=r"decreasing|does not cover"):
         kernels.attend(
-            pages, kernels.band([Span(0, 2, 0, [0])], torch.tensor(bounds), 64), SCORING, queries
+            pages,
+            kernels.band([Span(0, 2, 0, [0])], torch.tensor(bounds), Window(64)),
+            SCORING,
+            queries,
         )

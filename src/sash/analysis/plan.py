@@ -133,7 +133,7 @@ def _peak_bytes(cache: CacheManager, context: int) -> int:
         cache.allocate(
             sequence, stop := sequence.position + min(cache.chunk_size, sequence.uncomputed)
         )
-        cache.commit(sequence, stop, range)
+        cache.commit(sequence, stop, lambda *_: ())
     return sequence.peak_bytes
 
 

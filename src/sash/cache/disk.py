@@ -57,6 +57,7 @@ class DiskCache:
         self._cache: PagedCache = proxy(cache)  # which holds this, and must be freed at once
         self._folder = folder
         self._model = hashlib.sha256(json.dumps(fingerprint, sort_keys=True).encode()).digest()
+        cache.images.disk = folder, self._model
         self._saved: WeakKeyDictionary[CachedPrefix, _Saved] = WeakKeyDictionary()
         self._restoring: WeakKeyDictionary[object, Iterator[None]] = WeakKeyDictionary()
 

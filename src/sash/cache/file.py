@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError
 
 from sash.cache.paged import PagedCache
-from sash.cache.prefix import CachedPrefix, PageKeys, common_length, page_keys, tokens_of
+from sash.cache.prefix import CachedPrefix, PageKeys, common_length, images_of, page_keys, tokens_of
 from sash.errors import SashError
 from sash.files.atomic import replacing
 from sash.files.tensor_file import DTYPES, TensorFile, write_tensors
@@ -18,6 +18,7 @@ from sash.kernels.arrays import HostArray, dtype_of
 from sash.kernels.paging import Page
 
 FORMAT, VERSION = "sash-cache", 1
+_IMAGE = "image."  # and a digest: the name of an image's vectors
 
 
 class UnfitCache(SashError):
@@ -64,6 +65,10 @@ def save(cache: PagedCache, path: Path, origin: Origin, note: str, only: PageKey
             entries.append(
                 {"pages": pages, "tips": prefix.end_snapshots, "spares": prefix.extra_snapshots}
             )
+            if images := images_of(keys):
+                entries[-1]["images"] = [(start, digest.hex()) for start, digest in images]
+                held = cache.images.in_memory
+                tensors |= {f"{_IMAGE}{d.hex()}": held[d] for _, d in images if d in held}
     tensors |= {name: cache.contents(page) for page, name in names.items()}
     metadata = {
         "format": FORMAT,
@@ -114,8 +119,10 @@ class CacheFile:
     def add_to(self, cache: PagedCache) -> None:
         """Pages that the cache already has are not read again."""
         prefixes = cache.prefixes
-        tokens = (self._file.read(f"tokens.{index}") for index in range(len(self._entries)))
-        keyed = list(zip(self._entries, (page_keys(ids.tolist()) for ids in tokens), strict=True))
+        keyed = [
+            (entry, page_keys(self._file.read(f"tokens.{index}").tolist(), _images_of(entry)))
+            for index, entry in enumerate(self._entries)
+        ]
         pages: dict[str, Page] = {}  # each with a reference, so that loading evicts none of them
         for entry, keys in keyed:
             path = prefixes.lookup(keys, "")
@@ -125,12 +132,20 @@ class CacheFile:
         for group, _, name in (stored for entry in self._entries for stored in _pages_of(entry)):
             if name not in pages:
                 pages[name] = cache.page_with(group, self._file.read(name))
+        names = [name for name in self._file.tensors if name.startswith(_IMAGE)]
+        images = {name.removeprefix(_IMAGE): self._file.read(name).copy() for name in names}
         self._file.check()
+        for digest, vectors in images.items():
+            cache.images.put(bytes.fromhex(digest), vectors)
         for entry, keys in keyed:
             offered = {(group, number): pages[name] for group, number, name in _pages_of(entry)}
             prefixes.adopt(keys, "", offered, entry["tips"], entry["spares"], len(keys) - 1)
         for page in pages.values():
             cache.pool.release(page)
+
+
+def _images_of(entry: Mapping[str, Any]) -> list[tuple[int, bytes]]:
+    return [(start, bytes.fromhex(digest)) for start, digest in entry.get("images", ())]
 
 
 def _pages_of(entry: Mapping[str, Any]) -> list[tuple[int, int, str]]:
@@ -187,8 +202,11 @@ def _check_origin(file: TensorFile, metadata: Mapping[str, str], origin: Origin)
             raise UnfitCache(cause, note)
     if outdated:
         stale = StaleCache(f"{file.path} has keys that an earlier Sash computed otherwise", note)
-        count = len(json.loads(metadata["trails"]))
-        stale.sequences = [file.read(f"tokens.{index}").tolist() for index in range(count)]
+        # The file has no pixels, so only the text before an image can be computed again.
+        entries = json.loads(metadata["trails"])
+        ends = [next((start for start, _ in _images_of(entry)), None) for entry in entries]
+        tokens = (file.read(f"tokens.{index}")[:end].tolist() for index, end in enumerate(ends))
+        stale.sequences = list(filter(None, tokens))
         raise stale
 
 

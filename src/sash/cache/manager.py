@@ -12,7 +12,7 @@ from typing import Protocol
 from sash.cache.groups import KVGroups
 from sash.cache.plan import Plan, plan_reuse, prompt_ends, spaced_snapshots
 from sash.cache.pool import PagePool
-from sash.cache.prefix import PageKeys, PrefixCache, page_keys
+from sash.cache.prefix import PageKeys, PrefixCache
 from sash.cache.sequence import SequencePages
 from sash.errors import SashError
 from sash.kernels.paging import PAGE_SIZE, Page, anchor_pages
@@ -22,7 +22,7 @@ from sash.topology import Topology
 # make an endless one grow.
 MAX_CACHED_REPLY = 1 << 16
 
-TokenReader = Callable[[int, int], Sequence[int]]  # a sequence's tokens from a start to a stop
+KeyReader = Callable[[int, int], PageKeys]  # a sequence's keys from one boundary to another
 
 
 class Tier(Protocol):
@@ -42,7 +42,8 @@ class Tier(Protocol):
 
 
 class CacheManager:
-    """`chunk_size` is the most prompt rows that a sequence computes in one step."""
+    """`chunk_size` is the most prompt rows that a sequence computes in one step, unless one of its
+    images has more."""
 
     def __init__(self, topology: Topology, dtype: object, budget: int, chunk_size: int) -> None:
         self.topology, self.budget, self.chunk_size = topology, budget, chunk_size
@@ -72,10 +73,12 @@ class CacheManager:
         claimed = sum(map(self._claim, self.running))
         return self.budget - claimed + self._shared_bytes(self.running)
 
-    def cold(self, prefill_length: int, all_rows: bool = False) -> SequencePages:
+    def cold(
+        self, prefill_length: int, all_rows: bool = False, blocks: Sequence[range] = ()
+    ) -> SequencePages:
         """A sequence that reuses and caches nothing. `all_rows` wants every row's output."""
         cone = self.topology.cone(prefill_length, 0 if all_rows else prefill_length - 1)
-        return SequencePages(self.groups, Plan(cone), prefill_length)
+        return SequencePages(self.groups, Plan(cone), prefill_length, blocks)
 
     def match(
         self,
@@ -85,24 +88,27 @@ class CacheManager:
         salt: str,
         upcoming: Iterable[PageKeys],
         owner: object = None,
+        blocks: Sequence[range] = (),
     ) -> SequencePages | None:
         """Plans a sequence that starts from the longest cached prefix, and may grow to `length`.
 
         Returns None if the request `owner` should wait: a running sequence is about to compute more
         of its prompt, or the disk is still reading that. `upcoming` are the prompts that wait
-        behind it. The sequence holds no pages yet,
-        and is stale once the cache has changed.
+        behind it, and `blocks` the positions of its images. The sequence holds no pages yet, and is
+        stale once the cache has changed.
         """
         usable = keys[: (prefill_length - 1) // PAGE_SIZE]
         if self._wait_for_leader(usable, salt):
             return None
-        cold = self.cold(prefill_length)
+        cold = self.cold(prefill_length, blocks=blocks)
         # Only once it fits, or its pages could be evicted while it waits.
         if self.disk and self.fits(cold, length) and not self.disk.restore(owner, usable, salt):
             self.restoring_bytes += self.bytes_needed(cold, length)
             return None
-        plan = plan_reuse(self.topology, self.prefixes, keys, prefill_length, upcoming, salt)
-        warm = SequencePages(self.groups, plan, prefill_length)
+        plan = plan_reuse(
+            self.topology, self.prefixes, keys, prefill_length, upcoming, salt, blocks
+        )
+        warm = SequencePages(self.groups, plan, prefill_length, blocks)
         warm.reused_tokens = max(0, warm.start - cold.start)
         # Snapshots widen the cone, and only the bare one is known to fit.
         return warm if self.bytes_needed(warm, length) <= self.budget else cold
@@ -152,7 +158,7 @@ class CacheManager:
             self.allocate(sequence, stop)
         return stop
 
-    def commit(self, sequence: SequencePages, stop: int, tokens: TokenReader) -> None:
+    def commit(self, sequence: SequencePages, stop: int, keys: KeyReader) -> None:
         """Makes the rows before `stop` final, and releases pages that no later query can see."""
         pages_before, sequence.position = sequence.position // PAGE_SIZE, stop
         self.running[sequence], sequence.step_rows = None, 1
@@ -160,7 +166,7 @@ class CacheManager:
             while table.pages and table.stop - PAGE_SIZE >= max(stop, table.first_write):
                 self.pool.release(table.pages.pop())
         if sequence.prefix and stop // PAGE_SIZE > pages_before:
-            self._cache_new_pages(sequence, pages_before, tokens)
+            self._cache_new_pages(sequence, pages_before, keys)
             if not self.groups.globals and stop - sequence.prefill_length >= MAX_CACHED_REPLY:
                 self._retire(sequence)
         for table, window in zip(sequence.tables, self.groups.windows, strict=True):
@@ -243,13 +249,11 @@ class CacheManager:
             prefix.end_snapshots, prefix.extra_snapshots = list(plan.ends), list(plan.spaced)
             self.prefixes.pin(prefix)
 
-    def _cache_new_pages(self, sequence: SequencePages, first: int, tokens: TokenReader) -> None:
+    def _cache_new_pages(self, sequence: SequencePages, first: int, keys: KeyReader) -> None:
         prefixes, prefix, end = self.prefixes, sequence.prefix, sequence.position // PAGE_SIZE
         assert prefix
         if in_reply := end > len(prefix.path):
-            prefixes.extend(
-                prefix, page_keys(tokens(len(prefix.path) * PAGE_SIZE, end * PAGE_SIZE))
-            )
+            prefixes.extend(prefix, keys(len(prefix.path), end))
         for group in self.groups.globals:
             pages = (table := sequence.tables[group]).pages
             for number in range(first, end):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sash.cache.images import ImageCache
 from sash.cache.manager import CacheManager
 from sash.kernels.arrays import Array, HostArray, numpy_dtype
 from sash.kernels.interface import AnyKernels
@@ -20,6 +21,7 @@ class PagedCache(CacheManager):
     ) -> None:
         super().__init__(topology, dtype, budget, chunk_size)
         self.arrays, self._dtype = kernels.arrays, dtype
+        self.images = ImageCache()
         groups, pool = self.groups, self.pool
         # Each group sees the whole of the memory as its pages; the pool keeps them apart.
         storage = self.storage = list[Array]()
@@ -58,6 +60,10 @@ class PagedCache(CacheManager):
     def contents(self, page: Page) -> HostArray:
         """The page's keys and values. They may be a view, valid only until the next new page."""
         return self.arrays.to_host(self.storage[page.group][page.slot])
+
+    def clear_prefixes(self) -> None:
+        super().clear_prefixes()
+        self.images.in_memory.clear()
 
     def reset(self) -> None:
         """Forgets every page, and gives the memory back to the system."""

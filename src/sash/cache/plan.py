@@ -34,6 +34,7 @@ def plan_reuse(
     length: int,
     upcoming: Iterable[PageKeys],
     salt: str,
+    blocks: Sequence[range] = (),
 ) -> Plan:
     """Plans a prompt of `length` tokens. `upcoming` are the prompts that wait behind it.
 
@@ -70,6 +71,8 @@ def plan_reuse(
     start = min(topology.cone(length, length - 1, held)[0])
 
     branchings = {common_length(usable, other) for other in upcoming}
+    if blocks:  # the next prompt may well ask something else of the last image
+        branchings.add(blocks[-1].stop // PAGE_SIZE)
     for count, node in enumerate(matched, 1):
         our_children = 1 if count < len(matched) else 0
         if len(node.children) > our_children:

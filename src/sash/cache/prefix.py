@@ -16,7 +16,10 @@ from sash.cache.groups import KVGroups
 from sash.cache.pool import PagePool
 from sash.kernels.paging import PAGE_SIZE, Page
 
-PageKeys = Sequence[bytes]  # the token ids of each full page: the prefix cache's keys
+# The prefix cache's keys: each full page's token ids, and the digests of the images that start in
+# it. A page is found only through those before it, so that covers an image's later pages too.
+PageKeys = Sequence[bytes]
+TOKEN_BYTES, DIGEST_BYTES = 4 * PAGE_SIZE, 32  # of a key
 PageId = tuple[int, int]  # a KV group, and a page's number in its sequence
 
 # Prefixes that share their pages cost the budget little, but each has a path and may have nodes.
@@ -24,13 +27,27 @@ PageId = tuple[int, int]  # a KV group, and a page's number in its sequence
 MAX_PREFIX_PAGES = 1 << 18
 
 
-def page_keys(tokens: Sequence[int]) -> list[bytes]:
-    data, size = array("i", tokens).tobytes(), 4 * PAGE_SIZE
-    return [data[start : start + size] for start in range(0, len(data) - size + 1, size)]
+def page_keys(tokens: Sequence[int], images: Iterable[tuple[int, bytes]] = ()) -> list[bytes]:
+    """`images` has the index of each one's first token, which may lie outside, and its digest."""
+    data, size = array("i", tokens).tobytes(), TOKEN_BYTES
+    keys = [data[start : start + size] for start in range(0, len(data) - size + 1, size)]
+    for start, digest in images:
+        if 0 <= start // PAGE_SIZE < len(keys):
+            keys[start // PAGE_SIZE] += digest
+    return keys
 
 
 def tokens_of(keys: Iterable[bytes]) -> "array[int]":
-    return array("i", b"".join(keys))
+    return array("i", b"".join(key[:TOKEN_BYTES] for key in keys))
+
+
+def images_of(keys: Iterable[bytes]) -> list[tuple[int, bytes]]:
+    """As `page_keys` takes them, but with the start of each one's page."""
+    return [
+        (number * PAGE_SIZE, key[at : at + DIGEST_BYTES])
+        for number, key in enumerate(keys)
+        for at in range(TOKEN_BYTES, len(key), DIGEST_BYTES)
+    ]
 
 
 def common_length(first: Sequence[object], second: Sequence[object]) -> int:

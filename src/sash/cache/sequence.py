@@ -1,5 +1,7 @@
 """One running sequence's page tables."""
 
+from collections.abc import Sequence
+
 from sash.cache.groups import KVGroups
 from sash.cache.plan import Plan
 from sash.cache.prefix import CachedPrefix, PageId
@@ -9,9 +11,12 @@ from sash.kernels.paging import PAGE_SIZE, Page, PageTable, anchor_pages, pages_
 class SequencePages:
     """A sequence's position and page tables. Only `CacheManager` makes and changes one."""
 
-    def __init__(self, groups: KVGroups, plan: Plan, prefill_length: int) -> None:
+    def __init__(
+        self, groups: KVGroups, plan: Plan, prefill_length: int, blocks: Sequence[range]
+    ) -> None:
         self._groups, self.plan, self.prefill_length = groups, plan, prefill_length
         self.start = self.position = min(plan.cone[0])  # rows before the cone are never computed
+        self._longest_block = max(map(len, blocks), default=0)
         self.reused_tokens = self.peak_bytes = 0
         self.reserved = 0  # the length up to which it is sure to get its pages
         self.step_rows = 1  # rows in a decode step, with any drafted ones
@@ -26,7 +31,8 @@ class SequencePages:
 
     def pages_needed(self, length: int, chunk_size: int) -> list[int]:
         """For each group, the most pages that it may hold from now until it has that length."""
-        rows, needed = chunk_size if self.uncomputed else self.step_rows, []
+        rows = max(chunk_size, self._longest_block) if self.uncomputed else self.step_rows
+        needed = []
         for window, table in zip(self._groups.windows, self.tables, strict=True):
             # The worst case starts in the last slot of a page.
             sliding = pages_of(PAGE_SIZE - 1, PAGE_SIZE - 1 + window.back + rows)

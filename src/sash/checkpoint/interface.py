@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sash.checkpoint.gguf.header import Header
 from sash.checkpoint.source import Source
+from sash.checkpoint.tower import TowerFinder
 from sash.kernels.formats import StoredTensor
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"  # a config's layer types
@@ -32,6 +33,7 @@ class Checkpoint(ABC):
     dtype: str | None = None  # for `auto`, if it is known without the weights
     header: Header | None = None  # of a GGUF file, with the tensors of all its splits
     preset = Preset()
+    find_tower: TowerFinder
 
     @abstractmethod
     def generation_config(self) -> dict[str, Any]:

@@ -8,10 +8,12 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sash.checkpoint.gguf.checkpoint import GgufCheckpoint
+from sash.checkpoint.gguf.projector import decoder_of, tower_if_suited
 from sash.checkpoint.interface import Checkpoint, Preset
 from sash.checkpoint.source import Source
 from sash.errors import SashError, prefixed_errors, shown
@@ -54,7 +56,7 @@ def open_ollama(name: str) -> Checkpoint:
     with prefixed_errors(f"cannot open {SCHEME}{name}: "):
         layers: dict[str, list[Path]] = {}
         for kind, digest in _layers(_json(manifest, dict), blobs):
-            if kind in ("adapter", "messages", "model", "params", "system"):
+            if kind in ("adapter", "messages", "model", "params", "projector", "system"):
                 layers.setdefault(kind, []).append(_blob(blobs, digest))
         if "adapter" in layers:
             raise SashError("it has a LoRA adapter, which Sash does not apply")
@@ -66,6 +68,9 @@ def open_ollama(name: str) -> Checkpoint:
             _json(layers["messages"][-1], list) if "messages" in layers else [],
         )
         checkpoint = GgufCheckpoint(SCHEME + name, Source(blobs), files[0].name)
+    if "projector" in layers:
+        place = checkpoint.source, layers["projector"][-1].name
+        checkpoint.find_tower = partial(tower_if_suited, *place, decoder_of(checkpoint.config))
     checkpoint.preset = preset
     return checkpoint
 

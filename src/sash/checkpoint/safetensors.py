@@ -1,5 +1,6 @@
 """A model as transformers saves it: `config.json` and safetensors files, sharded or not."""
 
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -7,6 +8,7 @@ from safetensors import SafetensorError
 
 from sash.checkpoint.interface import Checkpoint, TensorIndex
 from sash.checkpoint.source import CONFIG, WEIGHTS, WEIGHTS_INDEX, Source
+from sash.checkpoint.tower import StoredTower, tower_tensors
 from sash.errors import SashError
 from sash.files.tensor_file import TensorFile
 
@@ -17,6 +19,7 @@ class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, source: Source) -> None:
         source.use_snapshot_with_config()
         self.name, self.source, self.config = source.name, source, source.read_json(CONFIG) or {}
+        self.find_tower = partial(_tower, source, self.config)
 
     def generation_config(self) -> dict[str, Any]:
         # Checkpoints from before generation_config.json keep the same keys in their config.
@@ -24,6 +27,21 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def tensor_files(self) -> dict[Path, TensorIndex]:
         return {path: tensor_index(path) for path in _weight_files(self.source)}
+
+
+def _tower(source: Source, config: dict[str, Any]) -> StoredTower | None:
+    if config.get("model_type") not in ("gemma3", "gemma4", "gemma4_unified"):
+        return None
+    files: dict[Path, TensorIndex] = {
+        path: tower_tensors(tensor_index(path)) for path in _weight_files(source)
+    }
+    if not any("v.patch_embd.weight" in index for index in files.values()):
+        return None  # as in a fine-tune that was saved without it
+    processor = (source.read_json("processor_config.json") or {}).get("image_processor")
+    if not isinstance(processor, dict):
+        processor = source.read_json("preprocessor_config.json") or {}
+    stated = {key: value for key, value in processor.items() if value is not None}
+    return StoredTower(config, stated, lambda: files, is_gguf=False, is_own=True)
 
 
 def _weight_files(source: Source) -> list[Path]:

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import base64
+import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from sash.cli import arguments, terminal, typed
-from sash.cli.conversation import Conversation
+from sash.cli.conversation import Conversation, Question
 from sash.cli.flags import Given, with_flags
 from sash.engine.config import EngineConfig
 from sash.engine.params import SamplingParams
-from sash.errors import PromptTooLong, SashError
+from sash.errors import PromptTooLong, SashError, prefixed_errors
+from sash.files.images import image_bytes, open_image, upright
 
 if TYPE_CHECKING:
     from sash.llm import LLM
 
 _COMMANDS = {
+    "/image": "Adds the file at that path to your next message",
     "/retry": "Answers the last message again, in another way",
     "/undo": "Takes back the last message and its answer",
     "/clear": "Takes back all of them",
@@ -47,6 +52,9 @@ def chat(
         list[str] | None,
         Option(help="UTF-8 text that goes before your first message. May repeat."),
     ] = None,
+    image: Annotated[
+        list[str] | None, Option(help="An image that goes with your first message. May repeat.")
+    ] = None,
     system: Annotated[str | None, Option(help="The system message.")] = None,
     resume: Annotated[
         Path | None,
@@ -69,16 +77,35 @@ def chat(
     document = "\n\n".join(texts) if texts else None
     if question is not None and (piped := arguments.piped_text(files).rstrip("\n")):
         question = f"{piped}\n\n{question}"
+    images = list(map(_inline, image or ()))
     if resume and not resume.parent.is_dir():
         raise SashError(f"cannot keep the conversation in {resume}: there is no such folder")
 
     with typed.messages() if question is None else nullcontext() as messages:
         session = _Session(_load(model, engine), sampling, Conversation(system, document), resume)
+        for url in images:
+            session.attach(url)
         if messages:
             _converse(session, messages)
         else:
             session.ask(str(question))
         session.save()
+
+
+def _inline(path: str) -> str:
+    """The image as a data: URL. One that is damaged is refused now."""
+    data = image_bytes(path, opens_paths=True)
+    with prefixed_errors(f"in {path}, "):
+        upright(open_image(data, opens_paths=False))
+    return f"data:;base64,{base64.b64encode(data).decode()}"
+
+
+def _typed_path(text: str) -> str:
+    """A terminal quotes the path of a file that is dropped on it."""
+    with suppress(ValueError):
+        if not os.path.exists(text) and len(words := shlex.split(text)) == 1:  # noqa: PTH110 (any text)
+            return words[0]
+    return text
 
 
 def _load(model: str, options: Given) -> LLM:
@@ -97,7 +124,10 @@ def _load(model: str, options: Given) -> LLM:
 def _converse(session: _Session, messages: Iterable[str]) -> None:
     at_terminal = sys.stdin.isatty()
     if at_terminal:
-        terminal.print_turns(session.conversation.turns[-_RECALLED_TURNS:])
+        recalled = session.conversation.turns[-_RECALLED_TURNS:]
+        terminal.print_turns(
+            [("[image] " * len(q.images) + q.text, answer) for q, answer in recalled]
+        )
         terminal.console.print("/help lists the commands and keys", style="dim")
     for message in messages:
         try:
@@ -113,6 +143,10 @@ def _converse(session: _Session, messages: Iterable[str]) -> None:
                     session.undo()
                 case "/retry":
                     session.retry()
+                case "/image":
+                    raise SashError("/image needs the path of a file after it")
+                case line if message.startswith("/image "):
+                    session.attach(_inline(_typed_path(line.removeprefix("/image").strip())))
                 case line if re.fullmatch(r"/[\w?-]*( .*)?", message.rstrip()):
                     raise SashError(
                         f"there is no command {line}; /help lists them. "
@@ -140,13 +174,22 @@ class _Session:
             conversation = conversation.resumed(self._load_note(path), path)
             terminal.console.print(f"resumed after {len(conversation.turns)} turns", style="dim")
         self.conversation = self._saved = conversation
-        self._unanswered: str | None = None  # a message whose answer failed
+        self._unanswered: Question | None = None  # a message whose answer failed
+        self._attached: tuple[str, ...] = ()  # images for the next message
         self._retries = 0
         if conversation.document is not None and not conversation.turns:
             self._check_document()
 
-    def ask(self, question: str) -> None:
-        self._unanswered = question
+    def attach(self, url: str) -> None:
+        from sash.text.prompt.images import CANNOT_SEE
+
+        if self._llm.inputs.image_format is None:
+            raise SashError(CANNOT_SEE)
+        self._attached += (url,)
+
+    def ask(self, text: str) -> None:
+        question = self._unanswered = Question(text, self._attached)
+        self._attached = ()
         self._answer(self.conversation, question, self._sampling)
 
     def retry(self) -> None:
@@ -162,21 +205,22 @@ class _Session:
             self._answer(self.conversation, self._unanswered, sampling)
 
     def undo(self) -> None:
-        if self._unanswered is None:
+        if self._unanswered is None and not self._attached:
             self.conversation = self.conversation.undone()
-        self._unanswered = None
+        self._unanswered, self._attached = None, ()
 
     def clear(self) -> None:
         self.conversation, self._unanswered = self.conversation.cleared(), None
+        self._attached = ()
 
     def save(self) -> None:
         if self._path and self.conversation != self._saved:
             # Only this branch, so that what was taken back does not stay in the file.
-            branch = self._llm.inputs.chat_tokens(self.conversation.messages(""), {})
+            branch = self._llm.inputs.chat_prompt(self.conversation.messages(Question("")), {})
             self._llm.save_cache(self._path, self.conversation.note(), only=branch)
             self._saved = self.conversation
 
-    def _answer(self, before: Conversation, question: str, sampling: Given) -> None:
+    def _answer(self, before: Conversation, question: Question, sampling: Given) -> None:
         pieces: list[str] = []
         try:
             with terminal.prefill_bar() as progress:
@@ -191,7 +235,9 @@ class _Session:
 
     def _check_document(self) -> None:
         try:
-            self._llm.engine.validated(self._llm.inputs.chat(self.conversation.messages("?"), {}))
+            self._llm.engine.validated(
+                self._llm.inputs.chat(self.conversation.messages(Question("?")), {})
+            )
         except PromptTooLong as error:
             raise SashError(
                 f"--file is too long: it makes a prompt of about {error.length:,} tokens, "

@@ -57,7 +57,10 @@ def pull(model: arguments.Model, *, engine: Given) -> None:
 
     config = EngineConfig(model, **engine)
     read_any(config, checkpoint := open_checkpoint(model, config.revision))
-    size = sum(path.stat().st_size for path in checkpoint.tensor_files())
+    files = checkpoint.tensor_files()
+    if tower := checkpoint.find_tower():
+        files |= tower.files()
+    size = sum(path.stat().st_size for path in files)
     checkpoint.source.mark_complete()
     terminal.console.print(f"{model} is ready: {decimal(size)} in {checkpoint.source.folder}")
 

@@ -177,20 +177,21 @@ def loading_bar() -> Iterator[None]:
 
 @contextmanager
 def prefill_bar() -> Iterator[Callable[[int, int], None]]:
-    """A bar for prompts of more than one chunk, which is gone before the first token."""
-    bar = _bar("Reading the prompt", redirect_stdout=False, auto_refresh=False)
+    """A bar for images and for prompts of several chunks, which is gone before the first token."""
+    bar = _bar("{task.description}", redirect_stdout=False, auto_refresh=False)
     task = bar.add_task("", total=None)
 
-    def update(done: int, total: int) -> None:
+    def update(done: int, total: int, title: str = "Reading the prompt") -> None:
         if 0 < done < total:
-            bar.update(task, completed=done, total=total)
+            bar.update(task, description=title, completed=done, total=total)
             bar.start()
             bar.refresh()
         elif bar.live.is_started:
             bar.stop()
 
-    try:
-        yield update
+    try:  # only a vision tower reports meanwhile: its weights, and then its layers
+        with watched_by(lambda _, done, total: update(done, total, "Looking at the image")):
+            yield update
     finally:
         update(0, 0)
 

@@ -1,6 +1,7 @@
 """How long a request may be: the limits that the model's positions and `kv_budget` set."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -21,7 +22,8 @@ class Capacity:
     def fit(self, request: Request) -> Request:
         """Refuses a request that could never run, or lowers a default `max_tokens` to the room."""
         length, wanted = len(request.prompt), request.max_tokens
-        obstacle = partial(self._obstacle, self.check_prompt(length, request.scores_prompt))
+        cold = self.check_prompt(length, request.scores_prompt, request.blocks)
+        obstacle = partial(self._obstacle, cold)
         # The last new token is never computed, so it takes no position.
         if not wanted or not (cause := obstacle(length + wanted - 1)):
             return request
@@ -33,9 +35,11 @@ class Capacity:
             )
         return replace(request, max_tokens=room)
 
-    def check_prompt(self, length: int, all_rows: bool = False) -> SequencePages:
+    def check_prompt(
+        self, length: int, all_rows: bool = False, blocks: Sequence[range] = ()
+    ) -> SequencePages:
         """Refuses a prompt of that length if it could never run, even alone."""
-        if cause := self._obstacle(cold := self._cache.cold(length, all_rows), length):
+        if cause := self._obstacle(cold := self._cache.cold(length, all_rows, blocks), length):
             message = f"the prompt of {length:,} tokens is too long: {cause}"
             raise PromptTooLong(message, length, min(length - 1, self.context_length or length))
         return cold

@@ -41,6 +41,9 @@ class EngineConfig:
     _: KW_ONLY
     revision: str | None = option(None, "A branch, tag or commit on the hub. main updates a model.")
     chat_template: str | None = option(None, "Jinja, a file of it, or a stored template's name.")
+    mmproj: str | None = option(
+        None, "A GGUF vision tower. By default the one beside the model.", _path
+    )
     dtype: str = option("auto", "auto, float32, bfloat16 or float16.", _dtype)
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     threads: int | None = option(None, "CPU threads. By default one a core.", _thread_count)

@@ -10,7 +10,6 @@ from time import perf_counter
 from typing import NamedTuple, NoReturn
 
 from sash.cache import file
-from sash.cache.prefix import page_keys
 from sash.engine.capacity import Capacity
 from sash.engine.config import EngineConfig
 from sash.engine.fingerprint import Provenance
@@ -22,6 +21,7 @@ from sash.engine.speculation.speculator import Speculator
 from sash.engine.state import RequestState
 from sash.engine.transaction import Transaction
 from sash.engine.verify import add_scores, draw_tokens, overflowed
+from sash.engine.vision import Vision
 from sash.errors import SashError
 from sash.kernels.interface import Draw
 from sash.model.runner import ModelRunner, StepResult
@@ -61,6 +61,7 @@ class Engine:
         inputs: InputProcessor,
         runners: Sequence[ModelRunner],
         speculator: Speculator | None,
+        vision: Vision,
         provenance: Provenance,
         transaction: Transaction,
     ) -> None:
@@ -69,13 +70,17 @@ class Engine:
         self.cache, self._caches = self.runner.cache, [runner.cache for runner in runners]
         self.capacity = Capacity(self.cache, spec.max_length)
         self._scheduler, self._transaction = Scheduler(self.cache, config.reuse), transaction
+        self._vision = vision
         self._states: dict[str, RequestState] = {}
         self._submitted = deque[_Submitted]()  # not yet finished: on a GPU, up to two
         self._updates: list[Update] = []
 
     def validated(self, request: Request) -> ValidRequest:
-        """Fits the request to the capacity, and compiles its grammar, which may be slow."""
-        request = self.capacity.fit(request)
+        """Fits the request to the capacity, compiles its grammar and fetches any vision tower.
+
+        That may be slow.
+        """
+        request = self._vision.keyed(self.capacity.fit(request))
         if request.output_format.grammar:
             output_format = self.inputs.formats.loaded(request.output_format, request.salt)
             request = replace(request, output_format=output_format)
@@ -107,6 +112,11 @@ class Engine:
     def step(self) -> list[Update]:
         """Runs one step. If it raises, no request has gained or lost anything unannounced."""
         started = perf_counter()
+        self._recover()
+        if failures := self._vision.advance(self._scheduler.running):
+            with self._changing():
+                for state, error in failures.items():
+                    self._publish(state, Update(state.request.id, error=error))
         with self._changing():
             scheduled = [] if self._submitted else self._scheduler.schedule()
         if scheduled:
@@ -131,9 +141,9 @@ class Engine:
             lossy=self.spec.lossy,
         )
 
-    def save_cache(self, path: Path, note: str, only: Sequence[int] | None) -> None:
+    def save_cache(self, path: Path, note: str, only: Request | None) -> None:
         self._recover()
-        keys = None if only is None else page_keys(only)
+        keys = None if only is None else self._vision.keyed(only).page_keys(only.prompt)
         file.save(self.cache, path, self.provenance.origin(), note, keys)
 
     def load_cache(self, path: Path) -> str:
@@ -154,6 +164,10 @@ class Engine:
         budget = self.config.kv_budget  # which may cut a reply short
         length = budget and self.capacity.context_length
         return [self.provenance.fingerprint(), self.inputs.digest(), budget, length]
+
+    def image_setting(self) -> str:
+        """What else the result of a request with images depends on."""
+        return self._vision.identity()
 
     def close(self) -> None:
         """Finishes the cache folder's writes, and gives back all memory, threads and files."""
@@ -235,7 +249,7 @@ class Engine:
         for entry in scheduled:
             sequence, stop = entry.sequence, entry.verified_stop
             if sequence.position < stop and sequence in self.cache.running:
-                self.cache.commit(sequence, stop, entry.state.tokens)
+                self.cache.commit(sequence, stop, entry.state.keys_between)
                 committed = True
         return committed
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,10 +14,12 @@ from sash.engine.params import SamplingParams, sampling_params
 from sash.engine.request import Request, new_request_id
 from sash.errors import SashError, prefixed_errors
 from sash.model.generation_config import GenerationConfig
+from sash.model.vision.image import Image, ImageFormat
 from sash.text.chat import ChatFormat
 from sash.text.infill import Infill, SourceFile
 from sash.text.output_format import ContentSchema, FormatCompiler, OutputFormat
 from sash.text.prompt.builder import ChatPrompt
+from sash.text.prompt.images import ChatImages
 from sash.text.prompt.messages import Turn, read_messages
 from sash.text.reply.syntax import ReplySyntax
 from sash.text.stops import stop_tokens
@@ -35,6 +37,7 @@ _CONTINUE = "continue_final_message"
 _VARIABLES = "chat_template_kwargs"
 _CHAT = [*_TOOLS, *_TEMPLATE_SWITCHES, _VARIABLES, _CONTINUE]
 _OWN_VARIABLES = {"messages", "tools", "add_generation_prompt", "chat_template", _CONTINUE}
+_DEFAULT_MAX_TOKENS = 1024
 _MAX_PREDICTION = 1 << 19  # characters. More would only take time, since no result depends on them
 
 
@@ -53,20 +56,27 @@ class InputProcessor:
         defaults: GenerationConfig,
         limits: Limits,
         preset: Preset = Preset(),  # noqa: B008 (it never changes)
-        default_max_tokens: int = 1024,
+        find_image_format: Callable[[], ImageFormat | None] | None = None,
+        for_server: bool = False,
     ) -> None:
+        self._find_image_format, self._opens_paths = find_image_format, not for_server
         self.tokenizer, self.defaults, self._limits = tokenizer, defaults, limits
         self._vocabulary, self._preset = limits.vocabulary, preset
         self.max_prompt = limits.max_length  # whoever knows the cache's budget may lower it
-        self._default_max_tokens = default_max_tokens
+        self._default_max_tokens = limits.positions if for_server else _DEFAULT_MAX_TOKENS
         with prefixed_errors("in the generation config, "):  # now, and not for every request
             sampling_params({}, {**defaults.options, "do_sample": True}, limits.vocabulary)
 
     def for_server(self) -> "InputProcessor":
-        """A copy that by default samples, and writes while there is room. It can be pickled."""
+        """A copy that by default samples, and writes while there is room.
+
+        It opens no path that a request names, and it can be pickled.
+        """
         defaults = replace(self.defaults, options={**self.defaults.options, "do_sample": True})
         limits = self._limits._replace(max_length=self.max_prompt)
-        return InputProcessor(self.tokenizer, defaults, limits, self._preset, limits.positions)
+        return InputProcessor(
+            self.tokenizer, defaults, limits, self._preset, self._find_image_format, True
+        )
 
     def text(
         self, prompts: Iterable[Prompt], options: Options, numbered: bool = False
@@ -109,7 +119,7 @@ class InputProcessor:
     def chat(self, messages: object, options: Options) -> Request:
         blank = self._request(options, _SCHEMA + _CHAT, self._limits.positions)
         tools, schema = read_tools(*map(options.get, _TOOLS)), _content_schema(options)
-        prompt, syntax = self._chat_prompt(messages, tools, options, self.max_prompt)
+        prompt, syntax, images = self._chat_prompt(messages, tools, options, self.max_prompt)
         if continues := bool(options.get(_CONTINUE)):
             if schema or tools.callable:
                 raise SashError(
@@ -124,13 +134,22 @@ class InputProcessor:
             )
         tokens = self.tokens(prompt.tokens)
         return replace(
-            blank, prompt=tokens, output_format=output_format, continues_prompt=continues
+            blank,
+            prompt=tokens,
+            output_format=output_format,
+            continues_prompt=continues,
+            images=images,
         )
 
     def chat_tokens(self, messages: object, options: Options) -> list[int]:
         """The prompt that `chat` would make, however long it is."""
+        return list(self.chat_prompt(messages, options).prompt)
+
+    def chat_prompt(self, messages: object, options: Options) -> Request:
+        """The same with its images, as a request that asks for nothing."""
         tools = read_tools(*map(options.get, _TOOLS))
-        return self._chat_prompt(messages, tools, options, None)[0].tokens
+        prompt, _, images = self._chat_prompt(messages, tools, options, None)
+        return Request(prompt.tokens, SamplingParams(), 0, images=images)
 
     def tokens(self, prompt: Prompt) -> Sequence[int]:
         if isinstance(prompt, str):
@@ -167,6 +186,11 @@ class InputProcessor:
         )
 
     @cached_property
+    def image_format(self) -> ImageFormat | None:
+        """None if the model cannot see."""
+        return self._find_image_format() if self._find_image_format else None
+
+    @cached_property
     def _infill(self) -> Infill:
         return Infill(self.require_tokenizer("a suffix"))
 
@@ -180,13 +204,19 @@ class InputProcessor:
 
     def _chat_prompt(
         self, messages: object, tools: Tools, options: Options, most: int | None
-    ) -> tuple[ChatPrompt, ReplySyntax]:
+    ) -> tuple[ChatPrompt, ReplySyntax, Sequence[Image]]:
         continues = bool(options.get(_CONTINUE))
-        turns, (_, system, examples) = read_messages(messages), self._preset
+        images = ChatImages(lambda: self.image_format, self._opens_paths)
+        turns, (_, system, examples) = read_messages(messages, images), self._preset
         own = turns[:1] if turns[0].role in ("system", "developer") else []
         opening = own or ([Turn("system", system)] if system else [])
         turns = [*opening, *(read_messages(examples) if examples else ()), *turns[len(own) :]]
-        return self.chat_format.prompt(turns, tools, _template_variables(options), most, continues)
+        variables = _template_variables(options)
+        prompt, syntax = self.chat_format.prompt(
+            turns, tools, variables, most, continues, images.framed
+        )
+        tokens, placed = images.placed(prompt.tokens, self.require_tokenizer("chat"))
+        return prompt._replace(tokens=tokens), syntax, placed
 
     def _request(
         self, options: Options, other_names: list[str], default_max_tokens: int

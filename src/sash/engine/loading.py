@@ -4,10 +4,12 @@ import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from sash.cache.disk import DiskCache
 from sash.cache.folder import DEFAULT_BUDGET, CacheFolder
+from sash.checkpoint.gguf.projector import decoder_of, find_projector, tower_in
 from sash.checkpoint.interface import Checkpoint, Preset
 from sash.checkpoint.open import open_checkpoint
 from sash.engine.config import EngineConfig
@@ -22,6 +24,7 @@ from sash.engine.params import SamplingParams, sampling_params
 from sash.engine.speculation.loading import DraftLoader, assistant_beside
 from sash.engine.speculation.speculator import Speculator
 from sash.engine.transaction import Transaction
+from sash.engine.vision import Vision
 from sash.errors import prefixed_errors
 from sash.kernels.devices import choose_device, engine_kernels
 from sash.kernels.interface import AnyKernels
@@ -30,6 +33,7 @@ from sash.model.fit import check_pair_fits
 from sash.model.generation_config import read_generation_config
 from sash.model.open import open_model
 from sash.model.spec import ModelSpec
+from sash.model.vision.spec import image_format
 from sash.text.load import find_tokenizer
 
 DEFAULT_CHUNK_SIZES = {"cpu": 512, "cuda": 2048}
@@ -108,7 +112,8 @@ def open_engine(
         model.runner.cache.disk = DiskCache(model.runner.cache, folder, provenance.fingerprint())
     if model.byte_inputs or spec.is_stored_quantized:
         spec = replace(spec, lossy=(*spec.lossy, f"{model.input_precision} inputs"))
-    engine = Engine(config, spec, inputs, runners, speculator, provenance, transaction)
+    vision = Vision(checkpoint.find_tower, model, config.reuse)
+    engine = Engine(config, spec, inputs, runners, speculator, vision, provenance, transaction)
     inputs.max_prompt = engine.capacity.context_length
     return engine
 
@@ -126,6 +131,11 @@ def read_model(
         spec = spec.with_layout(config.window, config.pattern)
     if config.streaming is not None:
         spec = spec.streaming(config.streaming)
+    if config.mmproj:
+        place, decoder = find_projector(config.mmproj), decoder_of(checkpoint.config)
+        checkpoint.find_tower = partial(tower_in, *place, decoder)
+        image_format(checkpoint.find_tower)  # so that a wrong file is refused now
+    find_format = partial(image_format, checkpoint.find_tower)
     defaults = read_generation_config(checkpoint, spec.vocabulary)
     preset = _checked_preset(checkpoint, spec.vocabulary)
     files = find_tokenizer(checkpoint, config.chat_template)
@@ -137,7 +147,9 @@ def read_model(
     ).hexdigest()
 
     def load_inputs() -> InputProcessor:
-        return InputProcessor(files.load() if files else None, defaults, limits, preset)
+        return InputProcessor(
+            files.load() if files else None, defaults, limits, preset, find_format
+        )
 
     return checkpoint, spec, load_inputs, digest
 

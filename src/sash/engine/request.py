@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, NewType
 
+from sash.cache.prefix import page_keys
 from sash.engine.params import SamplingParams
 from sash.model.logprobs import TokenLogprob
+from sash.model.vision.image import Image
 from sash.text.output_format import OutputFormat
 from sash.text.reply.output import Delta, joined
 
@@ -30,11 +32,20 @@ class Request:
     scores_prompt: bool = False
     prediction: Sequence[int] = ()  # what the caller expects the reply to be, for drafting
     salt: str = ""  # only requests with the same one share cached prefixes
+    images: Sequence[Image] = ()  # in the prompt's order
     id: str = field(default_factory=new_request_id)
 
     @property
     def prompt_tokens(self) -> int:
         return len(self.prompt)
+
+    @property
+    def blocks(self) -> list[range]:
+        return [image.block for image in self.images]
+
+    def page_keys(self, tokens: Sequence[int], start: int = 0) -> list[bytes]:
+        """The prefix cache's keys for its `tokens` from the position `start` on."""
+        return page_keys(tokens, ((i.block.start - start, i.digest) for i in self.images))
 
 
 ValidRequest = NewType("ValidRequest", Request)  # as `Engine.validated` returns it

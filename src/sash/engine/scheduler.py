@@ -86,7 +86,7 @@ class Scheduler:
             self._admit()
             self._cache.restoring_bytes = 0
         uncomputed = {state: s.uncomputed for state, s in self.running.items() if s.uncomputed}
-        shares, scheduled = _shares(uncomputed, self._cache.chunk_size) if uncomputed else {}, []
+        shares, scheduled = self._shares(uncomputed) if uncomputed else {}, []
         for state, sequence in self.running.items():
             if (stop := sequence.position + shares.get(state, 1)) > sequence.position:
                 self._cache.allocate(sequence, stop)
@@ -123,6 +123,16 @@ class Scheduler:
         self.remove(state)
         state.ticket = ticket
         insort(self.waiting, state, key=_ticket)
+
+    def _shares(self, uncomputed: Mapping[RequestState, int]) -> dict[RequestState, int]:
+        """The rows of each prompt. One that waits for an image's vectors gets none."""
+        starts = {state: self.running[state].position for state in uncomputed}
+        ready = {s: rows for s, rows in uncomputed.items() if not s.unseen_image(starts[s])}
+        shares = dict.fromkeys(uncomputed, 0)
+        for state, rows in _divided(ready, self._cache.chunk_size).items():
+            start = starts[state]
+            shares[state] = rows and state.chunk_stop(start, start + rows) - start
+        return shares
 
     def _admit(self) -> None:
         """Starts the waiting requests that fit, preempting others where that is allowed."""
@@ -162,15 +172,17 @@ class Scheduler:
         return len(self.running) < MAX_RUNNING and self._cache.fits(sequence, length)
 
     def _match(self, state: RequestState, length: int) -> SequencePages | None:
+        salt, blocks = state.request.salt, state.request.blocks
         if not self._reuse or state.unscored:
-            return self._cache.cold(state.rows, all_rows=state.unscored > 0)
-        salt = state.request.salt
+            return self._cache.cold(state.rows, state.unscored > 0, blocks)
         upcoming = (
             other.page_keys()
             for other in self.waiting[:MAX_RUNNING]
             if other is not state and other.request.salt == salt and not other.unscored
         )
-        return self._cache.match(state.page_keys(), state.rows, length, salt, upcoming, state)
+        return self._cache.match(
+            state.page_keys(), state.rows, length, salt, upcoming, state, blocks
+        )
 
     def _start(self, state: RequestState, sequence: SequencePages, length: int) -> None:
         if not state.started:
@@ -182,7 +194,7 @@ class Scheduler:
         state.turn_end = state.rows - 1 + min(max(RESERVATION, recomputed), LONGEST_TURN)
 
 
-def _shares(uncomputed: Mapping[RequestState, int], room: int) -> dict[RequestState, int]:
+def _divided(uncomputed: Mapping[RequestState, int], room: int) -> dict[RequestState, int]:
     """Divides a step's prompt rows: half to the oldest prompt, and the rest to the shortest."""
     shares = dict.fromkeys(uncomputed, 0)
     if oldest := next(iter(uncomputed), None):

@@ -4,15 +4,17 @@ from array import array
 from collections.abc import Sequence
 from time import perf_counter
 
-from sash.cache.prefix import PageKeys, page_keys
+from sash.cache.prefix import PageKeys
 from sash.cache.sequence import SequencePages
 from sash.engine.request import Request, Update
 from sash.engine.sampler import SamplingState
 from sash.files.spool import Spool
 from sash.kernels.paging import PAGE_SIZE
-from sash.kernels.step import PENDING_TOKEN, Chunk
+from sash.kernels.step import PENDING_TOKEN, Chunk, ImageRows
 from sash.model.logprobs import TokenLogprob
+from sash.model.vision.image import Image
 from sash.text.stream import ReplyStream
+from sash.window import chunk_stop
 
 
 class RequestState:
@@ -26,6 +28,7 @@ class RequestState:
         self._drawn = Spool()  # kept in case it is preempted and must be computed again
         self._last_token = request.prompt[-1]
         self._keys: list[bytes] = []
+        self.seen: ImageRows | None = None  # the last image for which `Vision` got it vectors
         # The scheduler's.
         self.ticket = 0  # its place in line
         self.started = False
@@ -58,13 +61,33 @@ class RequestState:
         drawn = self._drawn.read(4 * max(0, start - len(prompt)), 4 * max(0, stop - len(prompt)))
         return array("i", prompt[start:stop]) + array("i", drawn)
 
+    def unseen_image(self, position: int) -> Image | None:
+        """Its next image from that position, if it must wait for its vectors."""
+        image = next(iter(self._images_from(position)), None)
+        return None if image and self.seen and image.block == self.seen.block else image
+
+    def chunk_stop(self, start: int, stop: int) -> int:
+        """Where its chunk ends in place of `stop`: it cuts no image, and holds at most one."""
+        if not (images := self._images_from(start)):
+            return stop
+        stop = min(stop, images[1].block.start) if images[1:] else stop
+        return chunk_stop(start, stop, images[0].block)
+
+    def _images_from(self, position: int) -> Sequence[Image]:
+        images = self.request.images
+        if not images or images[-1].block.stop <= position:  # as in every decode step
+            return ()
+        return [image for image in images if image.block.stop > position]
+
     def chunk(self, sequence: SequencePages, stop: int) -> Chunk:
         """Its rows from the sequence's position to `stop`, and what it needs of them."""
         request, start = self.request, sequence.position
         draws = stop >= self.length and request.max_tokens > 0
         targets = request.prompt[start + 1 : stop + 1] if self.unscored else ()
         tokens, top = self.tokens(start, stop), request.params.top_logprobs
-        return Chunk(tokens, start, sequence.plan.cone, sequence.tables, int(draws), targets, top)
+        image = self.seen if self.seen and start < self.seen.block.stop <= stop else None
+        cone, tables = sequence.plan.cone, sequence.tables
+        return Chunk(tokens, start, cone, tables, int(draws), targets, top, image)
 
     @property
     def can_run_ahead(self) -> bool:
@@ -82,10 +105,14 @@ class RequestState:
             self.decode_seconds += now - started
 
     def page_keys(self) -> PageKeys:
-        """Token ids of each full page: the prefix-cache key."""
+        """The prefix cache's key for each full page."""
         if len(self._keys) < self.rows // PAGE_SIZE:
-            self._keys += page_keys(self.tokens(len(self._keys) * PAGE_SIZE, self.rows))
+            self._keys += self.keys_between(len(self._keys), self.rows // PAGE_SIZE)
         return self._keys
+
+    def keys_between(self, first: int, end: int) -> list[bytes]:
+        start = first * PAGE_SIZE
+        return self.request.page_keys(self.tokens(start, end * PAGE_SIZE), start)
 
     def append(self, token: TokenLogprob, update: Update) -> None:
         """Adds the token and its text to the update, and decides whether the reply ends."""

@@ -153,7 +153,7 @@ class RingLayer(CacheLayerMixin):
         for band in bands:
             bounds = (band.bounds + self._oldest_visible).expand(sequences, -1, -1).flatten(0, 1)
             lse = rows.new_empty((sequences * count, heads), dtype=torch.float32)
-            batch = ring.kernels.band(spans, bounds, band.width)
+            batch = ring.kernels.band(spans, bounds, Window(band.width))
             out = ring.kernels.attend(ring.pages, batch, scoring, rows, lse)
             parts.append((out.view(*lse.shape, -1), lse))
             scoring = scoring._replace(sinks=None)

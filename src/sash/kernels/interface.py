@@ -30,6 +30,15 @@ class Span(NamedTuple):
     anchors: Sequence[int] = ()
 
 
+class Clamp(NamedTuple):
+    """The ranges to which a product's inputs and outputs are clipped. It goes with no bias."""
+
+    input_min: float
+    input_max: float
+    output_min: float
+    output_max: float
+
+
 class Draw(NamedTuple):
     """How to choose one row's token. The lists are `array`s: of int32, and `biases` of float32."""
 
@@ -133,15 +142,17 @@ class Kernels[MatrixT, PagesT, BatchT](ABC):
         self,
         spans: Sequence[Span],
         bounds: Array,
-        width: int,
+        window: Window,
         frequencies: Sequence[float] = (),
-        first: int = 0,
+        columns: int = 0,
     ) -> BatchT:
         """Like `batch`, but each row sees the keys `[begin, end)` given by its int64 `bounds`.
 
-        Within a span the bounds never decrease. No row sees more than `width` keys; one that sees
-        none has the output 0. A row also sees those of the `first` keys that lie before its
-        `begin`, as anchors. That is only for keys without RoPE.
+        Within a span the bounds never decrease. No row sees more keys than `window` has; one that
+        sees none has the output 0. A row also sees the anchors that lie before its `begin`.
+
+        With `columns`, positions run through a grid of that width, row after row. The first half
+        of the frequencies then turn with the column, and the others with the row.
         """
 
     @abstractmethod
@@ -171,6 +182,7 @@ class Kernels[MatrixT, PagesT, BatchT](ABC):
         bias: Array | None = None,
         format: str | None = None,
         byte_inputs: bool = False,
+        clamp: Clamp | None = None,
     ) -> MatrixT:
         """Takes an `[outputs, inputs]` weight a few rows at a time, so no whole copy is needed.
 

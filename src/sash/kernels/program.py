@@ -66,6 +66,13 @@ class Embed:
 
 
 @dataclass(frozen=True)
+class Insert:
+    """Overwrites rows with the step's `inserted` vectors."""
+
+    into: str = "x"
+
+
+@dataclass(frozen=True)
 class Zero:
     """Sets `into` to zeros of the same shape as `like`."""
 
@@ -190,6 +197,7 @@ class Head:
 
 Record = (
     Embed
+    | Insert
     | Zero
     | Copy
     | Scale

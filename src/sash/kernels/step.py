@@ -12,6 +12,13 @@ from sash.window import Window
 PENDING_TOKEN = -1
 
 
+class ImageRows(NamedTuple):
+    """An image's positions, and for each a float32 vector that replaces its token's embedding."""
+
+    block: range
+    vectors: Array
+
+
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence, whose tables already cover them, and what is wanted."""
 
@@ -22,6 +29,7 @@ class Chunk(NamedTuple):
     logit_rows: int = 0  # the logits of so many of its last rows
     targets: Sequence[int] = ()  # the log-probability of each, from the row of the same index
     top: int = 0  # and of so many of the likeliest tokens there
+    image: ImageRows | None = None  # which the chunk holds to its end
 
     @property
     def stop(self) -> int:
@@ -34,6 +42,7 @@ class LayerLayout(NamedTuple):
     group: int
     window: Window
     frequencies: tuple[float, ...]
+    sees_blocks: bool = False
 
 
 class Selection(NamedTuple):
@@ -58,3 +67,4 @@ class Step(NamedTuple):
     layers: Sequence[LayerWork] = ()
     pages: Sequence[Any] = ()  # by layer
     types: Sequence[int] = ()  # which text of a pair each token belongs to
+    inserted: Sequence[tuple[int, Array]] = ()  # for `Insert`: vectors, after their first row

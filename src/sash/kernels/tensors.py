@@ -123,4 +123,4 @@ class Packed:
         """A kernel batch for `[sequences, queries, 2]` bounds, relative to the first key."""
         spans = [span._replace(length=bounds.shape[1]) for span in self._spans]
         bounds = bounds + self._origin if self._origin else bounds
-        return self._kernels.band(spans, bounds.flatten(0, 1), width)
+        return self._kernels.band(spans, bounds.flatten(0, 1), Window(width))

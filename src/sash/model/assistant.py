@@ -31,6 +31,7 @@ from sash.model.layer import LayerLoader
 from sash.model.logits import Logits
 from sash.model.runner import ModelRunner
 from sash.model.weight_reader import WeightReader
+from sash.window import Window
 
 
 class Assistant:
@@ -63,7 +64,7 @@ class Assistant:
             span = Span(position, 1, table.first, [page.slot for page in table.pages])
             bounds = kernels.arrays.integers([begin, position]).reshape(1, 2)
             frequencies = self._target.decoder.spec.layers[source].frequencies  # as its keys have
-            batch = kernels.band([span], bounds, position - begin + 1, frequencies)
+            batch = kernels.band([span], bounds, Window(position - begin + 1), frequencies)
             layers.append(LayerWork(None, Selection(None, batch)))
         step = Step([token], [position], layers, cache.layer_pages)
         return self._program(step, ["hidden", "x"], hidden=hidden)

@@ -23,6 +23,12 @@ def _typed(description: str, *types: type, then: Check = lambda _, value: value)
     return check
 
 
+def _channels(key: str, values: list[object]) -> object:
+    if len(values) != 3:
+        raise SashError(f"{key} must have three numbers, not {shown(values)}")
+    return [number_between(key, value, 0, 255) for value in values]
+
+
 _OBJECT = _typed("an object", Mapping)
 _KEYS_BY_CHECK: dict[Check, str] = {
     partial(whole_number, least=1, most=MAX_LAYERS): "num_hidden_layers num_layers",
@@ -31,7 +37,9 @@ _KEYS_BY_CHECK: dict[Check, str] = {
         num_experts_per_tok num_global_key_value_heads num_heads num_key_value_heads
         num_local_experts prefix_dense_intermediate_size shared_expert_intermediate_size
         sliding_window top_k_experts vocab_size vocab_size_per_layer_input window_size
-        embedding_dim local_attention type_vocab_size""",
+        embedding_dim local_attention type_vocab_size image_size patch_size max_soft_tokens
+        mm_embed_dim mm_posemb_size mm_tokens_per_image pooling_kernel_size
+        position_embedding_size""",
     partial(whole_number, least=0, most=MAX_SIZE): """first_k_dense_replace
         hidden_size_per_layer_input num_labels num_shared_experts pad_token_id""",
     partial(whole_number, least=1): """global_head_dim prefix_dense_sliding_window_pattern
@@ -41,7 +49,7 @@ _KEYS_BY_CHECK: dict[Check, str] = {
     _typed("a number", int, float, then=positive_number): """attn_logit_softcapping
         final_logit_softcapping logit_scale moe_routed_scaling_factor output_multiplier
         qk_scale_factor query_pre_attn_scalar rope_local_base_freq rope_theta swiglu_alpha
-        swiglu_limit global_rope_theta local_rope_theta""",
+        swiglu_limit global_rope_theta local_rope_theta rescale_factor""",
     _typed("a number", int, float, then=partial(number_between, low=0, high=1e6)): """
         moe_router_logit_softcapping""",
     _typed("a number", int, float, then=partial(number_between, low=0, high=1)): """layer_norm_eps
@@ -49,14 +57,16 @@ _KEYS_BY_CHECK: dict[Check, str] = {
         norm_eps""",
     _typed("true or false", bool): """attention_bias attention_k_eq_v enable_moe_block mlp_bias
         norm_topk_prob tie_word_embeddings use_bias use_double_wide_mlp use_sliding_window
-        norm_bias""",
+        norm_bias do_normalize do_rescale standardize use_clipped_linears""",
     _typed("a string", str): """activation_function expert_selection_fn hidden_act
         hidden_activation shared_expert_combination_strategy classifier_activation
         classifier_pooling position_embedding_type""",
     _typed("a list", list, tuple): """attention_layers attention_types layer_rope_theta
         layer_types mlp_layer_types num_attention_heads_per_layer architectures""",
     _typed("a whole number or a list", int, list): "attention_window",
-    _OBJECT: "id2label per_layer_config rope_parameters text_config",
+    _OBJECT: "id2label per_layer_config rope_parameters text_config vision_config",
+    partial(whole_number, least=0, most=5): "resample",
+    _typed("a list", list, then=_channels): "image_mean image_std",
     lambda key, value: _OBJECT(key, value or {}): "rope_scaling",
 }
 _CHECKS = {key: check for check, keys in _KEYS_BY_CHECK.items() for key in keys.split()}

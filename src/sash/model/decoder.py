@@ -9,7 +9,18 @@ from sash.checkpoint.tensors import Tensors
 from sash.errors import SashError
 from sash.kernels.arrays import Array
 from sash.kernels.interface import AnyKernels
-from sash.kernels.program import Add, Copy, Embed, Head, Normalize, Program, Project, Record, Scale
+from sash.kernels.program import (
+    Add,
+    Copy,
+    Embed,
+    Head,
+    Insert,
+    Normalize,
+    Program,
+    Project,
+    Record,
+    Scale,
+)
 from sash.kernels.step import Step
 from sash.model.layer import EMBEDDED, LAYER_INPUTS, LayerLoader, layer_input_norm
 from sash.model.spec import LayerInputs, ModelSpec
@@ -51,6 +62,7 @@ def load_decoder(spec: ModelSpec, reader: WeightReader) -> Decoder:
 
     def records() -> Iterator[Record]:
         yield from embedding_records(spec, reader, body, embedding)
+        yield Insert()
         yield from per_layer_records
         for index in range(len(spec.layers)):
             yield from LayerLoader(spec, index, body, reader).records()

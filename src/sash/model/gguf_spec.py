@@ -64,6 +64,8 @@ def as_in_gguf(spec: ModelSpec, header: Header) -> ModelSpec:
     architecture, layers = ARCHITECTURES[name], spec.layers
     if architecture.pairs_neighbours:
         layers = tuple(replace(x, feature_order=neighbours_order(x.head_size)) for x in layers)
+    if name == "gemma4" and not spec.layer_inputs:  # no key says it. In E2B and E4B it is causal
+        layers = tuple(replace(x, sees_blocks=not x.window.is_global) for x in layers)
     inputs = spec.layer_inputs and replace(
         spec.layer_inputs,
         table=spec.layer_inputs.table and "per_layer_token_embd",

@@ -197,8 +197,8 @@ class LayerLoader:
         return self._matrix(role, outputs, self._hidden, rows=rows, order=order)
 
     def _matrix(self, role: Role, outputs: int, inputs: int, **options: Any) -> object:
-        biased = role in self._spec.names.biased
-        return self._reader.matrix(self._names[role], (outputs, inputs), biased=biased, **options)
+        options |= {"biased": role in self._spec.names.biased, "clamped": self._spec.names.clamped}
+        return self._reader.matrix(self._names[role], (outputs, inputs), **options)
 
     def _head_norm(self, role: Role, heads: int) -> Norm | None:
         layer = self._layer_spec

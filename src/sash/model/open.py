@@ -23,6 +23,7 @@ class OpenModel(NamedTuple):
     byte_inputs: bool  # whether any product takes them
     # Whether float matrices are narrowed, where only that tells `auto` from the dtype it chose.
     float_precision: str | None
+    automatic: bool  # as in `WeightReader`
 
     @property
     def input_precision(self) -> str:
@@ -60,7 +61,7 @@ def open_model[T](
     ):
         floats = "as stored" if automatic else dtype
     runner = ModelRunner(decoder, cache)
-    return OpenModel(runner, tensors, dtype, reader.byte_inputs, floats), result
+    return OpenModel(runner, tensors, dtype, reader.byte_inputs, floats, automatic), result
 
 
 def open_weights(

@@ -27,7 +27,7 @@ class ModelRunner:
     def __init__(self, decoder: Decoder, cache: PagedCache) -> None:
         self.decoder, self.cache, self.kernels = decoder, cache, decoder.kernels
         layouts = [
-            LayerLayout(group, layer.window, layer.frequencies)
+            LayerLayout(group, layer.window, layer.frequencies, layer.sees_blocks)
             for group, layer in zip(cache.groups.of_layer, decoder.spec.layers, strict=True)
         ]
         self._steps = StepBuilder(self.kernels, layouts, cache.layer_pages)

@@ -143,7 +143,7 @@ def _logits(kernels: AnyKernels, spec: ModelSpec, dtype: str) -> Tensor:
         assert logits
         rows.append(logits.values[: sum(counts)].to(CPU, copy=True))
         for sequence, chunk in zip(sequences, chunks, strict=True):
-            cache.commit(sequence, chunk.stop, range)
+            cache.commit(sequence, chunk.stop, lambda *_: ())
     return torch.cat(rows)
 
 

@@ -1,7 +1,7 @@
 """A model's architecture and weight names, in a form common to all families."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -79,6 +79,8 @@ class LayerSpec:
     rotary_gain: float = 1.0  # of the rotated features alone, for which it needs head norms
     dense: bool = False  # it has no experts, though other layers do
     normalizes_input: bool = True  # False if it lacks the others' norm before attention
+    # Whether an image's tokens see each other both ways. Stored digests of the repr predate it.
+    sees_blocks: bool = field(default=False, repr=False)
 
 
 class AttentionGate(NamedTuple):
@@ -151,6 +153,7 @@ class WeightNames:
     # A vector that divides the RoPE frequencies, and the layers to which it applies.
     frequency_divisors: tuple[str, tuple[int, ...]] | None = None
     ignored: str = r"\.rotary_emb\.inv_freq$"  # matches tensors that do not affect text
+    clamped: bool = False  # each of a layer's matrices has ranges for its inputs and outputs
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Turns a step's chunks into the rows that each layer stores and attends from."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from sash.kernels.interface import AnyKernels, Span
 from sash.kernels.paging import anchor_pages
 from sash.kernels.step import Chunk, LayerLayout, LayerWork, Selection, Step
+from sash.window import NO_BLOCK
 
 _Starts = tuple[int, ...]  # a position in each chunk
 
@@ -20,7 +22,13 @@ class StepBuilder:
     def build(self, chunks: Sequence[Chunk]) -> tuple[Step, list[int]]:
         """Also returns how many of each chunk's rows come out of the top layer."""
         tokens, positions, counts = list[int](), list[int](), []
+        inserted = []
         for chunk in chunks:
+            if chunk.image:  # of which the first rows may be cached
+                offset = chunk.image.block.start - chunk.start
+                inserted.append(
+                    (len(tokens) + max(0, offset), chunk.image.vectors[max(0, -offset) :])
+                )
             tokens += chunk.tokens
             positions += range(chunk.start, stop := chunk.stop)
             counts.append(max(0, stop - max(chunk.start, chunk.cone[-1].queries)))
@@ -30,7 +38,7 @@ class StepBuilder:
             selections = [Selection(None, self._batch(chunks, layout)) for layout in self._layouts]
             work = [LayerWork(every_row, every_row) for every_row in selections]
             layers = [work[layout] for layout in self._layout_of]
-        return Step(tokens, positions, layers, self._pages), counts
+        return Step(tokens, positions, layers, self._pages, inserted=inserted), counts
 
     def _within_cones(self, chunks: Sequence[Chunk]) -> list[LayerWork]:
         made: dict[tuple[int, _Starts, _Starts], Selection | None] = {}
@@ -65,14 +73,26 @@ class StepBuilder:
         return Selection(None if len(index) == end else index, self._batch(tails, layout))
 
     def _batch(self, chunks: Sequence[Chunk], layout: LayerLayout) -> object:
-        (group, window, frequencies), spans = layout, []
+        (group, window, frequencies, sees_blocks), spans = layout, []
         anchors = window.first and len(anchor_pages(window))
         for chunk in chunks:
             table = chunk.tables[group]
             slots = [page.slot for page in table.pages]
             anchor_slots = [page.slot for page in table.held[:anchors]] if anchors else ()
             spans.append(Span(chunk.start, len(chunk.tokens), table.first, slots, anchor_slots))
-        return self._kernels.batch(spans, window, frequencies)
+        if not (sees_blocks and any(chunk.image for chunk in chunks)):
+            return self._kernels.batch(spans, window, frequencies)
+        blocks = [chunk.image.block if chunk.image else NO_BLOCK for chunk in chunks]
+        seen = (
+            window.visible(query, block)
+            for chunk, block in zip(chunks, blocks, strict=True)
+            for query in range(chunk.start, chunk.stop)
+        )
+        bounds = self._kernels.arrays.integers(
+            end for keys in seen for end in (keys.start, keys.stop)
+        )
+        widest = replace(window, ahead=max(map(len, blocks)))
+        return self._kernels.band(spans, bounds.reshape(-1, 2), widest, frequencies)
 
 
 def _clipped(chunks: Sequence[Chunk], starts: Sequence[Sequence[int]]) -> list[_Starts]:

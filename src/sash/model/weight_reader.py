@@ -6,9 +6,10 @@ from typing import Protocol
 import numpy as np
 
 from sash.checkpoint.tensors import Tensors
+from sash.errors import SashError
 from sash.kernels.arrays import Array, HostArray, to_float32
 from sash.kernels.formats import FORMATS, MAX_BITS_FOR_BYTE_INPUTS, is_quantized
-from sash.kernels.interface import GROUP, AnyKernels
+from sash.kernels.interface import GROUP, AnyKernels, Clamp
 from sash.kernels.program import Embed, Norm
 from sash.kernels.step import Step
 from sash.model.spec import ExpertSpec, ModelSpec
@@ -68,6 +69,7 @@ class WeightReader:
         order: Sequence[int] = (),
         biased: bool = False,
         plain: bool = False,
+        clamped: bool = False,
     ) -> object:
         """Loads `rows` of a matrix, permuting each head's rows by `order`.
 
@@ -83,7 +85,15 @@ class WeightReader:
             bias = ordered(self.tensors.vector(f"{module}.bias", shape[0])[rows.start : rows.stop])
         slabs = map(ordered, self.slabs(module, shape, rows, len(order) or 1))
         stored = self.tensors.format(f"{module}.weight")
-        return self._packed((len(rows), shape[1]), slabs, bias, stored, plain)
+        limits = (self.tensors.vector(f"{module}.{name}", 1).item() for name in Clamp._fields)
+        clamp = Clamp(*limits) if clamped else None
+        return self._packed((len(rows), shape[1]), slabs, bias, stored, plain, clamp)
+
+    def transposed(self, module: str, shape: tuple[int, int]) -> object:
+        """Loads a matrix that is stored as `[inputs, outputs]`."""
+        if is_quantized(stored := self.tensors.format(name := f"{module}.weight")):
+            raise SashError(f"{name} is stored as {stored}, and must be floats")
+        return self._packed(shape, [self.tensors.part(name, shape[::-1], _ALL).T], None, stored)
 
     def lookup(
         self, tensors: Tensors, module: str, shape: tuple[int, int]
@@ -163,6 +173,7 @@ class WeightReader:
         bias: HostArray | None,
         stored: str,
         plain: bool = False,
+        clamp: Clamp | None = None,
     ) -> object:
         if self._spec.quantize_to and not (plain or is_quantized(stored)):
             format = self._spec.quantize_to
@@ -178,4 +189,6 @@ class WeightReader:
         self.has_other_floats |= not is_quantized(format) and stored != self.dtype
         load = self.kernels.arrays.from_host
         bias = None if bias is None else load(bias)
-        return self.kernels.matrix(shape, self.dtype, map(load, slabs), bias, format, byte_inputs)
+        return self.kernels.matrix(
+            shape, self.dtype, map(load, slabs), bias, format, byte_inputs, clamp
+        )

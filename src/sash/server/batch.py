@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sash.engine.core import Engine
 from sash.engine.loading import AnyEngine, AnyInputs
 from sash.engine.scheduler import MAX_RUNNING
 from sash.errors import SashError, shown
@@ -17,6 +19,7 @@ from sash.server.protocols import ROUTES
 from sash.server.reply import Reply
 
 ID_PREFIX = "batch_req_sash_"
+_IMAGE = re.compile('"type": "(image|image_url|input_image)"')
 _IN_ENGINE = 2 * MAX_RUNNING  # requests, so that those that wait can share the others' prefixes
 
 
@@ -49,7 +52,14 @@ def with_ids(lines: Sequence[Line], engine: AnyEngine) -> list[Line]:
     setting = engine.setting()
 
     def id_of(line: Line) -> str:
-        described = json.dumps([setting, line.meaning, line.fault and line.number], sort_keys=True)
+        tower = (
+            [engine.image_setting()]
+            if isinstance(engine, Engine) and _IMAGE.search(line.meaning)
+            else []
+        )
+        described = json.dumps(
+            [setting, line.meaning, line.fault and line.number, *tower], sort_keys=True
+        )
         return ID_PREFIX + hashlib.sha256(described.encode()).hexdigest()[:32]
 
     return [replace(line, id=id_of(line)) for line in lines]

@@ -187,7 +187,8 @@ def unsupported(noun: str, part: object, where: str) -> SashError:
     kind = shown(part.get("type")) if isinstance(part, dict) else "none"
     return SashError(
         f"{where} has {noun} of type {kind}, which is not supported or lacks a field; "
-        "Sash reads only text, and calls only tools that the client defines and runs"
+        "Sash reads only text and inline images, "
+        "and calls only tools that the client defines and runs"
     )
 
 

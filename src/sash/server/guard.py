@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sash.server.errors import ApiError, error_response
 
-MAX_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES = 32 << 20  # a phone's photo is up to 20 MB, and a third more in base64
 _TOO_LARGE = f"the body is larger than {MAX_BODY_BYTES:,} bytes"
 
 

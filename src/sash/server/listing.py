@@ -30,7 +30,7 @@ from sash.server.workers import MAX_WORKERS
 from sash.text.load import find_tokenizer
 
 # These describe one model, and so are the first's.
-_OF_THE_FIRST = ("revision", "chat_template", "draft", "streaming", "window", "pattern")
+_OF_THE_FIRST = ("revision", "chat_template", "mmproj", "draft", "streaming", "window", "pattern")
 _WORKERS = 2  # of each model, where there is a budget
 # What the budget sets aside: for a process, for a step's buffers, and for a token in each process.
 _PROCESS_BYTES, _STEP_BYTES, _TOKEN_BYTES = 80 << 20, 80 << 20, 1200
@@ -73,9 +73,10 @@ def list_models(
 
 
 def on_replicas(names: list[str], config: EngineConfig, count: int, max_queue: int) -> Listed:
-    template, draft = (path and _absolute(path) for path in (config.chat_template, config.draft))
+    paths = config.chat_template, config.draft, config.mmproj
+    template, draft, mmproj = (path and _absolute(path) for path in paths)
     model = _absolute(os.fspath(config.model))
-    config = replace(config, model=model, chat_template=template, draft=draft)
+    config = replace(config, model=model, chat_template=template, draft=draft, mmproj=mmproj)
 
     def load() -> Loaded:
         inputs = read_any(config, open_checkpoint(model, config.revision))[1]()

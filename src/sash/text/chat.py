@@ -1,6 +1,6 @@
 """A model's chat format: all that is learnt from its template, and the prompts that it builds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -39,10 +39,12 @@ class ChatFormat:
         switches: Mapping[str, Any] | None = None,
         most: int | None = None,
         continues: bool = False,
+        finish: Callable[[str], str] = str,
     ) -> tuple[ChatPrompt, ReplySyntax]:
         """The prompt, and the syntax of the reply to it. `switches` are template variables.
 
-        If it `continues`, it ends inside the final message, and opens no new one.
+        If it `continues`, it ends inside the final message, and opens no new one. `finish` may
+        rewrite its text before it is tokenized.
         """
         tools = tools or Tools()
         syntax, can, builder = self._learnt(bool(tools.listed))
@@ -51,7 +53,7 @@ class ChatFormat:
             listed, (syntax, can, builder) = [], self._learnt(False)
         given = {key: value for key, value in (switches or {}).items() if value is not None}
         variables = plain_data(given, "an option")
-        return builder.build(turns, listed, variables, most, continues), syntax
+        return builder.build(turns, listed, variables, most, continues, finish), syntax
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:

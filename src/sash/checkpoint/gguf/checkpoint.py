@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from contextlib import closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,15 @@ from typing import Any
 from sash.checkpoint.gguf.architectures import ASSISTANT
 from sash.checkpoint.gguf.config import read_config
 from sash.checkpoint.gguf.converters import corrected
-from sash.checkpoint.gguf.files import split_names
+from sash.checkpoint.gguf.files import open_header, split_names
 from sash.checkpoint.gguf.generation import generation_config
-from sash.checkpoint.gguf.header import Header, NeedsMore, parse_header
-from sash.checkpoint.gguf.kinds import other_kind, read_header
+from sash.checkpoint.gguf.header import Header
+from sash.checkpoint.gguf.kinds import other_kind
+from sash.checkpoint.gguf.projector import decoder_of, tower_beside
 from sash.checkpoint.interface import Checkpoint, TensorIndex
 from sash.checkpoint.source import Source
 from sash.errors import SashError, prefixed_errors
-from sash.files.mapped_file import stamp_of
 from sash.kernels.formats import StoredTensor, is_quantized
-
-_FIRST_BYTES = 1 << 20  # of a download, before a first try at its header
 
 
 class GgufCheckpoint(Checkpoint):
@@ -30,13 +27,14 @@ class GgufCheckpoint(Checkpoint):
     def __init__(self, name: str, source: Source, filename: str) -> None:
         self.name, self.source = name, source
         filenames = split_names(filename)
-        self._splits = {file: self._read_header(file) for file in filenames}
+        self._splits = {file: open_header(source, file) for file in filenames}
         with prefixed_errors(f"in {filenames[0]}, "):
             self.header = corrected(_joined([header for header, _ in self._splits.values()]))
             is_assistant = self.header.metadata.get("general.architecture", str, "") == ASSISTANT
             if not is_assistant and (kind := other_kind(self.header)):
                 raise SashError(f"there is no model but {kind}")
             self.config = read_config(self.header)
+        self.find_tower = partial(tower_beside, source, filenames[0], decoder_of(self.config))
         elements = Counter[str]()
         for format, shape, _ in self.header.tensors.values():
             elements[format] += math.prod(shape)
@@ -52,32 +50,9 @@ class GgufCheckpoint(Checkpoint):
     def tensor_files(self) -> dict[Path, TensorIndex]:
         files: dict[Path, TensorIndex] = {}
         tensors = iter(self.header.tensors.items())  # under their corrected names
-        for filename, (header, is_unchanged) in self._splits.items():
-            if (path := self.source.find(filename)) is None or not is_unchanged(path):
-                raise SashError(f"{filename} has changed since its header was read")
-            files[path] = dict(islice(tensors, len(header.tensors)))
+        for header, download in self._splits.values():
+            files[download()] = dict(islice(tensors, len(header.tensors)))
         return files
-
-    def _read_header(self, filename: str) -> tuple[Header, Callable[[Path], bool]]:
-        """With a test of whether a file is still the one that has this header."""
-        path = self.source.folder / filename
-        with prefixed_errors(f"cannot load {filename}: "):
-            if path.is_file():
-                stamp = stamp_of(path)
-                return read_header(path), lambda path: stamp_of(path) == stamp
-            if not self.source.is_remote or (size := self.source.size_of(filename)) is None:
-                raise SashError(f"this split of {self.name} is missing")
-            start, wanted = bytearray(), _FIRST_BYTES
-            with closing(self.source.stream(filename)) as chunks:
-                for chunk in chunks:
-                    start += chunk
-                    if len(start) >= min(wanted, size):
-                        try:
-                            header = parse_header(bytes(start), size)
-                            return header, lambda path: path.stat().st_size == size
-                        except NeedsMore:
-                            wanted = 2 * len(start)
-            raise SashError(f"the hub sent {len(start):,} of its {size:,} bytes")
 
 
 def _joined(splits: list[Header]) -> Header:

@@ -2,13 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
 from pathlib import Path
 
+from sash.checkpoint.gguf.header import Header, NeedsMore, parse_header
 from sash.checkpoint.gguf.kinds import other_kind, read_header
 from sash.checkpoint.source import WEIGHTS, WEIGHTS_INDEX, Source
-from sash.errors import SashError
+from sash.errors import SashError, prefixed_errors
+from sash.files.mapped_file import stamp_of
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # What lies beside a model: image projectors, calibration data, drafters, bare vocabularies, and the
@@ -16,6 +18,7 @@ _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(
     r"mmproj|imatrix\.gguf$|(^|/)((mtp|eagle3|dflash|dspark|ggml-vocab)-|\._)", re.IGNORECASE
 )
+_FIRST_BYTES = 1 << 20  # of a download, before a first try at its header
 _UNSLOTH_MARK = "UD-"  # of its own mixtures, which it publishes beside the standard ones
 
 
@@ -45,6 +48,40 @@ def find_gguf(name: str, revision: str | None) -> tuple[Source, str] | None:
     return _chosen(Source(name, revision), None) if name.lower().endswith("gguf") else None
 
 
+def open_header(source: Source, filename: str) -> tuple[Header, Callable[[], Path]]:
+    """Also returns a function that downloads the file, and checks that it has not changed."""
+    path = source.folder / filename
+    stamp, size = stamp_of(path) if path.is_file() else None, None
+    with prefixed_errors(f"cannot load {filename}: "):
+        if stamp:
+            header = read_header(path)
+        elif source.is_remote and (size := source.size_of(filename)) is not None:
+            header = _remote_header(source, filename, size)
+        else:
+            raise SashError(f"this file of {source.name} is missing")
+
+    def download() -> Path:
+        path = source.find(filename)
+        if not path or not (stamp_of(path) == stamp if stamp else path.stat().st_size == size):
+            raise SashError(f"{filename} has changed since its header was read")
+        return path
+
+    return header, download
+
+
+def _remote_header(source: Source, filename: str, size: int) -> Header:
+    start, wanted = bytearray(), _FIRST_BYTES
+    with closing(source.stream(filename)) as chunks:
+        for chunk in chunks:
+            start += chunk
+            if len(start) >= min(wanted, size):
+                try:
+                    return parse_header(bytes(start), size)
+                except NeedsMore:
+                    wanted = 2 * len(start)
+    raise SashError(f"the hub sent {len(start):,} of its {size:,} bytes")
+
+
 def split_names(filename: str) -> list[str]:
     """Those of all the splits, given any one."""
     if not (found := _SPLIT.search(filename)) or not int(found[2]):
@@ -54,7 +91,7 @@ def split_names(filename: str) -> list[str]:
 
 
 def models_in(folder: Path) -> list[str]:
-    return _models(_files_in(folder))
+    return _models(files_in(folder))
 
 
 def _chosen(source: Source, tag: str | None) -> tuple[Source, str]:
@@ -64,7 +101,7 @@ def _chosen(source: Source, tag: str | None) -> tuple[Source, str]:
             if standard == cached[0] or source.is_absent(standard, snapshot.name):
                 source.use_snapshot(snapshot)
                 return source, cached[0]
-    listed = source.listing() if source.is_remote else _files_in(source.folder)
+    listed = source.listing() if source.is_remote else files_in(source.folder)
     if listed is None:
         # Some mirrors cannot list a repository, but most files are named after theirs.
         for guess in _usual_names(source.name, tag) if tag else ():
@@ -92,7 +129,7 @@ def _chosen(source: Source, tag: str | None) -> tuple[Source, str]:
     )
 
 
-def _files_in(folder: Path) -> list[str]:
+def files_in(folder: Path) -> list[str]:
     """Large quantisations are kept a level down, each in a folder."""
     return [str(path.relative_to(folder)) for glob in ("*", "*/*") for path in folder.glob(glob)]
 

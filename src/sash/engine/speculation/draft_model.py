@@ -84,5 +84,5 @@ class DraftModelDrafter(ModelDrafter):
             # The last token's row is computed again, for its logits.
             actual = state.tokens(start, min(start + len(self._scratch), state.length - 1))
             right = common_length(self._scratch, actual)
-            self._cache.commit(sequence, start + right, state.tokens)
+            self._cache.commit(sequence, start + right, state.keys_between)
             self._scratch, self._length = [], state.length

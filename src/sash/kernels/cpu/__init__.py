@@ -8,7 +8,7 @@ from typing import Self, cast
 from sash.kernels.arrays import Array, Arrays, HostArray, is_file_view
 from sash.kernels.cpu import _native, selfcheck
 from sash.kernels.cpu._native import Batch, Matrix, Pages, Threads
-from sash.kernels.interface import Draw, Kernels, Shortlist, Span
+from sash.kernels.interface import Clamp, Draw, Kernels, Shortlist, Span
 from sash.kernels.paging import dtype_name
 from sash.kernels.program import Head, Program, Record, Scoring
 from sash.kernels.step import Step
@@ -82,11 +82,12 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         self,
         spans: Sequence[Span],
         bounds: Array,
-        width: int,
+        window: Window,
         frequencies: Sequence[float] = (),
-        first: int = 0,
+        columns: int = 0,
     ) -> Batch:
-        return Batch(spans, self._export(self.arrays.contiguous(bounds)), first, frequencies)
+        exported = self._export(self.arrays.contiguous(bounds))
+        return Batch(spans, exported, window.back, window.first, frequencies, columns)
 
     def write(self, pages: Pages, batch: Batch, keys: Array, values: Array) -> None:
         self._path.write(self._threads(), pages, batch, self._export(keys), self._export(values))
@@ -119,6 +120,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         bias: Array | None = None,
         format: str | None = None,
         byte_inputs: bool = False,
+        clamp: Clamp | None = None,
     ) -> Matrix:
         dtype = dtype_name(dtype)
         format = format or dtype
@@ -129,7 +131,7 @@ class NativeKernels(Kernels[Matrix, Pages, Batch]):
         memory, native_dtype = self._export(storage), _native.DType[dtype]
         biases = [] if bias is None else bias.tolist()
         matrix = Matrix(
-            self._path, memory, *shape, native_dtype, native_format, byte_inputs, biases
+            self._path, memory, *shape, native_dtype, native_format, byte_inputs, biases, clamp
         )
         first = 0
         for rows in map(self.arrays.contiguous, slabs):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from sash.kernels.interface import Draw, Shortlist, Span
+from sash.kernels.interface import Clamp, Draw, Shortlist, Span
 from sash.kernels.program import Head, Program, Record, Scoring
 from sash.kernels.reference import attention, backward, layer, quantize, sampling
 from sash.kernels.reference.attention import Batch, Pages
@@ -46,11 +46,11 @@ class ReferenceKernels(TensorKernels[Matrix, Pages, Batch]):
         self,
         spans: Sequence[Span],
         bounds: Tensor,
-        width: int,
+        window: Window,
         frequencies: Sequence[float] = (),
-        first: int = 0,
+        columns: int = 0,
     ) -> Batch:
-        return attention.window_batch(spans, Window(1, first=first), frequencies, bounds)
+        return attention.window_batch(spans, window, frequencies, bounds, columns)
 
     def write(self, pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
         attention.write(pages, batch, keys, values)
@@ -81,9 +81,10 @@ class ReferenceKernels(TensorKernels[Matrix, Pages, Batch]):
         bias: Tensor | None = None,
         format: str | None = None,
         byte_inputs: bool = False,
+        clamp: Clamp | None = None,
     ) -> Matrix:
         rows = [quantize.effective_weights(slab, dtype, format) for slab in slabs]
-        return Matrix(torch.cat(rows), bias, byte_inputs)
+        return Matrix(torch.cat(rows), bias, byte_inputs, (clamp,) if clamp else ())
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return sampling.sample(logits, draws)

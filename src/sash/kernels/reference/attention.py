@@ -38,12 +38,17 @@ def window_batch(
     window: Window,
     frequencies: Sequence[float],
     bounds: Tensor | None = None,
+    columns: int = 0,
 ) -> Batch:
     """`bounds` take the place of the window's own."""
 
     def angles(positions: Tensor) -> Tensor | None:
         radians = torch.tensor(frequencies, dtype=torch.float64)
-        return positions[:, None] * radians if frequencies else None
+        positions = positions[:, None]
+        if columns:
+            by_column = torch.arange(len(radians)) < len(radians) // 2
+            positions = torch.where(by_column, positions % columns, positions // columns)
+        return positions * radians if frequencies else None
 
     positions = torch.cat([torch.arange(s.position, s.position + s.length) for s in spans])
     if bounds is None:

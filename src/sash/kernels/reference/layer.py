@@ -1,5 +1,6 @@
 """A decoder layer and the output head in plain PyTorch, computed in float32."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from sash.kernels.interface import Clamp
 from sash.kernels.program import (
     Activation,
     Attend,
@@ -27,6 +29,7 @@ class Matrix(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     byte_inputs: bool = False
+    clamps: tuple[Clamp, ...] = ()  # none, or one for each of the matrices that are stacked in it
 
 
 def store_keys(weights: StoreKeys, x: Tensor, pages: Pages, batch: Batch) -> None:
@@ -106,8 +109,19 @@ def head(weights: Head, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def project(x: Tensor, matrix: Matrix) -> Tensor:
-    x = to_byte_precision(x) if matrix.byte_inputs else x
-    return functional.linear(x, matrix.weight.float(), matrix.bias)
+    def multiply(x: Tensor, weight: Tensor) -> Tensor:
+        x = to_byte_precision(x) if matrix.byte_inputs else x
+        return functional.linear(x, weight.float(), matrix.bias)
+
+    return clamped(multiply, x, matrix)
+
+
+def clamped(multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor, matrix: Matrix) -> Tensor:
+    """The product of `x` and the matrix's weight, within its clamps."""
+    if not matrix.clamps:
+        return multiply(x, matrix.weight)
+    parts = zip(matrix.weight.chunk(len(matrix.clamps)), matrix.clamps, strict=True)
+    return torch.cat([multiply(x.clamp(*c[:2]), w).clamp(*c[2:]) for w, c in parts], dim=1)
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

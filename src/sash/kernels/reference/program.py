@@ -37,6 +37,9 @@ class TensorProgram:
         match record:
             case ops.Embed(table, into, by):
                 buffers[into] = selected(table.weight, getattr(step, by)).float()
+            case ops.Insert(into):
+                for row, vectors in step.inserted:
+                    buffers[into][row : row + len(vectors)] = vectors
             case ops.Zero(into, like):
                 buffers[into] = torch.zeros_like(buffers[like])
             case ops.Copy(sources, into):

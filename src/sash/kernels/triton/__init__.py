@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sash.kernels.interface import Draw, Span
+from sash.kernels.interface import Clamp, Draw, Span
 from sash.kernels.program import Program, Record, Scoring
 from sash.kernels.reference.layer import Matrix
 from sash.kernels.reference.quantize import effective_weights
@@ -72,12 +72,11 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
         self,
         spans: Sequence[Span],
         bounds: Tensor,
-        width: int,
+        window: Window,
         frequencies: Sequence[float] = (),
-        first: int = 0,
+        columns: int = 0,
     ) -> Batch:
-        window = Window(width, first=first)
-        return make_batch(spans, window, frequencies, self.device, bounds.contiguous())
+        return make_batch(spans, window, frequencies, self.device, bounds.contiguous(), columns)
 
     def write(self, pages: Pages, batch: Batch, keys: Tensor, values: Tensor) -> None:
         batch = replace(batch, phase_steps=None)
@@ -122,6 +121,7 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
         bias: Tensor | None = None,
         format: str | None = None,
         byte_inputs: bool = False,
+        clamp: Clamp | None = None,
     ) -> Matrix:
         """Every format is widened to `dtype`."""
         weight, first = torch.empty(shape, dtype=torch_dtype(dtype), device=self.device), 0
@@ -130,7 +130,7 @@ class TritonKernels(TensorKernels[Matrix, Pages, Batch]):
                 slab.to(self.device), dtype, format
             )
             first += len(slab)
-        return Matrix(weight, bias)
+        return Matrix(weight, bias, clamps=(clamp,) if clamp else ())
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return sampling.sample(self.gpu, logits, draws).tolist() if draws else []

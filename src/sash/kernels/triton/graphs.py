@@ -131,7 +131,7 @@ class CudaGraphs:
         inputs, entries = self._views(buffer, size), self._tables.entries
 
         def work_of(layout: LayerLayout) -> LayerWork:
-            group, window, frequencies = layout
+            group, window, frequencies, _ = layout
             max_keys = min(window.size, self._tables.widths[group] * PAGE_SIZE)
             steps = phase_steps(tuple(frequencies), gpu.device)
             batch = Batch([Part(inputs.records[group], size, 1)], entries, window, max_keys, steps)

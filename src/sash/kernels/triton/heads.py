@@ -49,6 +49,7 @@ def prepare(
             *(records, batch.tables, query_tiles, tiles, heads, key_heads),
             batch.phase_steps,
             batch.last_position,
+            batch.columns,
             SIZE=size,
             WIDTH=width,
             ROWS=rows,
@@ -148,6 +149,7 @@ def _prepare_heads(
     key_heads: tl.tensor,
     phase_steps: tl.tensor,
     last_position: tl.tensor,
+    columns: tl.tensor,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -167,6 +169,9 @@ def _prepare_heads(
     row, position = tl.load(record + FIRST_ROW) + token, tl.load(record + POSITION) + token
     if last_position is not None:
         position = tl.minimum(position, last_position)
+    if columns is not None:
+        by_column = feature % (SIZE // 2) < SIZE // 4
+        position = tl.where(by_column, position % columns, position // columns)
 
     # fmt: off
     if q is not None:  # noqa: SIM102 (the first test is made when it compiles)

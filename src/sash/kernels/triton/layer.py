@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sash.kernels.program import Attend, FeedForward, Mixture, Norm, StoreKeys
-from sash.kernels.reference.layer import Matrix, gated, grown, route
+from sash.kernels.reference.layer import Matrix, clamped, gated, grown, route
 from sash.kernels.triton import heads, rows
 from sash.kernels.triton.attention import attend
 from sash.kernels.triton.experts import Groups, grouped_product
@@ -29,13 +29,12 @@ class KeyWriter:
 
     def joins(self, attention: Attend) -> bool:
         """Whether the two can share one product."""
-        return (
-            attention.before is self.before and attention.layer == attention.kv_source == self.layer
-        )
+        same_inputs = attention.before is self.before and not self.matrix.clamps
+        return same_inputs and attention.layer == attention.kv_source == self.layer
 
     def __call__(self, x: Tensor, pages: Pages, batch: Batch) -> None:
         inputs = rows.normalize(self._gpu, x, self.before, self.matrix.weight.dtype)
-        projected = self._gpu.multiply(inputs, self.matrix.weight)
+        projected = clamped(self._gpu.multiply, inputs, self.matrix)
         heads.prepare(self._gpu, pages, batch, None, *self.split(projected, pages))
 
     def split(self, projected: Tensor, pages: Pages) -> list[Pending]:
@@ -66,7 +65,7 @@ class Attention:
             projected, rest = joined.tensor_split([len(weights.query.weight)], dim=1)
             keys = self.keys.split(rest, pages)
         else:
-            projected = gpu.multiply(inputs, weights.query.weight)
+            projected = clamped(gpu.multiply, inputs, weights.query)
         pending = Pending(projected, weights.query.bias, weights.query_norm)
         if weights.growth:
             values = grown(with_bias(pending), batch.positions(len(inputs)), weights.growth)
@@ -127,7 +126,7 @@ class Experts:
 
 
 def project(gpu: Gpu, x: Tensor, matrix: Matrix, norm: Norm | None = None) -> Pending:
-    return Pending(gpu.multiply(x, matrix.weight), matrix.bias, norm)
+    return Pending(clamped(gpu.multiply, x, matrix), matrix.bias, norm)
 
 
 def with_bias(x: Pending) -> Tensor:
@@ -146,7 +145,7 @@ def _stacked(first: Matrix, second: Matrix) -> Matrix:
     """Two matrices of one shape, to be multiplied in one call."""
     weight = torch.cat([first.weight, second.weight])
     if first.bias is None and second.bias is None:
-        return Matrix(weight, None)
+        return Matrix(weight, None, clamps=first.clamps + second.clamps)
     zeros = weight.new_zeros(len(first.weight), dtype=torch.float32)
     return Matrix(weight, torch.cat([zeros if m.bias is None else m.bias for m in (first, second)]))
 

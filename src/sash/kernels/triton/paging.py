@@ -57,6 +57,7 @@ class Batch:
     bounds: Tensor | None = None  # [rows, 2] absolute positions, in place of the window
     last_position: int | None = None  # caps the RoPE position, for anchors
     anchors: "Batch | None" = None  # the same rows, over the anchor keys
+    columns: int | None = None  # of a grid, by whose two axes RoPE turns
 
     def positions(self, rows: int) -> Tensor:
         records = torch.cat([part.records for part in self.parts if part.records is not None])
@@ -77,10 +78,13 @@ def make_batch(
     frequencies: Sequence[float],
     device: torch.device,
     bounds: Tensor | None = None,
+    columns: int = 0,
 ) -> Batch:
-    max_keys = min(window.size, PAGE_SIZE * max(len(span.table) for span in spans))
+    max_keys = min(window.size + window.ahead, PAGE_SIZE * max(len(span.table) for span in spans))
     steps = phase_steps(tuple(frequencies), device)
-    batch = Batch(*_uploaded(spans, device), window, max_keys, steps, bounds)
+    batch = Batch(
+        *_uploaded(spans, device), window, max_keys, steps, bounds, columns=columns or None
+    )
     if not window.first:
         return batch
     anchor_spans = [span._replace(first_page=0, table=span.anchors) for span in spans]

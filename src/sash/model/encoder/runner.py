@@ -8,6 +8,7 @@ and are then anchors to all the others.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate, chain, pairwise
 
@@ -133,7 +134,7 @@ class EncoderRunner:
                 np.pad(_bounds(window, order[count:]) + count, ((count, 0), (0, 0)))
                 for order in orders
             ]
-            return self._selection(bounds, tables, window, first=count)
+            return self._selection(bounds, tables, replace(window, first=count))
 
         whole = [np.full((len(order), 2), len(order)) for order in orders]
         for bounds in whole:
@@ -148,12 +149,10 @@ class EncoderRunner:
         tables: Sequence[list[int]],
         window: Window,
         frequencies: Sequence[float] = (),
-        first: int = 0,
     ) -> Selection:
         spans = [Span(0, len(b), 0, table, table) for b, table in zip(bounds, tables, strict=True)]
         joined = self.kernels.arrays.from_host(np.concatenate(bounds))
-        width = window.size + window.ahead
-        return Selection(None, self.kernels.band(spans, joined, width, frequencies, first))
+        return Selection(None, self.kernels.band(spans, joined, window, frequencies))
 
 
 def _order(length: int, global_tokens: Sequence[int]) -> HostArray:

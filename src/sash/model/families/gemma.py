@@ -51,7 +51,8 @@ def gemma3_text(config: Config) -> ModelSpec:
         )
     config = rope_keys.scaled_in_global_layers(config, lambda: config.rope_local_base_freq)
     # The config may set attn_logit_softcapping, but Gemma 3 never applies it.
-    return _spec(config, layer_types.periodic(config), None, head_norms=True)
+    spec = _spec(config, layer_types.periodic(config), None, head_norms=True)
+    return replace(spec, layers=tuple(replace(layer, sees_blocks=True) for layer in spec.layers))
 
 
 def _spec(config: Config, kinds: list[str], softcap: float | None, head_norms: bool) -> ModelSpec:

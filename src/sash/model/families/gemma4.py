@@ -110,6 +110,7 @@ def _layers(config: Config) -> tuple[LayerSpec, ...]:
     if kv_source.keys() != set(kinds):
         raise SashError("num_kv_shared_layers leaves a type of layer with no keys to read")
     windows, layer_configs = layer_types.windows(config, kinds), _layer_configs(config, kinds)
+    both_ways = config.unchecked("use_bidirectional_attention") == "vision"
     for index, (kind, layer_config) in enumerate(zip(kinds, layer_configs, strict=True)):
         size, shares_kv = common.checked_head_size(layer_config.head_dim), index >= first_shared
         # Its blocks are complete, and take nothing from the top level.
@@ -127,6 +128,7 @@ def _layers(config: Config) -> tuple[LayerSpec, ...]:
                 * (2 if shares_kv and config.use_double_wide_mlp else 1),
                 kv_source=kv_source[kind] if shares_kv else index,
                 values_from_keys=config.attention_k_eq_v and kind == GLOBAL,
+                sees_blocks=both_ways and kind == LOCAL,
             )
         )
     return tuple(layers)

@@ -164,19 +164,30 @@ def _assistant_message(blocks: list[object], where: str) -> Json:
 
 
 def _other_messages(role: str, blocks: list[object], where: str) -> Iterator[Json]:
-    """The results of tools, and then the text."""
-    texts = []
+    """The results of tools, and then the rest."""
+    parts = []
     for block in blocks:
         match block:
             case {"type": "tool_result", "tool_use_id": str(id), **rest}:
-                parts = _blocks(rest.get("content") or [])
-                result = "\n".join(_text(part, f"a tool_result of {where}") for part in parts)
-                result = f"Error: {result}" if rest.get("is_error") else result
+                given = _blocks(rest.get("content") or [])
+                result = [_part(part, f"a tool_result of {where}") for part in given]
+                if rest.get("is_error"):
+                    first = result.pop(0)["text"] if result and "text" in result[0] else ""
+                    result.insert(0, {"type": "text", "text": f"Error: {first}"})
                 yield {"role": "tool", "tool_call_id": id, "content": result}
             case _:
-                texts.append(_text(block, where))
-    if texts or not blocks:
-        yield {"role": role, "content": "\n".join(texts)}
+                parts.append(_part(block, where))
+    if parts or not blocks:
+        yield {"role": role, "content": parts}
+
+
+def _part(block: object, where: str) -> Json:
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return {"type": "image", "url": f"data:;base64,{data}"}
+        case {"type": "image", "source": {**source}}:
+            return {"type": "image", "url": source.get("url")}
+    return {"type": "text", "text": _text(block, where)}
 
 
 def _name(function: Json) -> str:

@@ -170,7 +170,7 @@ def _messages(items: Sequence[Json]) -> list[Json]:
             case "message", {"role": "assistant", "content": content}:
                 add_to_turn("content", _text(content, where))
             case "message", {"role": role, "content": content} if role in _ROLES:
-                messages.append({"role": role, "content": _text(content, where)})
+                messages.append({"role": role, "content": _parts(content, where)})
             case "reasoning", _:
                 parts = item.get("content") or item.get("summary") or []
                 add_to_turn("reasoning", _text(parts, where))
@@ -181,7 +181,7 @@ def _messages(items: Sequence[Json]) -> list[Json]:
                 custom = {"name": _full_name(item), "input": text}
                 add_to_turn("tool_calls", {"id": id, "custom": custom})
             case "function_call_output" | "custom_tool_call_output", {"output": output}:
-                result = {"tool_call_id": item.get("call_id"), "content": _text(output, where)}
+                result = {"tool_call_id": item.get("call_id"), "content": _parts(output, where)}
                 messages.append({"role": "tool", **result})
             case "item_reference", _:
                 raise SashError(
@@ -193,6 +193,15 @@ def _messages(items: Sequence[Json]) -> list[Json]:
         if message["role"] == "assistant":
             message |= {k: "\n".join(filter(None, message[k])) for k in ("content", "reasoning")}
     return messages
+
+
+def _parts(content: object, where: str) -> list[Json]:
+    return [
+        {"type": "image", "url": part.get("image_url")}
+        if isinstance(part, dict) and part.get("type") == "input_image"
+        else {"type": "text", "text": _text_of_part(part, where)}
+        for part in (content if isinstance(content, list) else [content])
+    ]
 
 
 def _text(content: object, where: str) -> str:

@@ -44,6 +44,7 @@ class PromptBuilder:
         template_kwargs: Mapping[str, Any],
         max_tokens: int | None,
         continues: bool,
+        finish: Callable[[str], str],
     ) -> ChatPrompt:
         """Renders and tokenizes a conversation.
 
@@ -57,6 +58,7 @@ class PromptBuilder:
         conversation = _Conversation(turns, tools, template_kwargs, mark)
         text = self._render_unfinished(conversation) if continues else self._render(conversation)
         self._check_complete(conversation)
+        text = finish(text)
 
         in_reasoning = bool(self._tags and text.rstrip().endswith(self._tags.opener))
         if self._tags and in_reasoning and template_kwargs.get("enable_thinking") is False:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sash.errors import SashError
+from sash.text.prompt.images import ChatImages
 from sash.text.reply.output import ToolCall
 from sash.text.tokenizer import check_unicode
 
@@ -42,10 +43,19 @@ class Turn:
         return self.role == "assistant" and not self.calls
 
 
-def read_messages(messages: object) -> list[Turn]:
+def read_messages(messages: object, images: ChatImages | None = None) -> list[Turn]:
     if not isinstance(messages, list | tuple) or not messages:
         raise SashError("messages must be a list with at least one message")
-    return [_read_message(message, f"message {index}") for index, message in enumerate(messages)]
+    images = images or ChatImages(lambda: None, opens_paths=False)
+    # The user's latest message, which some clients send as several.
+    roles = "".join(
+        "u" if isinstance(m, Mapping) and m.get("role") == "user" else "-" for m in messages
+    )
+    question = range(len(roles.rstrip("-").rstrip("u")), len(roles.rstrip("-")))
+    return [
+        _read_message(message, f"message {index}", images, index in question)
+        for index, message in enumerate(messages)
+    ]
 
 
 def plain_data(value: object, what: str, depth: int = 0) -> Any:
@@ -74,10 +84,10 @@ def plain_data(value: object, what: str, depth: int = 0) -> Any:
     raise SashError(f"{what} holds a {type(value).__name__}, which is not JSON")
 
 
-def _read_message(given: object, what: str) -> Turn:
+def _read_message(given: object, what: str, images: ChatImages, is_question: bool) -> Turn:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise SashError(f"{what} must be a mapping whose role and content are strings")
-    content, part_extra = _read_content(given, what)
+    content, part_extra = _read_content(given, what, images, is_question)
     others = {key: value for key, value in given.items() if key != "content" and value is not None}
     message = plain_data(others, what)
 
@@ -107,7 +117,9 @@ def _read_message(given: object, what: str) -> Turn:
     )
 
 
-def _read_content(message: Message, what: str) -> tuple[str, dict[str, Any]]:
+def _read_content(
+    message: Message, what: str, images: ChatImages, is_question: bool
+) -> tuple[str, dict[str, Any]]:
     """The text, and any other keys of its parts."""
     match message.get("content"):
         case str(text):
@@ -115,11 +127,22 @@ def _read_content(message: Message, what: str) -> tuple[str, dict[str, Any]]:
         case None if message["role"] not in ("system", "developer", "user"):
             return "", {}
         case [*parts]:
-            text = "\n".join(_text_of_part(part, what) for part in parts)
-            extra = {k: v for part in parts for k, v in part.items() if k not in ("type", "text")}
-            extra.pop("refusal", None)
-            return plain_data(text, what), plain_data(extra, what)
+            texts, extra = [], dict[str, Any]()
+            for part in parts:
+                if isinstance(part, Mapping) and part.get("type") in ("image", "image_url"):
+                    texts.append(images.text_for(_image_source(part), what, is_question))
+                else:
+                    texts.append(_text_of_part(part, what))
+                    extra |= {k: v for k, v in part.items() if k not in ("type", "text", "refusal")}
+            return plain_data(images.tightened("\n".join(texts)), what), plain_data(extra, what)
     raise SashError(f"{what} must be a mapping whose role and content are strings")
+
+
+def _image_source(part: Mapping[str, Any]) -> object:
+    """OpenAI's key for it, or one of those of transformers."""
+    sources = (part.get(key) for key in ("image_url", "image", "url", "path"))
+    source = next((source for source in sources if source is not None), None)
+    return source.get("url") if isinstance(source, Mapping) else source
 
 
 def _text_of_part(part: object, what: str) -> str:
@@ -127,7 +150,7 @@ def _text_of_part(part: object, what: str) -> str:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
         case {"type": str(kind)} if kind != "text":
-            raise SashError(f"{what} has a part of type {kind[:40]}; Sash reads only text")
+            raise SashError(f"{what} has a part of type {kind[:40]}; Sash reads text and images")
     raise SashError(f'the parts of {what} must be {{"type": "text", "text": ...}}')
 
 
