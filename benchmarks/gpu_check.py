@@ -18,7 +18,7 @@ STAGE_SECONDS = 470
 _TESTS = """kernels/test_tiles.py engine/test_gpu.py kernels/test_layer.py kernels/test_sampling.py
     kernels/test_attention.py kernels/test_pages.py kernels/test_patterns.py model/test_families.py
     engine/test_batching.py engine/test_reuse.py engine/test_sampling.py engine/test_streaming.py
-    encoder/test_encoder_families.py cache hf""".split()
+    encoder/test_encoder_families.py vision/test_towers.py cache hf""".split()
 
 
 def main() -> None:

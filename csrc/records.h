@@ -83,6 +83,8 @@ struct Pages {
   T* values(Index page, Index head) const {
     return keys<T>(page, head) + slab;
   }
+  // The panels of values that hold any features. In bfloat16 one more may be padding.
+  Index value_size() const { return round_up(head_size, kPanel); }
   float* scales_of(std::int8_t* codes) const {
     return reinterpret_cast<float*>(codes + kPage * padded_size);
   }

@@ -31,15 +31,15 @@ SOFT = _SPECIAL.index("<soft>")
 _SIGLIP = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 3}
 _SIGLIP |= {"num_attention_heads": 2, "image_size": 36, "patch_size": 2}
 _TOWER = TINY["gemma4"]["vision_config"] | {"num_hidden_layers": 3, "num_attention_heads": 2}
-_TOWER |= {"head_dim": 8, "intermediate_size": 40, "position_embedding_size": 140}
+_TOWER |= {"head_dim": 8, "intermediate_size": 40, "position_embedding_size": 560}
 _TOWER |= {"patch_size": 2, "pooling_kernel_size": 2}
-_DIRECT = {"mm_embed_dim": 24, "output_proj_dims": 24, "mm_posemb_size": 70}
+_DIRECT = {"mm_embed_dim": 24, "output_proj_dims": 24, "mm_posemb_size": 280}
 _DIRECT |= {"patch_size": 2, "pooling_kernel_size": 2}
 _NARROW = {"head_dim": 4, "global_head_dim": 8}  # see support.py
 _BOTH_WAYS = TINY["gemma4_unified_text"] | {"use_bidirectional_attention": "vision"}
 # Each has a family, a text config and a vision config. An image has 81 tokens, or up to 70.
 MODELS = {
-    "gemma3": ("gemma3", TINY["gemma3_text"], _SIGLIP),
+    "gemma3": ("gemma3", TINY["gemma3_text"] | {"query_pre_attn_scalar": 16}, _SIGLIP),
     "gemma3-wide": ("gemma3", TINY["gemma3_text"] | {"sliding_window": 100}, _SIGLIP),
     "gemma4-causal": (
         "gemma4",
@@ -55,7 +55,7 @@ MODELS = {
 }
 
 
-def save_seeing(folder, name, dtype=torch.float32):
+def save_seeing(folder, name, dtype=torch.float32, tokens=70):
     family, text, vision = MODELS[name]
     ids = {"image_token_index" if family == "gemma3" else "image_token_id": SOFT}
     more = {"mm_tokens_per_image": 81} if family == "gemma3" else {}
@@ -71,12 +71,12 @@ def save_seeing(folder, name, dtype=torch.float32):
 
     backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(_PIECES)}, [("Ċ", "Ċ")]))
     backend.add_special_tokens(_SPECIAL)
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<bos>", eos_token="<eot>", chat_template=TEMPLATE
     ).save_pretrained(folder)
-    processor = {"image_processor": {"max_soft_tokens": 70}}
+    processor = {"image_processor": {"max_soft_tokens": tokens}}
     (folder / "processor_config.json").write_text(json.dumps(processor))
     return folder
 
@@ -103,6 +103,11 @@ def says(*parts, role="user"):
         for x in parts
     ]
     return {"role": role, "content": content}
+
+
+def shows(*images):
+    """As `says`, but a string is a URL or a path."""
+    return {"role": "user", "content": [{"type": "image", "image": image} for image in images]}
 
 
 def image_inputs(config, images, max_tokens=70):

@@ -1,8 +1,11 @@
 """A server in a child process on loopback, under clients that hold conversations."""
 
 import asyncio
+import base64
+import io
 import json
 import random
+import re
 import socket
 import statistics
 import subprocess
@@ -10,9 +13,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import count, pairwise
+from pathlib import Path
 
 import httpx
+from PIL import Image
 
 from benchmarks.worker import Figures
 
@@ -60,6 +65,30 @@ def conversations(command: list[str]) -> Callable[..., Figures]:
         return figures
 
     measure(seed=-1, clients=2, documents=1, document_tokens=200, turns=2, reply_tokens=8)
+    return measure
+
+
+def photos(command: list[str]) -> Callable[..., Figures]:
+    process, url = start(command)
+    seeds = count()
+
+    def ask(photo: bytes, question: str) -> float:
+        image = {"url": f"data:image/jpeg;base64,{base64.b64encode(photo).decode()}"}
+        parts = [{"type": "image_url", "image_url": image}, {"type": "text", "text": question}]
+        body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 1}
+        started = time.perf_counter()
+        reply = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=None, trust_env=False)
+        if reply.raise_for_status().json()["usage"]["prompt_tokens"] < 256:
+            raise AssertionError("the image was left out")
+        return time.perf_counter() - started
+
+    def measure() -> Figures:
+        noise = Image.frombytes("RGB", (504, 378), random.Random(next(seeds)).randbytes(571_536))
+        noise.resize((4032, 3024)).save(photo := io.BytesIO(), "JPEG", quality=90)
+        first, second = (ask(photo.getvalue(), text) for text in ("What is it?", "Where is it?"))
+        peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+        return {"first": first, "second": second, "peak_bytes": 1024 * int(peak[0])}
+
     return measure
 
 

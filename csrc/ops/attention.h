@@ -47,8 +47,8 @@ class Attention {
         sinks_(scoring.sinks),
         softmax_(scoring),
         group_(heads / pages.heads),
-        size_(pages.padded_size),
-        query_stride_(size_ + 32) {}
+        size_(pages.value_size()),
+        query_stride_(pages.padded_size + 32) {}
 
   // query(row, head, Operand*) loads a query; result(row, head, float*, log_sum_exp) stores its
   // output. Both are called from several threads. A split block loads its queries once per segment.
@@ -208,7 +208,7 @@ class Attention {
     for (Index r = 0; r < block.rows; ++r) {
       Operand* to = space.queries + r * query_stride_;
       query(row_of(block, r), head_of(block, r), to);
-      std::fill(to + pages_.head_size, to + size_, Operand{});
+      std::fill(to + pages_.head_size, to + pages_.padded_size, Operand{});
     }
   }
 
@@ -288,7 +288,7 @@ template <class T, class Query, class Result>
 void attend_batch(const Threads& threads, const Pages& pages, const Batch& batch,
                   const Scoring& scoring, Index heads, const Query& query, const Result& result,
                   const PlainKeys* plain = nullptr) {
-  const Index size = pages.padded_size, count = batch.anchors ? batch.rows * heads : 0;
+  const Index size = pages.value_size(), count = batch.anchors ? batch.rows * heads : 0;
   const Scratch<float> anchor_values(count * size), anchor_lses(count);
   const Scoring without_sinks{scoring.scale, scoring.softcap, {}};
   const Softmax logits({1, 0, {}});

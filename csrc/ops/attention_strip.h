@@ -51,10 +51,11 @@ class Strip {
   void score(const Multiplier<T>& multiply, const Operand* queries, Index query_stride, Bounds keys,
              float* scores) const {
     const Index size = pages_.padded_size, end = std::min(end_, keys.end);
+    const Index depth = round_up(pages_.head_size, kDepthStep);
     for (Index start = std::max(round_down(begin_, kPage), keys.begin); start < end;
          start += kPage) {
       const Index from = std::max(begin_, start), to = std::min(end, start + kPage);
-      const Run<T> run = run_of(keys_at(start) + (from - start) * size, size, start);
+      const Run<T> run = run_of(keys_at(start) + (from - start) * size, depth, start);
       multiply({queries,
                 query_stride,
                 rows,
@@ -96,7 +97,7 @@ class Strip {
       runs[count++] = run_of(values_at(start) + features.begin * kPage + slot * kPanel,
                              std::min(end - start, kPage) - slot, start);
     }
-    const Index size = pages_.padded_size, width = features.end - features.begin;
+    const Index size = pages_.value_size(), width = features.end - features.begin;
     multiply({buffers.weights + begin,
               kSegment,
               rows,

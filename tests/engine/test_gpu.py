@@ -13,6 +13,7 @@ from drafting import always_ask_models
 from posed_gpu import pretend_gpu
 from sash import Window
 from sash.cache.paged import PagedCache
+from sash.cache.prefix import page_keys
 from sash.engine.core import Engine
 from sash.engine.loading import DEFAULT_CHUNK_SIZES, default_chunk_size
 from sash.engine.speculation.drafter import ModelDrafter

@@ -104,7 +104,7 @@ def _decoding() -> Iterator[None]:
         yield
     except UnidentifiedImageError as error:
         raise SashError("the image is damaged, or is not PNG, JPEG, WebP or GIF") from error
-    except Image.DecompressionBombError as error:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise SashError(f"the image has more than {MAX_PIXELS:,} pixels") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise SashError(f"the image is damaged: {error}") from error

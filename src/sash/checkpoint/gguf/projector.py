@@ -146,6 +146,8 @@ def _stored(
     if model_type == "gemma3":
         vision["image_size"] = size = count("image_size", 896)
         stated = metadata.get("gemma3.mm.tokens_per_image", int, 0)
+        if not stated and size // patch % pooling:
+            raise SashError(f"{size // patch} patches cannot be pooled by {pooling}")
         config["mm_tokens_per_image"] = stated or (size // patch // pooling) ** 2
     elif model_type == "gemma4":
         size = rows("v.blk.0.attn_q_norm.weight")
