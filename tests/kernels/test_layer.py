@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sash import Window
-from sash.kernels.interface import Span
+from sash.kernels.interface import Clamp, Span
 from sash.kernels.paging import page_shape, pages_of
 from sash.kernels.program import (
     HEAD_BUFFERS,
@@ -35,6 +35,7 @@ class SeededWeights:
 
     def __init__(self, kernels, dtype, extras):
         self.kernels, self.dtype, self.extras = kernels, dtype, extras
+        self.clamps = False
         self.generator = torch.Generator().manual_seed(0)
 
     def random(self, *shape):
@@ -45,7 +46,10 @@ class SeededWeights:
     def matrix(self, outputs, inputs):
         slabs = (self.random(outputs, inputs) / inputs**0.5).split(7)
         bias = self.random(outputs) if self.extras else None
-        return self.kernels.matrix((outputs, inputs), self.dtype, slabs, bias)
+        clamp = None
+        if self.clamps and not self.extras:  # each its own, and narrow enough to matter
+            clamp = Clamp(*(sign * (1 + self.random(1).abs().item() / 2) for sign in (-1, 1) * 2))
+        return self.kernels.matrix((outputs, inputs), self.dtype, slabs, bias, clamp=clamp)
 
     def norm(self, size):
         bias = self.random(size) if self.extras else None
@@ -220,3 +224,24 @@ def test_the_cpu_refuses_a_program_that_does_not_fit(native_path, records, messa
         run_records(
             seeded.kernels, [Scale(1), *records(seeded.matrix(5, 7))], torch.ones(1, 9), Step([5])
         )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_clamped_layer_on_a_grid(fast_path, dtype):
+    def run(seeded):
+        kernels, seeded.clamps, rows, size = seeded.kernels, True, 77, 40
+        pages = kernels.pages(torch.zeros(2, *page_shape(2, size, dtype), dtype=dtype), size)
+        bounds, frequencies = torch.tensor([[0, rows]] * rows), [0.7**i for i in range(10)] * 2
+        batch = kernels.band([Span(0, rows, 0, [0, 1])], bounds, Window(rows), frequencies, 11)
+        before, wide = seeded.norm(37), (2 * size, 37)
+        query, output = seeded.matrix(*wide), seeded.matrix(*wide[::-1])
+        up, gate, down = seeded.matrix(*wide), seeded.matrix(*wide), seeded.matrix(*wide[::-1])
+        records = [
+            StoreKeys(before, seeded.matrix(*wide), seeded.matrix(*wide), None),
+            Attend(before, query, None, Scoring(0.3), output, None),
+            FeedForward(seeded.norm(37), up, gate, "gelu_tanh", down, None),
+        ]
+        step = Step(layers=[LayerWork(every := Selection(None, batch), every)], pages=[pages])
+        return run_records(kernels, records, seeded.random(rows, 37), step)
+
+    assert_agrees(run, dtype, extras=False)

@@ -30,7 +30,7 @@ ANTHROPIC_TOOLS = [
     {"name": "clock", "input_schema": {"type": "object"}},
 ]
 THINKING = {"type": "enabled", "budget_tokens": 1024}
-IMAGE = {"type": "image", "source": {"type": "url", "url": "data:"}}
+DOCUMENT = {"type": "document", "source": {"type": "url", "url": "data:"}}
 
 
 @pytest.fixture(scope="module")
@@ -360,7 +360,7 @@ def test_schemas_are_enforced(http):
         ),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "there are no tools"),
         ({"tool_choice": {"type": "file_search"}}, "'file_search'"),
-        ({"input": [user([{"type": "input_image"}])]}, "input.0 has a part of type 'input_image'"),
+        ({"input": [user([{"type": "input_file"}])]}, "input.0 has a part of type 'input_file'"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         ({"input": [{"type": "web_search_call"}]}, "'web_search_call'"),
         ({"input": "a" * 9000}, "maximum context length is 4096"),
@@ -375,10 +375,14 @@ def test_responses_refuses_by_name(http, fields, named):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"messages": [user([IMAGE])]}, "messages.0 has a block of type 'image'"),
+        ({"messages": [user([DOCUMENT])]}, "messages.0 has a block of type 'document'"),
         (
-            {"messages": [user([{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}])]},
-            "'image'",
+            {
+                "messages": [
+                    user([{"type": "tool_result", "tool_use_id": "a", "content": [DOCUMENT]}])
+                ]
+            },
+            "'document'",
         ),
         ({"tools": [{"type": "web_search_20250305", "name": "a"}]}, "'web_search_20250305'"),
         ({"mcp_servers": [{}]}, "mcp_servers"),

@@ -85,7 +85,7 @@ def test_the_openai_client_on_a_trained_model(tmp_path):
         )
         assert isinstance(called.choices[0].message.tool_calls[0].function.parsed_arguments, City)
         image = {"type": "image_url", "image_url": {"url": f"{url}/health"}}
-        with pytest.raises(openai.BadRequestError, match="reads only text"):
+        with pytest.raises(openai.BadRequestError, match="this model cannot see"):
             client.chat.completions.create(
                 model=name, messages=[{"role": "user", "content": [image]}]
             )

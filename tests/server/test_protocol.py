@@ -307,7 +307,7 @@ def test_a_large_body_is_refused(client, chunked):
     body = b" " * (MAX_BODY_BYTES + 1)
     headers = {"content-type": "application/json"}
     response = client.post(CHAT, content=iter([body]) if chunked else body, headers=headers)
-    assert_error(response, 413, "8,388,608 bytes")
+    assert_error(response, 413, "33,554,432 bytes")
 
 
 def test_keys_guard_the_routes_and_part_the_cache(inputs):

@@ -265,7 +265,7 @@ def test_what_would_still_be_lost_is_refused_by_name(load, template, messages, m
         ([], "at least one message"),
         ("hello", "at least one message"),
         ([user("a"), {"role": "user"}], "message 1 must be a mapping"),
-        ([user([{"type": "image"}])], "message 0 has a part of type image; Sash reads only text"),
+        ([user([{"type": "image"}])], "message 0 has an image, but this model cannot see"),
         ([user("\udc80")], "message 0 is not valid Unicode"),
         ([user("a") | {"file": object()}], "message 0 holds a object"),
         ([answer("a", tool_calls=[{"function": {}}])], "call 0 of message 0 must be"),

@@ -1,13 +1,15 @@
 """Images as people save them, and through each interface."""
 
 import base64
+import io
 import json
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageOps
+from PIL.PngImagePlugin import PngInfo
 
 import sash
 from sash.text.prompt.images import NOTE
@@ -57,6 +59,11 @@ def saved_forms():
     for format in ("JPEG", "PNG", "WEBP"):
         yield encoded(image.rotate(90, expand=True), format, exif=exif, quality=98), image
     yield encoded(image, "JPEG", exif=b"Exif\0\0damaged", progressive=True, quality=98), image
+    for exif[0x0112] in range(1, 9):
+        turned = encoded(image, "JPEG", exif=exif, quality=98)
+        yield turned, ImageOps.exif_transpose(Image.open(io.BytesIO(turned)))
+    (text := PngInfo()).add_itxt("XML:com.adobe.xmp", " " * (2 << 20), zip=True)
+    yield encoded(image, pnginfo=text), image
     yield encoded(image, "MPO", save_all=True, append_images=[picture()], quality=98), image
     yield encoded(image.convert("CMYK"), "JPEG", quality=98), image
     yield encoded(image, "GIF", save_all=True, append_images=[picture(size=(60, 40))]), image
@@ -246,11 +253,9 @@ def test_a_model_that_cannot_see_is_told_of_earlier_images(load):
     for url in (data_url(picture()), "https://example.com/a.png"):
         tokens = llm.inputs.chat_tokens([shows(url), answer, says("Why?")], {})
         assert tokens == llm.inputs.chat_tokens([says(NOTE), answer, says("Why?")], {})
-    for messages in ([says(picture())], [says(picture()), says("Well?")]):
-        with pytest.raises(
-            sash.SashError, match="message 0 has an image, but this model cannot see"
-        ):
-            llm.chat(messages)
+    with pytest.raises(sash.SashError, match="message 0 has an image, but this model cannot see"):
+        llm.chat([says(picture())])
+    assert llm.chat([says(picture()), says("Never mind.")], max_tokens=1).tokens
     with serving(llm) as client:
         for where, status in (("result", 200), ("question", 400)):
             for route, body in bodies(data_url(picture()), where).items():
@@ -284,3 +289,11 @@ def test_chat_takes_images_and_keeps_them_in_its_file(llm, seeing, run, tmp_path
     assert f"{reply.stats.prompt_tokens} prompt tokens (128 reused)" in err
     code, _, err = run(*command, "--image", tmp_path / "chat", "Four")
     assert (code, "is not PNG" in err) == (1, True)
+
+
+def test_images_take_places_in_the_queue(seeing):
+    body = {"messages": [shows(*[data_url(picture())] * 3)], "max_tokens": 1}
+    with serving(sash.LLM(seeing("gemma4")), max_queue=4) as client:
+        for others, status in ((0, 200), (1, 429)):
+            client.service.queued = others
+            assert client.post("/v1/chat/completions", json=body).status_code == status

@@ -157,3 +157,10 @@ def test_an_interrupted_tower_starts_again(seeing):
         with pytest.raises(KeyboardInterrupt), ctrl_c_after(lines, "vision/tower.py"):
             llm.chat(asked, **OPTIONS)
         assert bits([llm.chat(asked, **OPTIONS)]) == expected
+
+
+def test_a_file_keeps_a_note_as_large_as_many_photos(seeing, tmp_path):
+    llm, note = sash.LLM(seeing("gemma3")), "é" + "x" * 101_000_000
+    llm.save_cache(tmp_path / "file", note)
+    is_whole = llm.load_cache(tmp_path / "file") == note
+    assert is_whole

@@ -95,7 +95,7 @@ def doubled(tower):
     return tower | {"mm.input_projection.weight": 2 * tower["mm.input_projection.weight"]}
 
 
-def test_among_several_models_a_projector_goes_by_its_name(pair):
+def test_a_projector_goes_by_its_name(pair):
     model, projector = pair("gemma3", "google_gemma-3-4b-it-Q4_K_M.gguf")
     other, _ = pair("gemma3", "medgemma-4b-it-Q4_K_M.gguf")
     theirs = projector("mmproj-medgemma-4b-it-F16.gguf", doubled)
@@ -103,10 +103,27 @@ def test_among_several_models_a_projector_goes_by_its_name(pair):
         sash.LLM(model).chat(ASKED)
     ours = projector("mmproj-gemma-3-4b-it-f16.gguf")
     projector("mmproj-gemma-3-4b-it-Q8_0.gguf", doubled)
+    projector("mmproj-gemma-3-4b-it-abliterated-bf16.gguf", doubled)
+    projector("mmproj-gemma-3-4b-it-bf16.gguf").write_bytes(b"GGUF")
     projector("mmproj-BF16.gguf", doubled, projection_dim=8)
     for file, tower in ((model, ours), (other, theirs)):
         found, given = (sash.LLM(file, mmproj=x).chat(ASKED, **GREEDY) for x in (None, tower))
         assert found.logprobs == given.logprobs
+
+
+@pytest.mark.parametrize(
+    ("model", "projector"),
+    [
+        ("gemma-3-4b-it-UD-Q4_K_XL", "mmproj-F16 (1)"),
+        ("gemma-3-4b-it-q4_0", "mmproj-model-f16-4B"),
+        ("gemma-3-4b-it.IQ4_XS", "gemma-3-4b-it.mmproj-fp16"),
+        ("gemma-3-4b-it-Q4_K_M", "mmproj-google_gemma-3-4b-it-bf16"),
+    ],
+)
+def test_publishers_names_are_understood(pair, model, projector):
+    file, write_projector = pair("gemma3", f"{model}.gguf")
+    write_projector(f"{projector}.gguf")
+    assert sash.LLM(file).inputs.image_format
 
 
 def test_keys_are_not_shared_between_projectors_but_text_is(pair, tmp_path):
@@ -138,7 +155,9 @@ def test_a_projector_in_q8_0_keeps_its_clamps(seeing, pair, native_path):
         file = projector(
             f"{restored}.gguf", lambda x: dict(quantized(x, restored)), feed_forward_length=64
         )
-        return sash.LLM(model, mmproj=file, dtype="float32").chat(ASKED, **GREEDY).logprobs
+        out = sash.LLM(model, mmproj=file, dtype="float32").chat(ASKED, **GREEDY)
+        assert out.stats.lossy == (() if restored else ("Q8_0 vision weights",))
+        return out.logprobs
 
     assert logprobs(False) == pytest.approx(logprobs(True), abs=1e-4)
 
@@ -166,9 +185,15 @@ def test_a_wrong_projector_is_refused_at_once(pair, changes, message):
 def test_a_hubs_projector_is_fetched_for_the_first_image(pair, hub):
     _, projector = pair("gemma3", "gemma-Q8_0.gguf", hub.folder)
     projector("mmproj-F16.gguf")
+    projector("mmproj-other-BF16.gguf", projection_dim=None, block_count=None)
     llm = sash.LLM("org/gemma/gemma-Q8_0.gguf")
     llm.chat([says("hello")], **GREEDY)
     assert "mmproj-F16.gguf" not in hub.requests
+    hub.lists, hub.fault = False, lambda *_: 400
+    with pytest.raises(sash.SashError, match="tower cannot be opened: cannot reach the hub"):
+        llm.chat(ASKED)
+    assert llm.chat([*ASKED, says("Never mind.")], **GREEDY).stats.prompt_tokens < 256
+    hub.lists, hub.fault = True, lambda *_: None
     expected = llm.chat(ASKED, **GREEDY)
     hub.fault = lambda *_: "drop"
     assert sash.LLM("org/gemma/gemma-Q8_0.gguf").chat(ASKED, **GREEDY).logprobs == expected.logprobs

@@ -18,6 +18,7 @@ from sash.kernels.arrays import HostArray, dtype_of
 from sash.kernels.paging import Page
 
 FORMAT, VERSION = "sash-cache", 1
+_MAX_NOTE_IN_HEADER = 1 << 24  # a chat's has its images, and a header ends at 100 MB
 _IMAGE = "image."  # and a digest: the name of an image's vectors
 
 
@@ -70,13 +71,15 @@ def save(cache: PagedCache, path: Path, origin: Origin, note: str, only: PageKey
                 held = cache.images.in_memory
                 tensors |= {f"{_IMAGE}{d.hex()}": held[d] for _, d in images if d in held}
     tensors |= {name: cache.contents(page) for page, name in names.items()}
+    if len(stored_note := json.dumps(note)) > _MAX_NOTE_IN_HEADER:
+        tensors["note"], stored_note = np.frombuffer(stored_note.encode(), np.uint8), '""'
     metadata = {
         "format": FORMAT,
         "version": str(VERSION),
         "fingerprint": json.dumps(origin.fingerprint),
         "options": json.dumps(origin.gguf_options),
         "trails": json.dumps(entries),
-        "note": json.dumps(note),
+        "note": stored_note,
     }
     metadata["checksum"] = _checksum(metadata, (tensors[name] for name in sorted(tensors)))
     try:
@@ -102,7 +105,7 @@ class CacheFile:
     def __init__(self, path: Path, file: TensorFile, metadata: Mapping[str, str]) -> None:
         self._path, self._file = path, file
         self._entries = json.loads(metadata["trails"])
-        self.note: str = json.loads(metadata["note"])
+        self.note = _note(file)
 
     def check_fits(self, cache: PagedCache) -> None:
         groups = {name: group for entry in self._entries for group, _, name in _pages_of(entry)}
@@ -142,6 +145,11 @@ class CacheFile:
             prefixes.adopt(keys, "", offered, entry["tips"], entry["spares"], len(keys) - 1)
         for page in pages.values():
             cache.pool.release(page)
+
+
+def _note(file: TensorFile) -> str:
+    stored = file.read("note").tobytes() if "note" in file.tensors else file.metadata["note"]
+    return str(json.loads(stored))
 
 
 def _images_of(entry: Mapping[str, Any]) -> list[tuple[int, bytes]]:
@@ -192,7 +200,7 @@ def _check_origin(file: TensorFile, metadata: Mapping[str, str], origin: Origin)
     options = json.dumps(origin.gguf_options)
     if origin.gguf_options is not None and metadata.get("options", options) == options:
         outdated |= {"config digest"} & set(differing)
-    note = json.loads(metadata["note"])
+    note = _note(file)
     for part in differing:
         if part not in outdated and not (outdated and part == "kernel path"):
             cause = (

@@ -21,7 +21,7 @@ from sash.system import progress
 class Tensors:
     def __init__(self, files: Mapping[Path, TensorIndex], ignored: str) -> None:
         self._files: dict[str, MappedTensors] = {}
-        matrix_formats = set()
+        formats = self.matrix_formats = set[str]()
         self._mapped = [MappedTensors(path, index) for path, index in files.items()]
         self._stamps = {file.path: file.stamp for file in self._mapped}
         self.identity = repr([tuple(stamp or ()) for stamp in self._stamps.values()]).encode()
@@ -38,10 +38,10 @@ class Tensors:
                     raise SashError(f"{name} is stored as {format}, which is only for matrices")
                 self._files[name] = file
                 if len(shape) > 1 and not is_mxfp4:
-                    matrix_formats.add(format)
+                    formats.add(format)
         self._unread = set(self._files)
         # Of floats, the narrowest type that holds every matrix exactly.
-        self.dtype = matrix_formats.pop() if len(matrix_formats) == 1 else "float32"
+        self.dtype = min(formats) if len(formats) == 1 else "float32"
 
     def __contains__(self, name: str) -> bool:
         return name in self._files

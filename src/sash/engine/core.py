@@ -259,6 +259,7 @@ class Engine:
             self.speculator.keep_only(self._scheduler.running)
         if not self._scheduler.running:
             self._submitted.clear()
+            self._vision.advance({})  # which drops an image that is half done
 
     def _publish(self, state: RequestState, update: Update) -> None:
         if update.error and update.tokens:  # without drafts, these would have come a step sooner
@@ -274,7 +275,7 @@ class Engine:
                 prefill_seconds=state.prefill_seconds,
                 decode_seconds=state.decode_seconds,
                 kernel=self.runner.kernels.name,
-                lossy=self.spec.lossy,
+                lossy=self.spec.lossy + (self._vision.lossy if state.request.images else ()),
                 drafted_tokens=state.drafted_tokens,
                 accepted_tokens=state.accepted_tokens,
                 reasoning_tokens=state.reasoning_tokens,

@@ -5,6 +5,7 @@ rows, and a request gets no rows until its next image is done.
 """
 
 import hashlib
+import json
 import threading
 from collections.abc import Generator, Mapping
 from dataclasses import replace
@@ -35,13 +36,18 @@ class Vision:
         """What vectors depend on, beyond the model's fingerprint. It is empty with no tower."""
         return self._open()[1]
 
+    @property
+    def lossy(self) -> tuple[str, ...]:
+        """How an opened tower differs from the published one."""
+        return self._opened[0].lossy if self._opened else ()
+
     def keyed(self, request: Request) -> Request:
         """Makes its images' digests cover the tower and the salt too."""
         if not request.images:
             return request
         if not (identity := self.identity()):
             raise SashError("the model's vision tower cannot be found")
-        prefix = repr((identity, request.salt)).encode()
+        prefix = json.dumps([identity, request.salt]).encode()
         images = [
             replace(image, digest=hashlib.sha256(prefix + image.digest).digest())
             for image in request.images
@@ -90,9 +96,11 @@ class Vision:
                 tower = Tower(stored, self._width, kernels, model.dtype, model.automatic)
                 if stored.is_own and tower.tensors.identity != model.tensors.identity:
                     raise SashError("the model's files have changed since it was loaded")
-                spec, weights = tower.spec, "" if stored.is_own else tower.tensors.digest
+                weights, image = "" if stored.is_own else tower.tensors.digest, tower.spec.image
+                pixels = tower.spec.pixel_scale, tower.spec.pixel_shift, image.resample
+                # Stored keys depend on this text.
                 self._opened = (
                     tower,
-                    repr((weights, stored.config, spec.pixel_scale, spec.pixel_shift, spec.image)),
+                    json.dumps([weights, model.automatic, *pixels, image.max_tokens]),
                 )
             return self._opened or (None, "")

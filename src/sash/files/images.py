@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 MAX_BYTES, MAX_PIXELS = 32 << 20, 64 << 20
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}  # by EXIF
+_TURNS |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 _INLINE_ONLY = "an image must be inline, as a data: URL; Sash fetches no URL"
 
 
@@ -50,8 +52,10 @@ def image_bytes(source: object, opens_paths: bool) -> bytes:
 
 def open_image(source: object, opens_paths: bool) -> "Image":
     """Reads only its header."""
-    from PIL import Image
+    from PIL import Image, PngImagePlugin
 
+    # Photoshop writes more metadata than the default allows. Their sum has a limit of its own.
+    PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_BYTES)
     if not isinstance(image := source, Image.Image):
         data = image_bytes(source, opens_paths)
         with _decoding():
@@ -65,14 +69,16 @@ def open_image(source: object, opens_paths: bool) -> "Image":
 
 def upright(image: "Image") -> "Image":
     """Decodes its first frame, turned as its EXIF data says, and with white behind it."""
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image
 
     with _decoding():
         image.load()
-    with suppress(Exception):  # viewers ignore EXIF data that is damaged
-        image = ImageOps.exif_transpose(image)
-    with _decoding():
-        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip
+        orientation = None
+        with suppress(Exception):  # viewers ignore EXIF data that is damaged
+            orientation = _TURNS.get(image.getexif()[ExifTags.Base.Orientation])
+        # `exif_transpose` would fail on any odd tag, since it writes them all back.
+        image = image.transpose(Image.Transpose[orientation]) if orientation else image
+        if image.mode.startswith("I;16"):  # which `convert` would clip
             image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
         if not image.has_transparency_data:
             return image if image.mode in ("RGB", "CMYK") else image.convert("RGB")

@@ -5,7 +5,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from sash.engine.core import Engine
@@ -51,14 +53,16 @@ def with_ids(lines: Sequence[Line], engine: AnyEngine) -> list[Line]:
     """A later run knows a line's answer by its id, a hash of all that the answer depends on."""
     setting = engine.setting()
 
+    @cache
+    def tower() -> list[object]:
+        with suppress(SashError):  # which is then each line's own answer
+            return [isinstance(engine, Engine) and engine.image_setting()]
+        return []
+
     def id_of(line: Line) -> str:
-        tower = (
-            [engine.image_setting()]
-            if isinstance(engine, Engine) and _IMAGE.search(line.meaning)
-            else []
-        )
+        parts = [setting, line.meaning, line.fault and line.number]
         described = json.dumps(
-            [setting, line.meaning, line.fault and line.number, *tower], sort_keys=True
+            parts + tower() if _IMAGE.search(line.meaning) else parts, sort_keys=True
         )
         return ID_PREFIX + hashlib.sha256(described.encode()).hexdigest()[:32]
 

@@ -173,7 +173,9 @@ class GenerationBody(create_model("Sampling", __base__=Body, **_SAMPLING)):  # t
         # Clients ask for the most that some other model could write, so it is only a ceiling.
         params = replace(requests[0].params, max_tokens=None)
         requests = [replace(request, params=params, salt=salt) for request in requests]
-        return Job(requests, bool(self.stream), _digest([salt, opening]))
+        return Job(
+            requests, bool(self.stream), _digest([salt, opening]), images=len(requests[0].images)
+        )
 
 
 def one_of[T](name: str, *values: T | None) -> T | None:

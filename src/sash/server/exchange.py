@@ -28,7 +28,7 @@ _OUTCOMES = {429: "overloaded", 503: "failed"}
 
 
 class Service:
-    """What all exchanges share. `max_queue` counts choices from preparation to their end."""
+    """What all exchanges share. `max_queue` counts choices and images, from preparation to their end."""
 
     def __init__(self, models: Models, max_queue: int) -> None:
         self.models, self.max_queue, self.metrics = models, max_queue, Metrics()
@@ -110,7 +110,8 @@ class Exchange(Response):
         self._data, record = b"", self._record
         if not (isinstance(job, Job) and self._route.reply):
             return str(job)
-        self._set_queue_slots(len(job.requests))
+        # An image takes a place too, since its pixels may be megabytes where its file was tiny.
+        self._set_queue_slots(len(job.requests) + job.images)
         record.left_out = job.left_out
         record.prompt_tokens = sum(request.prompt_tokens for request in job.requests[:: job.n])
         reply = self._route.reply(job, names[0], model.tokenizer, record.tokens)

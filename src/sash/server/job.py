@@ -20,6 +20,7 @@ class Job:
     stream: bool
     affinity: str  # jobs that may share a prefix have the same, and so go to one replica
     n: int = 1
+    images: int = 0  # in its prompt
     echoes: Sequence[Echo] = ()  # by prompt
     logprobs: bool = False
     stream_usage: bool = False

@@ -1,11 +1,11 @@
 """Finds a GGUF model's vision tower: in an `mmproj` file, or in its own as Ollama has it."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from sash.checkpoint.gguf.files import files_in, find_gguf, models_in, open_header, split_names
+from sash.checkpoint.gguf.files import files_in, find_gguf, open_header, split_names
 from sash.checkpoint.gguf.header import Header
 from sash.checkpoint.interface import TensorIndex
 from sash.checkpoint.source import Source
@@ -14,7 +14,10 @@ from sash.errors import SashError, prefixed_errors, shown
 
 _MODEL_TYPES = {"gemma3": "gemma3", "gemma4v": "gemma4", "gemma4uv": "gemma4_unified"}
 _PRECISIONS = ("bf16", "f16", "f32", "q8_0")  # from the best: Gemma was trained in the first
-_NOT_OF_NAME = re.compile(rf"mmproj|model|\.gguf$|{'|'.join(_PRECISIONS)}|[\W_]")
+_NOT_OF_NAME = re.compile(
+    r"mmproj|model|\.gguf$|\(\d+\)|-\d{5}-of-\d{5}"
+    r"|(bf|fp?)(16|32)|(ud-)?i?q\d(_([01ksml]|xx?[sl]|nl))*|[\W_]"
+)
 _USUAL_NAMES = ("mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-model-f16.gguf")
 _DEFAULT_WIDTH = 2304  # of Gemma 3 and 4
 _PIXEL_KEYS = ("image_mean", "image_std")
@@ -40,8 +43,16 @@ def tower_beside(source: Source, filename: str, decoder: Decoder) -> StoredTower
         architecture = header.metadata.require("general.architecture", str)
         with prefixed_errors(f"in {filename}, "):
             return _stored(header, download, architecture, architecture)
-    towers = (tower_if_suited(source, file, decoder) for file in _candidates(source, filename))
-    return next(filter(None, towers), None)
+    failures = []
+    for candidate in _candidates(source, filename):
+        try:
+            if tower := tower_if_suited(source, candidate, decoder):
+                return tower
+        except SashError as error:  # such as an unfinished download, beside a whole one
+            failures.append(error)
+    if failures:
+        raise failures[0]
+    return None
 
 
 def tower_if_suited(source: Source, filename: str, decoder: Decoder) -> StoredTower | None:
@@ -68,28 +79,33 @@ def find_projector(name: str) -> tuple[Source, str]:
 def _candidates(source: Source, filename: str) -> list[str]:
     """The projectors that may be this model's, the likeliest first.
 
-    Fine-tunes have projectors of one shape. So among several models, a projector that has a name
-    is only for the files that have it too.
+    Fine-tunes have projectors of one shape. So one that names a model is only for that model.
     """
+    own = _model_name(filename)
 
-    def projectors(files: list[str]) -> list[str]:
-        return [f for f in files if re.search(r"(^|/)(?!\._)[^/]*mmproj[^/]*\.gguf$", f.lower())]
-
-    def name_of(file: str) -> str:
-        return _NOT_OF_NAME.sub("", PurePosixPath(file).name.lower())
+    def suited(files: Iterable[str]) -> list[str]:
+        return [
+            file
+            for file in files
+            if re.search(r"(^|/)(?!\._)[^/]*mmproj[^/]*\.gguf$", file.lower())
+            and PurePosixPath(file).parent in PurePosixPath(filename).parents
+            and (_model_name(file) in own or _model_name(file).endswith(own))  # after its maker's
+        ]
 
     def rank(file: str) -> tuple[int, int]:
-        found = (index for index, name in enumerate(_PRECISIONS) if name in file.lower())
-        return -len(name_of(file)), next(found, len(_PRECISIONS))
+        spelt = file.lower().replace("fp", "f")
+        found = (index for index, name in enumerate(_PRECISIONS) if name in spelt)
+        return -min(len(_model_name(file)), len(own)), next(found, len(_PRECISIONS))
 
-    folders = PurePosixPath(filename).parents
-    files = [f for f in projectors(files_in(source.folder)) if PurePosixPath(f).parent in folders]
+    files = suited(files_in(source.folder))
     if source.is_remote and not files:
-        listed = source.listing()
-        files = projectors(listed) if listed else list(filter(source.has, _USUAL_NAMES))
-    if not source.is_remote and len(models_in(source.folder)) > 1:
-        files = [file for file in files if name_of(file) in name_of(filename)]
+        # Some mirrors cannot list a repository. If the hub is down, `size_of` says so.
+        files = suited(source.listing() or filter(source.size_of, _USUAL_NAMES))
     return sorted(files, key=rank)
+
+
+def _model_name(file: str) -> str:
+    return _NOT_OF_NAME.sub("", PurePosixPath(file).name.lower())
 
 
 def _projector_type(header: Header) -> str:

@@ -10,6 +10,7 @@ from sash.checkpoint.tensors import Tensors
 from sash.checkpoint.tower import NOT_OF_TOWER, StoredTower
 from sash.errors import SashError
 from sash.kernels.arrays import Array, HostArray
+from sash.kernels.formats import is_quantized
 from sash.kernels.interface import AnyKernels, Span
 from sash.kernels.paging import page_shape, pages_of
 from sash.kernels.program import Add, Embed, Norm, Normalize, Program, Project, Record
@@ -35,6 +36,8 @@ class Tower:
         self, stored: StoredTower, width: int, kernels: AnyKernels, dtype: str, automatic: bool
     ) -> None:
         self.spec, self.tensors = read_tower(stored), Tensors(stored.files(), NOT_OF_TOWER)
+        quantized = sorted(filter(is_quantized, self.tensors.matrix_formats))
+        self.lossy = tuple(f"{format} vision weights" for format in quantized)
         self._reader = WeightReader(self.spec.body, self.tensors, kernels, dtype, automatic)
         self._kernels, self._width, self._is_gguf = kernels, width, stored.is_gguf
 
@@ -100,6 +103,9 @@ class Tower:
     def _programs(self) -> _Programs:
         reader, kernels, body = self._reader, self._kernels, self.spec.body
         hidden, last_norm, standardizing = body.hidden_size, body.names.final_norm, None
+        needed = body.weight_bytes(reader.dtype, packed=kernels.quantizes)
+        if needed > (free := kernels.arrays.free_bytes()):
+            raise SashError(f"the vision tower needs {needed:,} bytes, and {free:,} are free")
         with self.tensors.reading(), kernels.loading():
             stages = [kernels.compile(self._embedding())]
             for index in range(len(body.layers)):

@@ -8,6 +8,7 @@ import hashlib
 import re
 import secrets
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +20,7 @@ from sash.text.tokenizer import Tokenizer
 MAX_IMAGES, MAX_TOTAL_PIXELS = 100, 1 << 30
 CANNOT_SEE = (
     "this model cannot see. Sash runs the vision towers of Gemma 3 and 4, "
-    "whose GGUF files need their mmproj file"
+    "whose GGUF files need an mmproj file beside them, or given as mmproj (--mmproj)"
 )
 NOTE = "[An image was here. You cannot see images, so say so if it matters.]"
 
@@ -33,11 +34,19 @@ class ChatImages:
         self._opened: list[tuple[Any, str]] = []  # each with its place, for errors
         self._pixels, self._order = 0, list[int]()
 
+    @cached_property
+    def _format(self) -> ImageFormat | str:
+        """Or else why the model cannot see. The next request asks again after a failure."""
+        try:
+            return self._find_format() or CANNOT_SEE
+        except SashError as error:
+            return f"the model's vision tower cannot be opened: {error}"
+
     def text_for(self, source: object, where: str, is_question: bool) -> str:
         """A mark, or else a note. `is_question` says that it is in the user's latest message."""
-        if self._find_format() is None:
+        if isinstance(self._format, str):
             if is_question:
-                raise SashError(f"{where} has an image, but {CANNOT_SEE}")
+                raise SashError(f"{where} has an image, but {self._format}")
             return NOTE
         if len(self._opened) == MAX_IMAGES:
             raise SashError(f"the conversation has more than {MAX_IMAGES} images")
@@ -56,7 +65,7 @@ class ChatImages:
 
     def framed(self, prompt: str) -> str:
         """Replaces each mark with the text that the model has around an image."""
-        if not (self._opened and (format := self._find_format())):
+        if not self._opened or isinstance(format := self._format, str):
             return prompt
         pieces = re.split(f"{self._word}([0-9]+)x", prompt)
         self._order = list(map(int, pieces[1::2]))
@@ -66,7 +75,7 @@ class ChatImages:
 
     def placed(self, tokens: list[int], tokenizer: Tokenizer) -> tuple[list[int], Sequence[Image]]:
         """Decodes the images, and puts their tokens into the frames."""
-        if not (self._opened and (format := self._find_format())):
+        if not self._opened or isinstance(format := self._format, str):
             return tokens, ()
         spellings = format.opening.strip(), format.closing.strip()
         frame = tuple(map(tokenizer.backend.token_to_id, spellings))

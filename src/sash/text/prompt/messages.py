@@ -47,13 +47,10 @@ def read_messages(messages: object, images: ChatImages | None = None) -> list[Tu
     if not isinstance(messages, list | tuple) or not messages:
         raise SashError("messages must be a list with at least one message")
     images = images or ChatImages(lambda: None, opens_paths=False)
-    # The user's latest message, which some clients send as several.
-    roles = "".join(
-        "u" if isinstance(m, Mapping) and m.get("role") == "user" else "-" for m in messages
-    )
-    question = range(len(roles.rstrip("-").rstrip("u")), len(roles.rstrip("-")))
+    roles = [message.get("role") if isinstance(message, Mapping) else None for message in messages]
+    question = max((index for index, role in enumerate(roles) if role == "user"), default=None)
     return [
-        _read_message(message, f"message {index}", images, index in question)
+        _read_message(message, f"message {index}", images, index == question)
         for index, message in enumerate(messages)
     ]
 
