@@ -46,13 +46,19 @@ class Race:
         """Runs one round, for a case that is deterministic or that a first run would change."""
         return _medians(self.turns(contenders, case, 1))
 
-    def turns(self, contenders: Sequence[Contender], case: Figures, rounds: int = 0) -> Turns:
+    def turns(
+        self,
+        contenders: Sequence[Contender],
+        case: Figures,
+        rounds: int = 0,
+        budget: float = _CASE_BUDGET_SECONDS,
+    ) -> Turns:
         """The figures of each turn, in order."""
         answers: dict[str, list[Figures]] = defaultdict(list)
         spent: dict[str, float] = defaultdict(float)
         for _ in range(rounds or self._rounds):
             for contender in contenders:
-                if spent[contender.name] > _CASE_BUDGET_SECONDS:
+                if spent[contender.name] > budget:
                     continue
                 if contender.name not in self._workers:
                     self._workers[contender.name] = Worker(contender)

@@ -1,6 +1,7 @@
 """A question about a photo, through each server: Gemma 3's tower, against llama.cpp's."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from safetensors.torch import save_file
 from transformers import SiglipVisionConfig, SiglipVisionModel
 
 from benchmarks.gguf_files import ensure_gguf, with_inert_layers
-from benchmarks.race import Race
+from benchmarks.race import Race, with_spread
 from benchmarks.suites.common import GEMMA, SASH
 from benchmarks.worker import CORES, HOME, LLAMA, Contender
 from sash.checkpoint import gguf
@@ -40,13 +41,12 @@ def run(race: Race) -> None:
             for who, words in commands.items()
         ]
         with race.heat():
-            medians = race.run(contenders, {})
-        for who, figures in medians.items():
-            rows.append({"Decoder": name, "Server": who, "New photo": figures["first"]})
-            rows[-1] |= {
-                "Second question": figures["second"],
-                "Peak MB": figures["peak_bytes"] / 1e6,
-            }
+            turns = race.turns(contenders, {}, budget=math.inf)
+        for who, figures in turns.items():
+            rows.append({"Decoder": name, "Server": who})
+            for title, key in (("New photo", "first"), ("Second question", "second")):
+                rows[-1][title] = with_spread([turn[key] for turn in figures])
+            rows[-1]["Peak MB"] = figures[-1]["peak_bytes"] / 1e6
     race.table("Seconds to the first token", rows)
 
 

@@ -76,6 +76,7 @@ def test_a_default_that_cannot_be_honoured_is_refused_at_load(tiny, tmp_path, de
         configured(tiny, tmp_path, **defaults)
 
 
+@pytest.mark.long
 def test_suppressed_tokens_are_those_of_transformers(path, tiny, tmp_path):
     greedy = tokens(sash.LLM(tiny("mistral")))
     lists = {"suppress_tokens": [*greedy[1:9], 10**6], "begin_suppress_tokens": greedy[:1]}

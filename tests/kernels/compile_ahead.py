@@ -108,6 +108,12 @@ def compile_layer(gpu, kernels, dtype, size, extras):
     kernels.compile([keys, attention, mlp])(step, ["x"], x=x)
     for rows in (x, x.repeat(99, 1)) if extras else ():
         kernels.compile([mixture])(step, ["x"], x=rows)
+    if extras:  # as in a vision tower
+        spans, bounds = [Span(0, 9, 0, [0])], torch.tensor([[0, 9]] * 9)
+        grid = Selection(None, kernels.band(spans, bounds, Window(9), frequencies, columns=3))
+        kernels.compile([keys])(
+            Step(layers=[LayerWork(grid, None)], pages=[pages]), ["x"], x=x.repeat(9, 1)
+        )
     kernels.attend(pages, batch, scoring, torch.zeros(1, 1, size, dtype=dtype), torch.zeros(1, 1))
 
 

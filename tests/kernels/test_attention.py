@@ -36,7 +36,7 @@ def test_large_heads(path, dtype, size):
     assert_exact(sash.attention(q, k, v, 70, scale=0.03), q, k, v, 70, scale=0.03)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)  # the two key layouts
 @pytest.mark.parametrize("window", [1, 2, 4, 15, 16, 17, 63, 64, 65, 255, 256, 257, None])
 def test_zero_queries_and_one_hot_values_return_the_mask(path, dtype, window):
     length = 400

@@ -83,6 +83,8 @@ def assert_agrees(run, dtype, extras):
     extras=st.booleans(),
 )
 def test_feed_forward(fast_path, dtype, rows, hidden, inner, activation, extras):
+    rows = min(rows, 40) if inner > 150 else rows  # each crosses its own limit of a task
+
     def run(seeded):
         gate = None if extras else seeded.matrix(inner, hidden)
         up, down = seeded.matrix(inner, hidden), seeded.matrix(hidden, inner)

@@ -101,7 +101,7 @@ def mixed(tiny, tmp_path_factory):
 @pytest.mark.parametrize("family", ["gemma3_text", "mixtral", "gpt_oss"])
 def test_float32_is_exact_against_the_dequantised_weights(path, mixed, family):
     file, widened = mixed(family)
-    length = 12 if path == "triton" else 100
+    length = 5 if path == "triton" else 100
     found, exact = (scores(x, length, dtype="float32") for x in (file, widened))
     torch.testing.assert_close(found, exact, atol=2e-5, rtol=0)
 

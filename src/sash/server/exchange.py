@@ -28,7 +28,7 @@ _OUTCOMES = {429: "overloaded", 503: "failed"}
 
 
 class Service:
-    """What all exchanges share. `max_queue` counts choices and images, from preparation to their end."""
+    """What all exchanges share. `max_queue` counts choices and images, from preparation on."""
 
     def __init__(self, models: Models, max_queue: int) -> None:
         self.models, self.max_queue, self.metrics = models, max_queue, Metrics()

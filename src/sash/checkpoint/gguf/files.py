@@ -58,7 +58,7 @@ def open_header(source: Source, filename: str) -> tuple[Header, Callable[[], Pat
         elif source.is_remote and (size := source.size_of(filename)) is not None:
             header = _remote_header(source, filename, size)
         else:
-            raise SashError(f"this file of {source.name} is missing")
+            raise SashError(f"this split of {source.name} is missing")
 
     def download() -> Path:
         path = source.find(filename)
