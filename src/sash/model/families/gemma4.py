@@ -159,12 +159,13 @@ def _layer_configs(config: Config, kinds: list[str]) -> list[Config]:
 
 
 def gemma4_unified_text(config: Config) -> ModelSpec:
+    if "use_bidirectional_attention" not in config.stored:
+        config |= {"use_bidirectional_attention": "vision"}
     return gemma4_text(config | {"enable_moe_block": False, "hidden_size_per_layer_input": 0})
 
 
 _HANDLED = ("per_layer_config", "use_bidirectional_attention")
 _UNIFIED = _DEFAULTS | {"max_position_embeddings": 262_144, "sliding_window": 1024}
-_UNIFIED |= {"use_bidirectional_attention": "vision"}
 GEMMA4_TEXT = Family(gemma4_text, _DEFAULTS, handles=_HANDLED)
 UNIFIED_TEXT = Family(gemma4_unified_text, _UNIFIED, handles=_HANDLED)
 UNIFIED = common.multimodal(UNIFIED_TEXT, "vision_embedder|embed_vision|embed_audio")
