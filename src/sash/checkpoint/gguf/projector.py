@@ -56,12 +56,18 @@ def tower_beside(source: Source, filename: str, decoder: Decoder) -> StoredTower
 
 
 def tower_if_suited(source: Source, filename: str, decoder: Decoder) -> StoredTower | None:
-    header, _ = open_header(source, filename)
-    return None if _misfit(header, decoder) else tower_in(source, filename, decoder)
+    header, download = open_header(source, filename)
+    return None if _misfit(header, decoder) else _projector(header, download, filename, decoder)
 
 
 def tower_in(source: Source, filename: str, decoder: Decoder) -> StoredTower:
     header, download = open_header(source, filename)
+    return _projector(header, download, filename, decoder)
+
+
+def _projector(
+    header: Header, download: Callable[[], Path], filename: str, decoder: Decoder
+) -> StoredTower:
     with prefixed_errors(f"cannot use {filename} for images: "):
         if cause := _misfit(header, decoder):
             raise SashError(cause)
